@@ -1,0 +1,1 @@
+"""The space of harness configurations, and the paper's sets within it."""

@@ -1,0 +1,55 @@
+"""Named sets of harnesses. `train18` and `heldout18` are those of Bai et al., arXiv 2610.29458."""
+
+import itertools
+
+from hs_jax.design.space import COMPONENTS, LEVELS, code_of, levels_of
+from hs_jax.errors import UserError, did_you_mean
+from hs_jax.settings import split_list
+from hs_jax.textfiles import shipped_folder
+
+
+def _codes(digits: str) -> tuple[str, ...]:
+    return tuple(code_of([int(digit) for digit in row]) for row in digits.split())
+
+
+SETS = {
+    "train18": _codes(
+        "00000 01111 02222 10011 11122 12200 20102 21210 22021 00221 01002 02110 10120 11201 12012 20212 21020 22101"
+    ),
+    "heldout18": _codes(
+        "02112 21120 01022 22001 01201 10021 00012 00101 02220 10110 10222 11000 12102 12211 20200 21112 21221 22010"
+    ),
+    "base": _codes("00000"),
+    "all243": tuple(map(code_of, itertools.product(range(LEVELS), repeat=len(COMPONENTS)))),
+}
+
+
+def shipped_agents() -> list[str]:
+    return sorted(path.stem for path in shipped_folder("sandboxes").glob("*.toml"))
+
+
+def is_agent(name: str) -> bool:
+    """Whether this harness is a program with a definition, ours or a user's."""
+    return name.lower().endswith(".toml") or name in shipped_agents()
+
+
+def parse_set(text: str) -> tuple[str, ...]:
+    """The harnesses in a comma-separated list of set names, codes, agents and plugin references, each once."""
+    names = [name for item in split_list(text) for name in _expand(item)]
+    if not names:
+        raise UserError(f"No harness is named. Choose from {', '.join(SETS)}, or a code like S0T1O2C0W1.")
+    return tuple(dict.fromkeys(names))
+
+
+def _expand(item: str) -> tuple[str, ...]:
+    if item in SETS:
+        return SETS[item]
+    if levels_of(item.upper()):
+        return (item.upper(),)
+    if ":" in item or is_agent(item):
+        return (item,)
+    names = [*SETS, *shipped_agents()]
+    raise UserError(
+        f"Unknown harness {item}.{did_you_mean(item, names)} Choose from {', '.join(names)}, "
+        "a code like S0T1O2C0W1 with levels 0 to 2, FILE.toml or FILE.py:NAME."
+    )

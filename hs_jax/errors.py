@@ -1,0 +1,53 @@
+"""The errors that cross module boundaries."""
+
+import difflib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pydantic
+
+
+class UserError(Exception):
+    """A mistake that the user can fix. The message names the file, key or flag, and the fix."""
+
+
+class SandboxError(Exception):
+    """A sandbox did not start. Nothing that a policy does raises this."""
+
+
+class AgentCrashError(Exception):
+    """An agent's program failed. That is scored only if the policy had acted by then."""
+
+
+class EngineError(Exception):
+    """The engine could not answer a request."""
+
+
+class TooManyTokensError(Exception):
+    def __init__(self, message: str, tokens: int = 0) -> None:
+        super().__init__(message)
+        self.tokens = tokens  # 0 if the request's length is not known.
+
+
+class ContextOverflowError(TooManyTokensError):
+    """A request leaves no room for a reply."""
+
+
+class PromptTooLongError(TooManyTokensError):
+    """An episode's first request is over the prompt limit, so the policy never acted."""
+
+
+class ToolError(Exception):
+    """A tool could not do what was asked. The message is shown to the model."""
+
+
+def describe_problems(error: "pydantic.ValidationError") -> str:
+    """The first few things that are wrong with a record, each after the field that holds it."""
+    return "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}".removeprefix(": ") for e in error.errors()[:3])
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the closest choice, or nothing if none is close."""
+    closest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {closest[0]}?" if closest else ""

@@ -1,0 +1,55 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+
+import shutil
+from pathlib import Path
+
+from hs_jax.errors import UserError
+from hs_jax.textfiles import user_path
+
+# Everything but the weights: what a chat needs, and what an export carries over.
+DESCRIPTION_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
+WEIGHT_INDEX = "model.safetensors.index.json"
+NANO = Path(__file__).parent / "nano" / "model"
+
+
+def find_model(path: str, *, weights: bool) -> Path:
+    """The local folder of the model `path`. A Hub id is downloaded, with its weights only if asked."""
+    folder = NANO if path == "nano" else user_path(path)
+    if not folder.is_dir():
+        if path.startswith((".", "/", "~")) or path.count("/") > 1:
+            raise UserError(f"model.path: {path} is not a folder.")
+        folder = _download(path, [*DESCRIPTION_FILES, *([WEIGHT_INDEX, "model*.safetensors"] * weights)])
+    if not (folder / "config.json").is_file():
+        raise UserError(f"model.path: {path} has no config.json. Name a Hugging Face model folder or id.")
+    return folder.resolve()
+
+
+def copy_description(source: Path, target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for name in DESCRIPTION_FILES:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, target / name)
+
+
+def _download(model_id: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model_id, allow_patterns=patterns))
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise UserError(
+            f"model.path: {model_id} is not a folder and could not be fetched from the Hugging Face Hub "
+            f"({reason}). Check the spelling, the network, and HF_TOKEN if the model is gated."
+        ) from error

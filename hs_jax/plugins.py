@@ -1,0 +1,60 @@
+"""Loads a user's own code, named in the config as `path/to/file.py:name` or `package.module:name`."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from hs_jax.errors import UserError, did_you_mean
+from hs_jax.seeds import derive_seed
+from hs_jax.textfiles import user_path
+
+
+def load_plugin(reference: str) -> Any:
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
+        raise UserError(f"{reference!r} is not a plugin reference. Write FILE.py:NAME or MODULE:NAME.")
+    module = _load_module(source)
+    if not hasattr(module, name):
+        raise UserError(f"{source} does not define {name}.{did_you_mean(name, vars(module))}")
+    return getattr(module, name)
+
+
+def call_plugin(reference: str, *arguments: Any, needs: Sequence[str] = ()) -> Any:
+    """What the plugin returns for `arguments`, which must have the attributes in `needs`."""
+    plugin = load_plugin(reference)
+    try:
+        made = plugin(*arguments)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"Calling {reference} failed: {type(error).__name__}: {error}") from error
+    if missing := [name for name in needs if not hasattr(made, name)]:
+        raise UserError(f"What {reference} returns has no {missing[0]}. See docs/extending.md.")
+    return made
+
+
+def _load_module(source: str) -> ModuleType:
+    try:
+        if source.endswith(".py"):
+            return _load_file(user_path(source).resolve())
+        return importlib.import_module(source)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"Cannot load {source}: {type(error).__name__}: {error}") from error
+
+
+@functools.cache
+def _load_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"hs_jax_plugin_{derive_seed(str(path)):x}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UserError(f"{path} does not exist.")
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # Dataclasses and pickle look their module up by name.
+    spec.loader.exec_module(module)
+    return module

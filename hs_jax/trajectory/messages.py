@@ -1,0 +1,58 @@
+"""The words of a conversation, independent of any chat template or wire format."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class ToolSpec:
+    """A tool as the model sees it. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+def tool_spec(name: str, description: str | None, parameters: dict[str, Any] | None) -> ToolSpec:
+    """From a declaration that may leave out its description and its parameters."""
+    return ToolSpec(name, description or "", parameters or {"type": "object", "properties": {}})
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call as the model wrote it, and what it means whatever the harness names things.
+
+    The canonical fields are None until a harness has resolved the call, and for a name that it does not
+    know or a distractor.
+    """
+
+    id: str
+    name: str
+    arguments: Any
+    canonical_name: str | None = None
+    canonical_arguments: dict[str, Any] | None = None
+
+    @property
+    def named_arguments(self) -> dict[str, Any]:
+        """Empty if the model wrote anything but an object."""
+        return self.arguments if isinstance(self.arguments, dict) else {}
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a chat answers. `unparsed_calls` counts attempted tool calls that could not be read."""
+
+    message: Message
+    truncated: bool = False
+    unparsed_calls: int = 0
+    prompt_tokens: int = 0  # Both are 0 where they are not known.
+    reply_tokens: int = 0
