@@ -1,0 +1,23 @@
+"""Chooses an episode's chat."""
+
+from typing import Any
+
+from hs_jax.chat.budget import TokenBudget
+from hs_jax.chat.recording import RecordingChat
+from hs_jax.chat.template import ChatTemplate
+from hs_jax.chat.text import TextChat
+from hs_jax.plugins import load_plugin
+from hs_jax.protocols import Chat
+from hs_jax.settings import RolloutSettings
+
+
+def make_budget(template: ChatTemplate | None, settings: RolloutSettings) -> TokenBudget:
+    """An endpoint's context is not known, so there only the settings bind."""
+    whole = settings.max_prompt_tokens + settings.max_response_tokens
+    return TokenBudget(settings, template.context_tokens if template else whole)
+
+
+def make_chat(engine: Any, template: ChatTemplate | None, budget: TokenBudget, seed: int) -> Chat:
+    """`engine` is an `Engine` if there is a template, and else a `TextEngine`."""
+    chat: Chat = RecordingChat(engine, template, budget, seed) if template else TextChat(engine, budget, seed)
+    return load_plugin(budget.settings.chat)(chat) if budget.settings.chat else chat

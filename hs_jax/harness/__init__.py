@@ -1,0 +1,1 @@
+"""White-box harnesses: five components around one agent loop."""

@@ -1,0 +1,60 @@
+"""Runs one tool call. Whatever the model got wrong becomes an observation, in the names that it was shown."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jsonschema import Draft202012Validator
+
+from hs_jax.errors import ToolError
+from hs_jax.harness.tools.schema import MissingArgumentError
+from hs_jax.protocols import Sandbox, ShownTool, ToolResult
+from hs_jax.trajectory.messages import ToolCall
+
+
+def with_canonical_form(call: ToolCall, tools: Sequence[ShownTool]) -> ToolCall:
+    shown = _find(call, tools)
+    if shown is None or shown.tool is None:
+        return call
+    arguments = {shown.canonical_parameters.get(name, name): value for name, value in call.named_arguments.items()}
+    return dataclasses.replace(call, canonical_name=shown.tool.spec.name, canonical_arguments=arguments)
+
+
+async def run_call(call: ToolCall, tools: Sequence[ShownTool], sandbox: Sandbox, max_chars: int) -> ToolResult:
+    try:
+        result = await _run(call, tools, sandbox)
+    except ToolError as error:
+        result = ToolResult(f"Error: {error}", exit_code=1)
+    return dataclasses.replace(result, text=_shorten(result.text, max_chars))
+
+
+async def _run(call: ToolCall, tools: Sequence[ShownTool], sandbox: Sandbox) -> ToolResult:
+    shown = _find(call, tools)
+    if shown is None:
+        raise ToolError(f"unknown tool {call.name}. The tools are: {', '.join(t.spec.name for t in tools)}.")
+    if not isinstance(call.arguments, dict):
+        raise ToolError("the arguments must be a JSON object.")
+    names = shown.canonical_parameters
+    if unknown := [name for name in call.arguments if name not in names]:
+        raise ToolError(f"unknown parameter {unknown[0]}. The parameters are: {', '.join(names)}.")
+    # Models often write null for a parameter that they mean to leave out.
+    given = {name: value for name, value in call.arguments.items() if value is not None}
+    for problem in Draft202012Validator(shown.spec.parameters).iter_errors(given):
+        raise ToolError(": ".join([*map(str, problem.path), problem.message]) + ".")
+    if shown.tool is None:
+        return ToolResult("OK")
+    try:
+        return await shown.tool({names[name]: value for name, value in given.items()}, sandbox)
+    except MissingArgumentError as error:
+        alias = next(alias for alias, name in names.items() if name == str(error))
+        raise ToolError(f"'{alias}' is required here.") from error
+
+
+def _find(call: ToolCall, tools: Sequence[ShownTool]) -> ShownTool | None:
+    return next((tool for tool in tools if tool.spec.name == call.name), None)
+
+
+def _shorten(text: str, max_chars: int) -> str:
+    if len(text) <= max_chars:
+        return text
+    kept = max_chars // 2
+    return f"{text[:kept]}\n[output too long: the middle is left out]\n{text[-kept:]}"

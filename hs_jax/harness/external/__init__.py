@@ -1,0 +1,1 @@
+"""Agent programs that we did not write, run unmodified in the sandbox."""

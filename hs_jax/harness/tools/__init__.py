@@ -1,0 +1,1 @@
+"""The five tool families, under their canonical names."""

@@ -1,0 +1,1 @@
+"""Four vendors' APIs, and MCP, over the one recording chat."""

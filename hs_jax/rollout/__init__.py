@@ -1,0 +1,1 @@
+"""Running episodes: one, or a batch of them."""

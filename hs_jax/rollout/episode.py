@@ -1,0 +1,127 @@
+"""One episode, from its spec to its record. It writes nothing, and can run in any process."""
+
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from hs_jax.chat.factory import make_budget, make_chat
+from hs_jax.chat.template import ChatTemplate, load_template
+from hs_jax.errors import AgentCrashError, ContextOverflowError, EngineError, PromptTooLongError, SandboxError
+from hs_jax.harness.external.agent import ExternalHarness
+from hs_jax.harness.factory import make_harness
+from hs_jax.harness.tools.catalog import extra_tools
+from hs_jax.protocols import Chat, Engine, Harness, LimitReachedError, Session, TextEngine
+from hs_jax.rollout.clock import ClockedEngine
+from hs_jax.rollout.proxied import EpisodeProxy, make_toolbox
+from hs_jax.sandbox.factory import make_sandbox
+from hs_jax.settings import HarnessSettings, RolloutSettings, SandboxSettings, TaskSettings, ToolSettings
+from hs_jax.tasks.catalog import open_catalog
+from hs_jax.tasks.workspace import grade_workspace, prepare_workspace
+from hs_jax.trajectory.episode import Episode, Status
+from hs_jax.trajectory.messages import Message
+from hs_jax.trajectory.pruning import count_dead_leaves, main_transcript, prune
+
+_FAILURES = {
+    SandboxError: Status.SANDBOX_ERROR,
+    EngineError: Status.ENGINE_ERROR,
+    PromptTooLongError: Status.PROMPT_TOO_LONG,
+}
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What the episodes of a run have in common. Paths and plugin references only, so that it pickles."""
+
+    suites: str
+    model_folder: Path | None  # None for a model behind a `TextEngine`.
+    thinking: bool
+    tasks: TaskSettings
+    harnesses: HarnessSettings
+    tools: ToolSettings
+    rollout: RolloutSettings
+    sandbox: SandboxSettings
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        return load_template(self.model_folder, self.thinking) if self.model_folder else None
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    task: str
+    harness: str
+    step: int
+    rollout: int
+    seed: int
+    environment: Environment
+
+
+async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine) -> Episode:
+    """Never raises, unless it is cancelled: a failure is an episode with a status and no grade."""
+    environment = spec.environment
+    clock = ClockedEngine(engine, environment.rollout.max_seconds)
+    chat: Chat | None = None
+    proxy: EpisodeProxy | None = None
+    transcript: list[Message] = []
+    grade, changed = None, dict[str, str]()
+    try:
+        task = open_catalog(environment.suites, environment.tasks).load(spec.task)
+        harness = make_harness(spec.harness, environment.harnesses, environment.tools, task.tools)
+        agent = harness if isinstance(harness, ExternalHarness) else None
+        budget = make_budget(environment.template, environment.rollout)
+        chat = make_chat(clock, environment.template, budget, spec.seed)
+        limits = agent.with_mounts(environment.sandbox) if agent else environment.sandbox
+        async with make_sandbox(limits, task.workspace) as sandbox:
+            before = await prepare_workspace(task, sandbox)
+            tools = (*extra_tools(environment.tools.extra), *task.tools)
+            toolbox = make_toolbox(tools, sandbox, environment.tools.max_output_chars)
+            async with (proxy := EpisodeProxy(harness, chat, budget, sandbox, toolbox)):
+                turns = environment.rollout.max_turns
+                session = Session(task.prompt, chat, sandbox, spec.seed, turns, proxy.endpoint, tools, transcript)
+                status, error = await _act(harness, session, proxy, clock)
+            if not transcript:  # The harness kept no record of its own.
+                told = main_transcript(prune(chat.calls))
+                transcript += map(agent.with_canonical_calls, told) if agent else told
+            grade, changed = await grade_workspace(task, sandbox, transcript, before)
+    except Exception as failure:
+        status, grade = _FAILURES.get(type(failure), Status.WORKER_ERROR), None
+        error = traceback.format_exc() if status is Status.WORKER_ERROR else str(failure)
+    calls = tuple(chat.calls) if chat else ()
+    calls = prune(calls) if proxy and proxy.url else calls  # A harness that uses the chat itself names the roles.
+    return Episode(
+        task=spec.task,
+        harness=spec.harness,
+        step=spec.step,
+        rollout=spec.rollout,
+        seed=spec.seed,
+        status=status,
+        grade=grade,
+        error=error,
+        changed_files=changed,
+        seconds=round(clock.seconds, 3),
+        messages=tuple(transcript),
+        calls=calls,
+        dropped=count_dead_leaves(calls) > environment.rollout.max_dead_leaves,
+    )
+
+
+async def _act(harness: Harness, session: Session, proxy: EpisodeProxy, clock: ClockedEngine) -> tuple[Status, str]:
+    """The status, and what an agent said as it crashed."""
+    try:
+        async with clock.time_limit():
+            return Status(await proxy.oversee(harness.run(session))), ""
+    except Exception as raised:
+        error: BaseException = raised
+        while isinstance(error, BaseExceptionGroup):  # From a harness that works in several tasks.
+            error = error.exceptions[0]
+        if proxy.url and not session.chat.calls and isinstance(error, AgentCrashError | LimitReachedError):
+            raise SandboxError(f"The agent ended before the model had answered. {error}") from error
+        if isinstance(error, AgentCrashError):  # Some exit with an error after their final answer.
+            last = session.chat.calls[-1]
+            answered = last.role == "main" and not (last.reply.message.tool_calls or last.reply.truncated)
+            return Status.COMPLETED if answered else Status.AGENT_CRASHED, str(error)
+        if isinstance(error, ContextOverflowError):
+            return Status.TOKEN_LIMIT, ""
+        if isinstance(error, LimitReachedError):
+            return error.status, ""
+        raise error from error.__cause__

@@ -1,0 +1,1 @@
+"""Where model-written code and graders run."""

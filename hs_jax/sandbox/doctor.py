@@ -1,0 +1,95 @@
+"""Checks that this machine can run sandboxes, and names the fix for whatever is missing."""
+
+import os
+import platform
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from hs_jax.errors import SandboxError, UserError
+from hs_jax.protocols import Sandbox
+from hs_jax.sandbox.factory import make_sandbox
+from hs_jax.sandbox.layout import PYTHON
+from hs_jax.sandbox.supervisor import counts_processes_per_sandbox
+from hs_jax.settings import SandboxSettings
+
+_KERNEL_SWITCHES = {  # The value of each that forbids user namespaces, and the one that allows them.
+    "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),
+    "kernel.unprivileged_userns_clone": ("0", "1"),
+    "user.max_user_namespaces": ("0", "15000"),
+}
+_OPTIONAL = {
+    "PyYAML": ("python3 -c 'import yaml; print(yaml.__version__)'", "python3-yaml", "22 ClawGym checkers read YAML"),
+    "Node.js": ("node --version", "nodejs", "a few ClawGym tasks use it"),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    detail: str
+    fix: str = ""  # Empty if all is well.
+    required: bool = True
+
+
+async def examine(settings: SandboxSettings) -> list[Finding]:
+    findings = [] if settings.plugin else _host_findings()
+    if any(finding.fix and finding.required for finding in findings):
+        return findings
+    try:
+        async with make_sandbox(settings, "/root/workspace") as sandbox:
+            return findings + await _sandbox_findings(sandbox)
+    except SandboxError as error:
+        return [*findings, Finding("sandbox", f"does not start: {error}", _fix_for_start(str(error)))]
+
+
+async def require_sandbox(settings: SandboxSettings) -> list[Finding]:
+    """Raises unless sandboxes work; there is no falling back to the host. Returns what is merely advised."""
+    problems = [finding for finding in await examine(settings) if finding.fix]
+    if fatal := [f"{p.subject}: {p.detail}\n{p.fix}" for p in problems if p.required]:
+        raise UserError("\n".join(["This machine cannot run sandboxes.", *fatal]))
+    return problems
+
+
+def _host_findings() -> list[Finding]:
+    if platform.system() != "Linux":
+        return [Finding("system", platform.system(), "Sandboxes need Linux. Use a Linux VM or WSL 2.")]
+    programs = {"bwrap": "bubblewrap", PYTHON: "python3"} | ({"setpriv": "util-linux"} if os.geteuid() == 0 else {})
+    findings = [
+        Finding(program, path) if (path := shutil.which(program)) else Finding(program, "not found", _install(package))
+        for program, package in programs.items()
+    ]
+    advice = "" if counts_processes_per_sandbox() else "Before Linux 5.14 the process limit is only polled."
+    return [Finding("kernel", f"Linux {platform.release()}", advice, required=False), *findings]
+
+
+async def _sandbox_findings(sandbox: Sandbox) -> list[Finding]:
+    async def output_of(command: str) -> str:
+        result = await sandbox.run(["sh", "-c", command], seconds=30)
+        return result.stdout.decode(errors="replace").strip() if result.exit_code == 0 else ""
+
+    findings = [Finding("sandbox", f"starts, with {await output_of('python3 --version')}")]
+    if missing := await output_of("for p in bash tar find; do command -v $p >/dev/null || echo $p; done"):
+        findings.append(Finding("programs", f"missing: {', '.join(missing.split())}", _install("bash tar findutils")))
+    for subject, (command, package, reason) in _OPTIONAL.items():
+        version = await output_of(command)
+        fix = "" if version else _install(package)
+        findings.append(Finding(subject, version or f"not in the sandbox; {reason}", fix, required=False))
+    return findings
+
+
+def _fix_for_start(error: str) -> str:
+    if "Unknown option" in error:
+        return "Install bubblewrap 0.8 or later (Debian 12, Ubuntu 24.04, or conda-forge)."
+    for name, (forbidding, allowing) in _KERNEL_SWITCHES.items():
+        switch = Path("/proc/sys", *name.split("."))
+        if switch.is_file() and switch.read_text().strip() == forbidding:
+            return f"Allow user namespaces: sudo sysctl -w {name}={allowing}"
+    return (
+        "bubblewrap needs user namespaces. In a container, start it with --security-opt seccomp=unconfined "
+        "--security-opt apparmor=unconfined --security-opt systempaths=unconfined."
+    )
+
+
+def _install(package: str) -> str:
+    return f"Install it: sudo apt-get install {package} (or your distribution's equivalent)."

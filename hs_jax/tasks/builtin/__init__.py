@@ -1,0 +1,1 @@
+"""Generated workspace tasks, which need no download."""

@@ -1,0 +1,94 @@
+"""ClawGym's directory form: a folder of tasks, each with `data_entry.json`, `reward/` and `input_files/`."""
+
+import codecs
+import dataclasses
+import posixpath
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from hs_jax.errors import UserError
+from hs_jax.protocols import File, Task
+from hs_jax.settings import TaskSettings
+from hs_jax.tasks.checker import CheckerGrader, checker_inside
+from hs_jax.tasks.fields import WORKSPACE, parse_record, split_off_grader, workspace_path
+from hs_jax.textfiles import read_json
+
+ENTRY = "data_entry.json"
+_TASK_PARTS = (ENTRY, "reward", "input_files")
+
+
+class _Entry(pydantic.BaseModel):
+    user_query: str = pydantic.Field(min_length=1)
+    metadata: dict[str, Any] | None = None
+    input_mount_dir: str | None = None
+
+
+def task_folders(split: Path) -> list[Path]:
+    """Stray files and folders are passed over. One that holds any part of a task counts, so none is lost."""
+    folders = (path for path in sorted(split.iterdir()) if not path.name.startswith((".", "__")))
+    return [folder for folder in folders if any((folder / part).exists() for part in _TASK_PARTS)]
+
+
+class ClawGymFolder:
+    """A task's id is its folder's name. `path` may also be a single task."""
+
+    def __init__(self, path: Path, settings: TaskSettings) -> None:
+        single = (path / ENTRY).is_file()
+        self.name = (path.parent if single else path).name
+        self._folders = {folder.name: folder for folder in ([path] if single else task_folders(path))}
+        self._settings = settings
+
+    def ids(self) -> list[str]:
+        return list(self._folders)
+
+    def load(self, task_id: str) -> Task:
+        folder = self._folders[task_id]
+        where = str(folder / ENTRY)
+        entry = parse_record(_Entry, read_json(folder / ENTRY), where)
+        if entry.input_mount_dir and not (folder / "input_files").is_dir():
+            raise UserError(f"{where} sets input_mount_dir, but {folder / 'input_files'} does not exist.")
+        mount = workspace_path(entry.input_mount_dir or ".", where)
+        inputs, hidden = split_off_grader(_read_tree(folder / "input_files", mount))
+        grader_files = (*hidden, *map(_with_unix_lines, _read_tree(folder / "reward", "reward")))
+        solution = tuple(map(_with_unix_lines, _read_tree(folder / "solution", ".")))
+        if solution and not any(file.path == "solve.sh" for file in solution):
+            raise UserError(f"{folder / 'solution'} has no solve.sh.")
+        grader = self._grader({file.path: file.content for file in grader_files}, folder)
+        return Task(task_id, entry.user_query, grader, inputs, grader_files, solution, WORKSPACE, entry.metadata or {})
+
+    def _grader(self, files: dict[str, bytes], folder: Path) -> CheckerGrader:
+        formula, seconds = self._settings.score_formula, self._settings.grader_seconds
+        script = files.get("reward/reward.sh")
+        checker = checker_inside(script.decode(errors="replace")) if script else None
+        if not checker and "reward/check.py" in files and (not script or formula == "bench"):
+            checker = f"python3 {WORKSPACE}/reward/check.py {WORKSPACE}"
+        if checker:
+            return CheckerGrader(checker, formula, seconds, in_workspace=formula == "bench")
+        if not script:
+            raise UserError(f"{folder} has neither reward/reward.sh nor reward/check.py.")
+        return CheckerGrader(f"bash {WORKSPACE}/reward/reward.sh", "last_line", seconds)
+
+
+def _read_tree(root: Path, mount: str) -> list[File]:
+    files = []
+    for path in sorted(root.rglob("*")):
+        # Links inside a downloaded task could otherwise copy any file of the host into a prompt.
+        if root.is_symlink() or path.is_symlink():
+            raise UserError(f"{path} is behind a symbolic link. Tasks must hold their files themselves.")
+        if path.is_file() and path.name != ".DS_Store":
+            try:
+                content, status = path.read_bytes(), path.stat()
+            except OSError as error:
+                raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+            inside = posixpath.normpath(posixpath.join(mount, path.relative_to(root)))
+            files.append(File(inside, content, bool(status.st_mode & 0o100), status.st_mtime))
+    return files
+
+
+def _with_unix_lines(file: File) -> File:
+    """bash fails on a script saved on Windows, and that would read as a reward of 0."""
+    if not file.path.endswith(".sh"):
+        return file
+    return dataclasses.replace(file, content=file.content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))

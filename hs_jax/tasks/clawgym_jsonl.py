@@ -1,0 +1,70 @@
+"""ClawGym's JSONL form: one task a line, with its checker among its `input_files`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from hs_jax.errors import UserError
+from hs_jax.protocols import File, Task
+from hs_jax.settings import TaskSettings
+from hs_jax.tasks.checker import CheckerGrader
+from hs_jax.tasks.fields import WORKSPACE, parse_record, split_off_grader, workspace_path
+from hs_jax.textfiles import read_jsonl
+
+_ID_LINE = re.compile(r"^\s*id:[ \t]*(\S.*?)\s*$", re.MULTILINE)
+
+
+class _InputFile(pydantic.BaseModel):
+    file_path: str = pydantic.Field(min_length=1)
+    content: str
+
+
+class _Row(pydantic.BaseModel):
+    prompt: str = pydantic.Field(min_length=1)
+    input_files: list[_InputFile] | None = None
+    hook_code: str | None = None
+    origin_template: str | None = None
+    rules: Any = pydantic.Field(None, validation_alias=pydantic.AliasChoices("rules", "rule"))
+    macro_category: str | None = None
+    solution: str | None = None
+
+
+class ClawGymJsonl:
+    def __init__(self, path: Path, settings: TaskSettings) -> None:
+        self.name = path.stem
+        self._settings = settings
+        self._rows: dict[str, tuple[str, _Row]] = {}
+        for index, (line, value) in enumerate(read_jsonl(path)):
+            where = f"{path}, line {line}"
+            row = parse_record(_Row, value, where)
+            named = _ID_LINE.search(row.origin_template or "")
+            task_id = named[1] if named else f"task_{index:05d}"
+            # Generated tasks share templates. Each is kept, told apart by its row.
+            self._rows[f"{task_id}_{index:05d}" if task_id in self._rows else task_id] = where, row
+        self._modified = path.stat().st_mtime
+
+    def ids(self) -> list[str]:
+        return list(self._rows)
+
+    def load(self, task_id: str) -> Task:
+        where, row = self._rows[task_id]
+        inputs, hidden = split_off_grader(
+            [self._file(workspace_path(file.file_path, where), file.content) for file in row.input_files or []]
+        )
+        command = (row.hook_code or "").strip()
+        if not command:
+            checkers = [file.path for file in hidden if file.path in ("reward/test.py", "reward/check.py")]
+            if not checkers:
+                raise UserError(f"{where}: the task has no hook_code and no reward/test.py.")
+            command = f"python3 {checkers[0]} {WORKSPACE}"
+        grader = CheckerGrader(command, self._settings.score_formula, self._settings.grader_seconds, True)
+        solution = (self._file("solve.sh", row.solution),) if row.solution else ()
+        metadata = {"category": row.macro_category or "", "grading_type": "automated"}
+        if row.rules:
+            metadata["rule"] = row.rules
+        return Task(task_id, row.prompt, grader, inputs, hidden, solution, WORKSPACE, metadata)
+
+    def _file(self, path: str, content: str) -> File:
+        return File(path, content.encode(errors="replace"), modified=self._modified)
