@@ -1,0 +1,1 @@
+"""From graded episodes to new weights."""

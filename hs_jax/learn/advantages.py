@@ -1,0 +1,29 @@
+"""Group-relative advantages."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+_SAME_REWARD = 1e-9
+
+
+def group_advantages(
+    rewards: Sequence[float | None], groups: Sequence[Hashable], *, epsilon: float = 1e-6, ddof: int = 0
+) -> Float[np.ndarray, "episodes"]:
+    """A = (r - mean(r)) / (std(r) + epsilon) within each group (GRPO: Shao et al., arXiv 2402.03300).
+
+    Groups are found by key, not by position. An episode without a reward gets 0 and stays out of the
+    statistics. Equal rewards give exactly 0, so rounding is never scaled up into a signal.
+    """
+    members = defaultdict(list)
+    for index, (reward, group) in enumerate(zip(rewards, groups, strict=True)):
+        if reward is not None:
+            members[group].append(index)
+    advantages = np.zeros(len(rewards))
+    for indices in members.values():
+        values = np.array([rewards[index] for index in indices], np.float64)
+        if np.ptp(values) > _SAME_REWARD:
+            advantages[indices] = (values - values.mean()) / (values.std(ddof=ddof) + epsilon)
+    return advantages

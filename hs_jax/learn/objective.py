@@ -1,0 +1,54 @@
+"""The objectives. Each gives one micro-batch's share of a token mean over the whole batch, so shares add up."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from hs_jax.learn.logprobs import Scores
+from hs_jax.learn.losses import clipped_policy_loss, kl_estimate, truncated_importance_weight
+from hs_jax.learn.rows import Rows
+from hs_jax.settings import LossSettings
+
+
+class TokenStats(NamedTuple):
+    loss: Float[Array, "rows targets"]
+    logprob: Float[Array, "rows targets"]
+    entropy: Float[Array, "rows targets"]
+    kl: Float[Array, "rows targets"]
+    clipped: Bool[Array, "rows targets"]
+    capped: Bool[Array, "rows targets"]
+
+
+Objective = Callable[[Scores, Rows, Float[Array, ""]], tuple[Float[Array, ""], TokenStats]]
+
+
+def sft_objective(scores: Scores, rows: Rows, denominator: Float[Array, ""]) -> tuple[Float[Array, ""], TokenStats]:
+    """Cross-entropy."""
+    loss = -scores.logprob * rows.targets.weight / denominator
+    never = jnp.zeros(loss.shape, bool)
+    return loss.sum(), TokenStats(loss, scores.logprob, scores.entropy, jnp.zeros_like(loss), never, never)
+
+
+def grpo_objective(
+    scores: Scores, rows: Rows, denominator: Float[Array, ""], settings: LossSettings
+) -> tuple[Float[Array, ""], TokenStats]:
+    targets = jax.tree.map(jnp.asarray, rows.targets)
+    old = jax.lax.stop_gradient(scores.logprob) if rows.old_logprob is None else jnp.asarray(rows.old_logprob)
+    loss, clipped = clipped_policy_loss(scores.logprob, old, targets.advantage, settings.clip_low, settings.clip_high)
+    correction, capped = truncated_importance_weight(old, targets.rollout_logprob, settings.importance_cap)
+    loss = correction * loss
+
+    kl = jnp.zeros_like(loss)
+    if settings.kl:
+        if rows.reference_logprob is None:
+            raise ValueError("A KL term needs rows with reference log-probabilities.")
+        kl = kl_estimate(scores.logprob, jnp.asarray(rows.reference_logprob))
+        loss += settings.kl * kl
+    if settings.entropy:
+        loss -= settings.entropy * scores.entropy
+
+    loss = loss * targets.weight / denominator
+    return loss.sum(), TokenStats(loss, scores.logprob, scores.entropy, kl, clipped, capped)

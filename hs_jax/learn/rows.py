@@ -1,0 +1,32 @@
+"""Tree rows: a forest of token sequences in depth-first order, and the tokens to predict from it."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+Integers = Int[Array | np.ndarray, "*rows targets"]
+Floats = Float[Array | np.ndarray, "*rows targets"]
+
+
+class Targets(NamedTuple):
+    """A list apart from the tokens: a branch point has several, and so has a token that two rollouts share."""
+
+    source: Integers  # The token in the row after which this one was sampled.
+    token: Integers
+    episode: Integers  # Its index in the batch.
+    offset: Integers  # Among the episode's sampled tokens, in the order of its calls.
+    weight: Floats  # 0 for padding.
+    advantage: Floats
+    rollout_logprob: Floats
+
+
+class Rows(NamedTuple):
+    """Key k is visible to query q exactly when k <= q < subtree_end[k]. Padding sees only itself."""
+
+    token: Int[Array | np.ndarray, "*rows tokens"]
+    position: Int[Array | np.ndarray, "*rows tokens"]  # The depth in the tree.
+    subtree_end: Int[Array | np.ndarray, "*rows tokens"]
+    targets: Targets
+    old_logprob: Floats | None = None  # None means the current weights: one update for each batch.
+    reference_logprob: Floats | None = None

@@ -1,0 +1,1 @@
+"""The decoder, its sharding, and Hugging Face weights in and out."""

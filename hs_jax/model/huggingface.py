@@ -1,0 +1,112 @@
+"""Weights in from, and out to, a Hugging Face folder of safetensors."""
+
+import contextlib
+import functools
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from hs_jax.errors import UserError
+from hs_jax.model.architecture import Architecture, read_architecture
+from hs_jax.model.decoder import Decoder, Weight, weight_table
+from hs_jax.model.sharding import sharding_for
+from hs_jax.model_files import WEIGHT_INDEX, copy_description
+from hs_jax.textfiles import read_json
+
+SHARD_BYTES = 4 << 30
+
+
+def load_decoder(folder: Path, mesh: Mesh, dtype: DTypeLike = np.float32) -> Decoder:
+    """Each device's shard is read straight from the files."""
+    architecture = read_architecture(folder)
+    table = weight_table(architecture)
+    with _open_tensors(folder) as tensors:
+        _check_tensors(tensors, architecture, folder)
+
+        def read(weight: Weight, index: Any) -> np.ndarray:
+            names = _tensor_names(weight)
+            if weight.axes[0] != "layers":
+                return np.asarray(tensors[names[0]][index], dtype)
+            return np.stack([tensors[name][index[1:]] for name in names[index[0]]]).astype(dtype)
+
+        weights = {
+            name: jax.make_array_from_callback(
+                weight.shape, sharding_for(mesh, weight.axes, weight.shape), functools.partial(read, weight)
+            )
+            for name, weight in table.items()
+        }
+    return Decoder(architecture, weights)
+
+
+def save_model(weights: Mapping[str, Any], description: Path, out: Path, dtype: DTypeLike = np.float32) -> None:
+    """Writes `Decoder.named_weights()`, beside the config and tokenizer of the folder `description`."""
+    shards: list[dict[str, np.ndarray]] = [{}]
+    for name, weight in weight_table(read_architecture(description)).items():
+        array = np.asarray(weights[name]).astype(dtype, copy=False)
+        for key, tensor in zip(_tensor_names(weight), array if weight.axes[0] == "layers" else [array], strict=True):
+            if shards[-1] and sum(held.nbytes for held in shards[-1].values()) + tensor.nbytes > SHARD_BYTES:
+                shards.append({})
+            shards[-1][key] = np.ascontiguousarray(tensor)
+
+    copy_description(description, out)
+    config = read_json(description / "config.json")
+    config |= {key: np.dtype(dtype).name for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
+    (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    files: dict[str, str] = {}
+    for number, shard in enumerate(shards, start=1):
+        file = "model.safetensors" if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        save_file(shard, out / file, metadata={"format": "pt"})
+        shutil.copymode(out / "config.json", out / file)  # safetensors would leave it private to its owner.
+        files |= dict.fromkeys(shard, file)
+    if len(shards) > 1:
+        size = sum(tensor.nbytes for shard in shards for tensor in shard.values())
+        (out / WEIGHT_INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}))
+
+
+def _tensor_names(weight: Weight) -> list[str]:
+    count = weight.shape[0] if weight.axes[0] == "layers" else 1
+    return [weight.hugging_face_name.format(layer) for layer in range(count)]
+
+
+@contextlib.contextmanager
+def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
+    index = folder / WEIGHT_INDEX
+    names = sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
+    with contextlib.ExitStack() as stack:
+        tensors: dict[str, Any] = {}
+        for name in names:
+            try:
+                file = stack.enter_context(safe_open(folder / name, framework="numpy"))
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"model.path: cannot read the weights in {folder / name}: {error}") from error
+            tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+        yield tensors
+
+
+def _check_tensors(tensors: Mapping[str, Any], architecture: Architecture, folder: Path) -> None:
+    expected = {
+        name: weight.shape[weight.axes[0] == "layers" :]
+        for weight in weight_table(architecture).values()
+        for name in _tensor_names(weight)
+    }
+    for name, shape in expected.items():
+        if name not in tensors:
+            raise UserError(f"model.path: the weights in {folder} lack {name}.")
+        if (found := tuple(tensors[name].get_shape())) != shape:
+            raise UserError(f"model.path: {name} in {folder} has shape {found}, but config.json implies {shape}.")
+    for name in tensors.keys() - expected.keys():
+        spare_head = name == "lm_head.weight" and np.array_equal(
+            tensors[name][:], tensors["model.embed_tokens.weight"][:]
+        )
+        if not (spare_head or name.endswith("rotary_emb.inv_freq")):
+            raise UserError(f"model.path: the weights in {folder} hold {name}, which config.json has no place for.")

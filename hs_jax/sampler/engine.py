@@ -1,0 +1,127 @@
+"""The embedded engine. A thread of its own steps the model, while episodes await their samples."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+
+import jax
+import jax.numpy as jnp
+
+from hs_jax.errors import EngineError
+from hs_jax.model.architecture import Architecture
+from hs_jax.model.decoder import Decoder
+from hs_jax.model.sharding import make_mesh
+from hs_jax.protocols import Sample, SampleRequest
+from hs_jax.sampler.batcher import Batcher, Job
+from hs_jax.sampler.runner import Runner
+from hs_jax.settings import EngineSettings, MeshSettings
+
+
+class JaxEngine:
+    """Samples on the first `tensor` devices of this process. Only its thread touches the batcher and runner."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        settings: EngineSettings,
+        *,
+        dtype: jnp.dtype,
+        valid_ids: int,
+        max_tokens: int,
+        tensor: int = 1,
+    ) -> None:
+        mesh = make_mesh(MeshSettings(tensor=tensor), architecture, jax.local_devices()[:tensor])
+        self.computed_tokens = 0
+        self._settings = settings
+        self._valid_ids, self._max_tokens = valid_ids, max_tokens
+        self._runner = Runner(architecture, mesh, settings, dtype, valid_ids, max_tokens)
+        self._batcher = Batcher(self._runner.pages, settings.max_batch, settings.deterministic)
+        self._version: int | None = None
+        self._closed = False
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        self._thread.start()
+
+    async def generate(self, request: SampleRequest) -> Sample:
+        self._check(request)
+        job = Job(request, Future(), list(request.prompt))
+        self._inbox.put(lambda: self._batcher.waiting.append(job))
+        return await asyncio.wrap_future(job.result)
+
+    def publish(self, weights: Decoder, version: int) -> None:
+        """Requests in flight start again, so that every sample comes from one version."""
+        done: Future[None] = Future()
+
+        def swap() -> None:
+            jobs = self._reset()
+            try:
+                self._runner.load(weights)
+            except Exception as error:
+                self._version = None
+                self._fail(jobs, error)
+                done.set_exception(error)
+                return
+            self._version = version
+            self._batcher.waiting.extend(Job(job.request, job.result, list(job.request.prompt)) for job in jobs)
+            done.set_result(None)
+
+        if self._closed:
+            raise EngineError("The engine is closed.")
+        self._inbox.put(swap)
+        done.result()
+
+    def close(self) -> None:
+        self._closed = True
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _check(self, request: SampleRequest) -> None:
+        if self._closed or self._version is None:
+            raise EngineError("The engine is closed." if self._closed else "The engine has no weights yet.")
+        if not request.prompt or min(request.prompt) < 0 or max(request.prompt) >= self._valid_ids:
+            raise EngineError(f"A prompt must be one or more ids below {self._valid_ids}.")
+        if not 0 < request.max_new_tokens <= self._max_tokens - len(request.prompt):
+            raise EngineError(f"A prompt and at least one new token must fit in {self._max_tokens} tokens.")
+        if not request.temperature > 0:
+            raise EngineError("The temperature must be above 0.")
+
+    def _serve(self) -> None:
+        while True:
+            while not self._inbox.empty() or not (self._batcher.running or self._batcher.waiting):
+                if (command := self._inbox.get()) is None:
+                    self._fail(self._reset(), EngineError("The engine is closed."))
+                    return
+                command()
+            try:
+                self._step()
+            except Exception as error:
+                self._fail(self._reset(), error)
+
+    def _step(self) -> None:
+        if not (spans := self._batcher.plan()):
+            return
+        for (job, start, end), token, logprob in zip(spans, *self._runner.run(spans), strict=True):
+            self.computed_tokens += end - start
+            if end < len(job.tokens):
+                continue
+            job.tokens.append(token)
+            job.logprobs.append(logprob)
+            if job.finished:
+                self._batcher.retire(job)
+                sampled = tuple(job.tokens[len(job.request.prompt) :])
+                with contextlib.suppress(InvalidStateError):  # Cancelled during this step.
+                    job.result.set_result(Sample(sampled, tuple(job.logprobs), self._version or 0))
+
+    def _reset(self) -> list[Job]:
+        """Forgets every cached prefix, and returns the unfinished jobs."""
+        jobs = [*self._batcher.running, *self._batcher.waiting]
+        self._batcher = Batcher(self._runner.pages, self._settings.max_batch, self._settings.deterministic)
+        return jobs
+
+    def _fail(self, jobs: list[Job], error: Exception) -> None:
+        for job in jobs:
+            with contextlib.suppress(InvalidStateError):
+                job.result.set_exception(EngineError(f"{type(error).__name__}: {error}"))

@@ -1,0 +1,103 @@
+"""The engine's device side: its own copy of the weights, the KV cache, and a few fixed step shapes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from hs_jax.errors import UserError
+from hs_jax.model.architecture import Architecture
+from hs_jax.model.decoder import Decoder, weight_table
+from hs_jax.model.sharding import sharding_for
+from hs_jax.sampler.batcher import PREFILL_ROWS, Span
+from hs_jax.sampler.pages import PAGE_TOKENS, SCRATCH_PAGE
+from hs_jax.sampler.step import CACHE_AXES, PAGES_PER_BLOCK, Cache, StepInputs, sample_step
+from hs_jax.settings import EngineSettings
+
+
+class Runner:
+    def __init__(
+        self,
+        architecture: Architecture,
+        mesh: Mesh,
+        settings: EngineSettings,
+        dtype: jnp.dtype,
+        valid_ids: int,
+        max_tokens: int,
+    ) -> None:
+        self._architecture, self._mesh, self._settings = architecture, mesh, settings
+        self._dtype, self._valid_ids = dtype, valid_ids
+        self._decoder: Decoder | None = None
+        self._cache: Cache | None = None
+
+        sequence_pages = math.ceil(max_tokens / PAGE_TOKENS)
+        self._table_width = math.ceil(sequence_pages / PAGES_PER_BLOCK) * PAGES_PER_BLOCK
+        self._page_shape = (architecture.kv_heads, PAGE_TOKENS, architecture.head_width)
+        page_gb = 2 * architecture.layers * math.prod(self._page_shape) * dtype.itemsize / 2**30
+        # Twice what a full batch can hold leaves room for the episodes that are between two turns.
+        self.pages = min(int(settings.cache_gb / page_gb), 2 * settings.max_batch * sequence_pages + 1)
+        if self.pages <= sequence_pages:
+            raise UserError(
+                f"engine.cache_gb={settings.cache_gb:g} cannot hold one sequence of {max_tokens} tokens. Raise it "
+                f"to {math.ceil((sequence_pages + 1) * page_gb * 100) / 100}, or lower rollout.max_response_tokens."
+            )
+
+    def load(self, decoder: Decoder) -> None:
+        """Takes a copy of the weights, never an alias: the trainer donates its buffers."""
+        self._decoder = self._cache = None  # Freed first, so that two copies never exist.
+        table = weight_table(self._architecture)
+        weights = {
+            name: jax.device_put(
+                jnp.array(weight, self._dtype, copy=True), sharding_for(self._mesh, table[name].axes, weight.shape)
+            )
+            for name, weight in decoder.named_weights().items()
+        }
+        self._decoder = Decoder(self._architecture, jax.block_until_ready(weights))
+
+    def run(self, spans: Sequence[Span]) -> tuple[list[int], list[float]]:
+        """For each span, the token that follows it and its log-probability."""
+        # Taken out first: the step donates it, so after a failed step the next one starts a new cache.
+        cache, self._cache = self._cache or self._empty_cache(), None
+        cache, tokens, logprobs = sample_step(
+            self._decoder, cache, self._inputs(spans), mesh=self._mesh, valid_ids=self._valid_ids
+        )
+        results = np.asarray(tokens).tolist()[: len(spans)], np.asarray(logprobs).tolist()[: len(spans)]
+        if not all(map(math.isfinite, results[1])):
+            raise FloatingPointError("The model's logits are not finite.")
+        self._cache = cache
+        return results
+
+    def _empty_cache(self) -> Cache:
+        shape = (self._architecture.layers, self.pages, *self._page_shape)
+        sharding = sharding_for(self._mesh, CACHE_AXES, shape)
+        return Cache(*(jnp.zeros(shape, self._dtype, device=sharding) for _ in Cache._fields))
+
+    def _shape_for(self, spans: Sequence[Span]) -> tuple[int, int]:
+        most = self._settings.max_batch
+        if self._settings.deterministic:
+            return most, 1
+        if len(spans) <= most and all(span.end - span.start == 1 for span in spans):
+            return min(1 << (len(spans) - 1).bit_length(), most), 1
+        return PREFILL_ROWS if len(spans) > PREFILL_ROWS // 4 else PREFILL_ROWS // 4, PAGE_TOKENS
+
+    def _inputs(self, spans: Sequence[Span]) -> StepInputs:
+        rows, width = self._shape_for(spans)
+        arrays: dict[str, Any] = {
+            "tokens": np.zeros((rows, width), np.int32),
+            "start": np.zeros(rows, np.int32),
+            "length": np.zeros(rows, np.int32),
+            "page_table": np.full((rows, self._table_width), SCRATCH_PAGE, np.int32),
+            "temperature": np.ones(rows, np.float32),
+            "seed": np.zeros((rows, 2), np.uint32),
+        }
+        for row, (job, start, end) in enumerate(spans):
+            arrays["tokens"][row, : end - start] = job.tokens[start:end]
+            arrays["start"][row], arrays["length"][row] = start, end - start
+            arrays["page_table"][row, : len(job.pages)] = job.pages
+            arrays["temperature"][row] = job.request.temperature
+            arrays["seed"][row] = divmod(job.request.seed % 2**64, 2**32)
+        return StepInputs(**arrays)

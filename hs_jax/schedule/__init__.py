@@ -1,0 +1,1 @@
+"""Which task meets which harness at which step. Handles ids only."""
