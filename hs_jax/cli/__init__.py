@@ -1,0 +1,1 @@
+"""The hs-jax command: parse, call, print."""

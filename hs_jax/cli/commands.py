@@ -1,0 +1,204 @@
+"""One function for each command. Each imports what it needs, so that the quick ones start at once."""
+
+import asyncio
+import dataclasses
+import json
+import os
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable
+from statistics import fmean
+
+from ml_collections import ConfigDict
+
+from hs_jax.config import load_config, settings_of
+from hs_jax.design.sets import is_agent, parse_set, shipped_agents
+from hs_jax.design.space import balance_of
+from hs_jax.errors import UserError
+from hs_jax.settings import Settings
+from hs_jax.textfiles import user_path
+
+Command = Callable[[Namespace], int]
+
+
+def train(arguments: Namespace) -> int:
+    """Train with GRPO across harnesses. Run it again to resume."""
+    from hs_jax.training.run import train
+
+    train(load_config(arguments.config, arguments.overrides), arguments.workdir)
+    return 0
+
+
+def sft(arguments: Namespace) -> int:
+    """Train on stored episodes or JSONL chats. Run it again to resume."""
+    from hs_jax.training.run import sft
+
+    sft(load_config(arguments.config, arguments.overrides), arguments.workdir)
+    return 0
+
+
+def evaluate(arguments: Namespace) -> int:
+    """Score a model over tasks x harnesses x runs. Run it again to resume."""
+    from hs_jax.evaluation.run import evaluate
+    from hs_jax.evaluation.tables import summary_table
+
+    config = _config_with_a_model(arguments)
+    if not config.eval.tasks:
+        raise UserError("Name the tasks, as in --tasks=builtin:test.")
+    summary = evaluate(config, arguments.workdir)
+    print(summary_table(summary))
+    return int(bool(summary["failures"]))
+
+
+def serve(arguments: Namespace) -> int:
+    """Offer a model in four vendors' APIs, and record what your own agent does with it."""
+    from hs_jax.serving.run import serve
+
+    serve(settings_of(_config_with_a_model(arguments)), arguments.workdir, arguments.port)
+    return 0
+
+
+def export(arguments: Namespace) -> int:
+    """Write a checkpoint as a Hugging Face folder."""
+    os.environ["JAX_PLATFORMS"] = "cpu"  # A live run may hold the accelerator.
+    from hs_jax.training.export import export
+
+    step = export(arguments.workdir, arguments.out, step=arguments.step, dtype=arguments.dtype)
+    print(f"Wrote step {step} to {arguments.out}")
+    return 0
+
+
+def design(arguments: Namespace) -> int:
+    """Print a set of harnesses with its balance."""
+    names = parse_set(arguments.harnesses)
+    balance = balance_of(names)
+    if arguments.json:
+        print(json.dumps({"harnesses": names, "strength": balance.strength, **dataclasses.asdict(balance)}))
+        return 0
+    print(*names, sep="\n")
+    print(f"\n{len(names)} harnesses. Times that levels 0, 1 and 2 occur:")
+    for component, counts in balance.level_counts.items():
+        print(f"  {component}", *(f"{count:3d}" for count in counts))
+    pairs = " to ".join(map(str, sorted({balance.min_pair_count, balance.max_pair_count})))
+    verdict = ["not balanced", "balanced in levels, not in pairs", "a strength-2 orthogonal array"]
+    print(f"Each pair of levels occurs {pairs} times: {verdict[balance.strength]}.")
+    return 0
+
+
+def check_tasks(arguments: Namespace) -> int:
+    """Load tasks, grade their untouched workspaces, and run their reference solutions."""
+    from hs_jax.experiment.preflight import check_sandbox
+    from hs_jax.experiment.terminal import progress_bar, say
+    from hs_jax.rollout.pool import map_concurrently
+    from hs_jax.tasks.catalog import Catalog
+    from hs_jax.tasks.check import TaskCheck, check_task
+
+    settings = _settings(arguments)
+    catalog = Catalog(arguments.spec, settings.tasks)
+    if not catalog.entries:
+        raise UserError("SPEC names no tasks.")
+    check_sandbox(settings, catalog)
+    with progress_bar("tasks") as bar:
+        progress = bar.add_task("", total=len(catalog.entries))
+
+        async def check(key: str) -> TaskCheck:
+            result = await check_task(catalog, key, settings)
+            bar.advance(progress)
+            return result
+
+        limit = min(settings.rollout.concurrency, 2 * (os.cpu_count() or 1))
+        results = asyncio.run(map_concurrently(check, catalog.entries, limit))
+
+    problems = [result for result in results if result.status != "ok"]
+    for problem in problems:
+        say(f"{problem.suite}/{problem.id}: {problem.status}\n{problem.detail.strip()[-1000:]}")
+    if arguments.json:
+        print(json.dumps({"tasks": [dataclasses.asdict(result) for result in results]}))
+    else:
+        counts = Counter(result.status for result in results)
+        print(f"{len(results)} tasks: {', '.join(f'{count} {status}' for status, count in counts.most_common())}.")
+        if idle := [result.reward for result in results if result.reward is not None]:
+            print(f"Doing nothing earns {fmean(idle):.4f} on average, and above 0 on {sum(r > 0 for r in idle)}.")
+        if solved := [result.solution_reward for result in results if result.solution_reward is not None]:
+            print(f"The {len(solved)} reference solutions earn {fmean(solved):.4f} on average.")
+    statuses = {problem.status for problem in problems}
+    return 2 if "invalid" in statuses else int(bool(statuses))
+
+
+def write_tasks(arguments: Namespace) -> int:
+    """Write built-in tasks in ClawGym's form, as examples for your own."""
+    from hs_jax.tasks.builtin.suite import BuiltinSuite
+    from hs_jax.tasks.write import write_tasks
+
+    if not arguments.spec.startswith("builtin:"):
+        raise UserError(f"Only built-in tasks can be written, such as builtin:test, not {arguments.spec}.")
+    suite = BuiltinSuite(arguments.spec.removeprefix("builtin:"), Settings().tasks)
+    print(f"Wrote {write_tasks(suite, user_path(arguments.out))} tasks to {arguments.out}")
+    return 0
+
+
+def show_harness(arguments: Namespace) -> int:
+    """Print what the model would see under a harness, or how an agent is started."""
+    from hs_jax.harness.agent import WhiteBoxHarness
+    from hs_jax.harness.external.agent import ExternalHarness
+    from hs_jax.harness.factory import make_harness
+    from hs_jax.harness.preview import preview
+
+    settings = _settings(arguments)
+    for name in parse_set(arguments.name):
+        harness = make_harness(name, settings.harnesses, settings.tools)
+        if not isinstance(harness, WhiteBoxHarness | ExternalHarness):
+            raise UserError(f"{name} is a program of its own, so what it shows is known only by running it.")
+        print(f"# {name}\n")
+        for title, text in preview(harness).items():
+            print(f"===== {title} =====\n{text}\n")
+    return 0
+
+
+def install_harness(arguments: Namespace) -> int:
+    """Install agent CLIs, each with its own Node.js, into a cache."""
+    from hs_jax.experiment.terminal import say
+    from hs_jax.harness.external.agent import ExternalHarness
+    from hs_jax.harness.external.install import folder_of, install, is_installed
+
+    names = parse_set(",".join(arguments.names))
+    if not (agents := [ExternalHarness.named(name) for name in names if is_agent(name)]):
+        raise UserError(f"Only agents need installing. Choose from {', '.join(shipped_agents())}, or FILE.toml.")
+    for agent in agents:
+        packages = agent.definition.install
+        if not is_installed(packages):
+            say(f"Installing {', '.join(packages.names)}.")
+            install(packages)
+        print(f"{agent.name} is in {folder_of(packages)}" if packages.names else f"{agent.name} needs no packages.")
+    return 0
+
+
+def doctor(arguments: Namespace) -> int:
+    """Check that this machine can train, and name the fix for what is missing."""
+    from hs_jax.experiment.devices import examine_devices
+    from hs_jax.sandbox.doctor import examine
+
+    findings = [*asyncio.run(examine(_settings(arguments).sandbox)), examine_devices()]
+    for finding in findings:
+        mark = "ok" if not finding.fix else "FAIL" if finding.required else "warn"
+        print(f"{mark:4}  {finding.subject}: {finding.detail}" + (f"\n      {finding.fix}" if finding.fix else ""))
+    return int(any(finding.fix and finding.required for finding in findings))
+
+
+def _config_with_a_model(arguments: Namespace) -> ConfigDict:
+    from hs_jax.experiment.policy import acting_config_of
+
+    flags = {key: value for key, value in vars(arguments).items() if "." in key and value is not None}
+    overrides = arguments.overrides | flags
+    if "model.path" in overrides:
+        overrides.setdefault("endpoint.url", "")
+        if arguments.config is None:
+            overrides = acting_config_of(overrides["model.path"]) | overrides
+    config = load_config(arguments.config or "base", overrides)
+    if not (config.model.path or config.endpoint.url):
+        raise UserError("Name a model: --model=ID|DIR, or --endpoint=URL with --endpoint-model=NAME.")
+    return config
+
+
+def _settings(arguments: Namespace) -> Settings:
+    return settings_of(load_config(arguments.config, arguments.overrides))

@@ -1,0 +1,122 @@
+"""The command line. A user's mistake exits 2 with a message and no traceback."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from hs_jax.cli import commands
+from hs_jax.errors import UserError
+
+_OVERRIDE = "--config."
+_OVERRIDE_HELP = "Any config key can be set as --config.SECTION.KEY=VALUE; see docs/configuration.md."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would miss PyTorch aloud.
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        words, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
+        arguments = _parser().parse_args(words)
+        if overrides and "config" not in arguments:
+            raise UserError(f"This command takes no config, so {_OVERRIDE}{next(iter(overrides))} has no meaning.")
+        arguments.overrides = overrides
+        status = arguments.command(arguments)
+        sys.stdout.flush()
+        return status
+    except UserError as error:
+        print(f"hs-jax: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("hs-jax: interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    words, overrides = [], {}
+    remaining = iter(argv)
+    for word in remaining:
+        if not word.startswith(_OVERRIDE):
+            words.append(word)
+            continue
+        key, equals, value = word.removeprefix(_OVERRIDE).partition("=")
+        if not equals and (value := next(remaining, "--")).startswith("--"):
+            raise UserError(f"{word} needs a value: {word}=VALUE.")
+        overrides[key] = value
+    return words, overrides
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hs-jax", description="Train LLM agents that keep working when their harness changes.", allow_abbrev=False
+    )
+    top = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def group(name: str, summary: str) -> argparse._SubParsersAction:
+        return top.add_parser(name, help=summary).add_subparsers(required=True, metavar="COMMAND")
+
+    def add(
+        parent: argparse._SubParsersAction, name: str, command: commands.Command, configurable: bool = True
+    ) -> argparse.ArgumentParser:
+        epilog = _OVERRIDE_HELP if configurable else None
+        sub = parent.add_parser(
+            name, help=command.__doc__, description=command.__doc__, epilog=epilog, allow_abbrev=False
+        )
+        sub.set_defaults(command=command)
+        if configurable:
+            sub.add_argument("--config", default="base", metavar="NAME|FILE", help="default: base")
+        return sub
+
+    train, sft = add(top, "train", commands.train), add(top, "sft", commands.sft)
+    evaluate, serve = add(top, "eval", commands.evaluate), add(top, "serve", commands.serve)
+    for command in (train, sft, evaluate, serve):
+        command.add_argument("--workdir", required=True, metavar="DIR")
+
+    # Each of these flags is short for the config key that it stores to.
+    for command in (evaluate, serve):
+        command.set_defaults(config=None)
+        model = command.add_mutually_exclusive_group()
+        model.add_argument("--model", dest="model.path", metavar="ID|DIR", help="nano, a model, or a training workdir")
+        model.add_argument("--endpoint", dest="endpoint.url", metavar="URL", help="its key is $OPENAI_API_KEY")
+        command.add_argument("--endpoint-model", dest="endpoint.model", metavar="NAME")
+    evaluate.add_argument("--tasks", dest="eval.tasks", metavar="SPEC[,SPEC]")
+    evaluate.add_argument("--harnesses", dest="harnesses.heldout", metavar="SET", help="default: heldout18")
+    evaluate.add_argument("--runs", dest="eval.runs", metavar="N", help="default: 1")
+    evaluate.add_argument("--limit", dest="eval.limit", metavar="N", help="only the first N tasks")
+
+    serve.add_argument("--port", type=int, default=8000, metavar="N", help="on 127.0.0.1; default: 8000; 0 is any")
+
+    export = add(top, "export", commands.export, configurable=False)
+    export.add_argument("workdir", metavar="WORKDIR")
+    export.add_argument("out", metavar="OUT")
+    export.add_argument("--step", type=int, metavar="N", help="default: the last")
+    export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+
+    design = add(top, "design", commands.design, configurable=False)
+    design.add_argument("--harnesses", default="train18", metavar="SET", help="default: train18")
+    design.add_argument("--json", action="store_true")
+
+    tasks = group("tasks", "Work with task suites.")
+    check = add(tasks, "check", commands.check_tasks)
+    check.add_argument("spec", metavar="SPEC[,SPEC]")
+    check.add_argument("--json", action="store_true")
+
+    write = add(tasks, "write", commands.write_tasks, configurable=False)
+    write.add_argument("spec", metavar="SPEC", help="such as builtin:test")
+    write.add_argument("out", metavar="OUT")
+
+    harness = group("harness", "Work with harnesses.")
+    show = add(harness, "show", commands.show_harness)
+    show.add_argument("name", metavar="NAME", help="such as S0T1O2C0W1 or codex")
+
+    install = add(harness, "install", commands.install_harness, configurable=False)
+    install.add_argument("names", nargs="+", metavar="NAME", help="such as claude-code, or FILE.toml")
+
+    add(top, "doctor", commands.doctor)
+    return parser

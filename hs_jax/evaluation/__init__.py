@@ -1,0 +1,1 @@
+"""Tasks x harnesses x runs, and what the scores say."""

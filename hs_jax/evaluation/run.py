@@ -1,0 +1,29 @@
+"""The way into an evaluation."""
+
+import os
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from hs_jax.config import settings_of
+from hs_jax.evaluation.evaluator import Evaluator
+from hs_jax.experiment.models import with_pinned_wording
+from hs_jax.experiment.policy import locate_policy, open_engine
+from hs_jax.experiment.terminal import say
+from hs_jax.experiment.workdir import RunRecord, Workdir
+
+
+def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+    """Evaluates `endpoint.url`, or else `model.path`, or resumes doing so. Returns what `summary.json` holds."""
+    (settings, model), folder = locate_policy(settings_of(config)), Workdir(workdir)
+    settings = with_pinned_wording(settings, model) if model else settings
+    evaluator = Evaluator(settings, model)
+    run = RunRecord(
+        "eval", settings, evaluator.arena.fingerprints | ({"model.path": model.fingerprint()} if model else {})
+    )
+    with folder.lock():
+        folder.check_same_run(run)
+        with open_engine(settings, model) as engine:
+            folder.write_record(run)
+            say(f"Evaluating {model.path if model else settings.endpoint.model} on {len(evaluator.tasks)} tasks.")
+            return evaluator.run(engine, folder.path, model.step if model else 0)

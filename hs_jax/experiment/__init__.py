@@ -1,0 +1,1 @@
+"""What training and evaluation share: checks at start, the model, the workdir and the terminal."""

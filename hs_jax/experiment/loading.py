@@ -1,0 +1,59 @@
+"""Puts a model's weights on devices, and makes an engine for it."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from hs_jax.chat.budget import longest_sequence
+from hs_jax.chat.template import load_template
+from hs_jax.errors import UserError
+from hs_jax.experiment.checkpoints import Checkpoints
+from hs_jax.experiment.models import Model
+from hs_jax.learn.state import abstract_state
+from hs_jax.model.architecture import Architecture, read_architecture
+from hs_jax.model.decoder import Decoder, compute_dtype
+from hs_jax.model.huggingface import load_decoder
+from hs_jax.model.sharding import make_mesh
+from hs_jax.model_files import find_model
+from hs_jax.plugins import call_plugin
+from hs_jax.protocols import TrainingEngine
+from hs_jax.sampler.engine import JaxEngine
+from hs_jax.settings import MeshSettings, Settings
+
+
+def architecture_of(model: Model) -> Architecture:
+    architecture, ids = read_architecture(model.folder), load_template(model.folder).vocabulary_size
+    if ids > architecture.vocabulary:
+        raise UserError(f"model.path: the tokenizer has {ids} ids, the model only {architecture.vocabulary}.")
+    return architecture
+
+
+def load_weights(model: Model, mesh: Mesh, dtype: jnp.dtype | type = jnp.float32) -> Decoder:
+    if model.workdir is None:
+        return load_decoder(find_model(model.path, weights=True), mesh, dtype)
+    architecture = read_architecture(model.folder)
+    with contextlib.closing(Checkpoints(model.workdir.checkpoints)) as checkpoints:
+        weights = checkpoints.restore_weights(model.step, abstract_state(architecture, mesh))
+    return Decoder(architecture, {name: weight.astype(dtype) for name, weight in weights.items()})
+
+
+def make_engine(settings: Settings, model: Model) -> TrainingEngine:
+    """It has no weights until some are published."""
+    if settings.engine.plugin:
+        return call_plugin(settings.engine.plugin, model.folder, needs=("generate", "publish", "close"))
+    template = load_template(model.folder, settings.model.thinking)
+    return JaxEngine(
+        architecture_of(model),
+        settings.engine,
+        dtype=compute_dtype(settings.model.dtype),
+        valid_ids=template.vocabulary_size,
+        max_tokens=longest_sequence(settings.rollout, template.context_tokens),
+        tensor=settings.mesh.tensor,
+    )
+
+
+def load_on_host(model: Model, dtype: jnp.dtype | type = jnp.float32) -> Decoder:
+    host = make_mesh(MeshSettings(), read_architecture(model.folder), jax.devices("cpu")[:1])
+    return load_weights(model, host, dtype)

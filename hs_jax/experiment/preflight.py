@@ -1,0 +1,77 @@
+"""Checks, before JAX or any weights load, that episodes can run."""
+
+import asyncio
+from dataclasses import dataclass
+
+from hs_jax.chat.template import load_template
+from hs_jax.design.sets import parse_set
+from hs_jax.errors import UserError
+from hs_jax.experiment.agents import check_agents
+from hs_jax.experiment.models import Model
+from hs_jax.experiment.terminal import warn
+from hs_jax.harness.agent import WhiteBoxHarness
+from hs_jax.harness.external.agent import ExternalHarness
+from hs_jax.harness.factory import make_harness
+from hs_jax.harness.preview import preview
+from hs_jax.harness.tools.catalog import corpus_of
+from hs_jax.harness.wording import load_wording
+from hs_jax.plugins import load_plugin
+from hs_jax.rollout.episode import Environment
+from hs_jax.sandbox.doctor import require_sandbox
+from hs_jax.settings import Settings
+from hs_jax.tasks.builtin.suite import BuiltinSuite
+from hs_jax.tasks.catalog import Catalog, open_catalog
+
+
+@dataclass(frozen=True)
+class Arena:
+    """Tasks and harnesses that are known to load, and the environment of their episodes."""
+
+    environment: Environment
+    tasks: list[str]
+    harnesses: tuple[str, ...]
+    fingerprints: dict[str, str]  # Of what the config only points at, by config key.
+
+
+def check_sandbox(settings: Settings, catalog: Catalog) -> None:
+    advice = asyncio.run(require_sandbox(settings.sandbox))
+    if any(not isinstance(suite, BuiltinSuite) for suite, _ in catalog.entries.values()):  # Those need no extras.
+        for finding in advice:
+            warn(f"{finding.subject}: {finding.detail}. {finding.fix}")
+
+
+def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suites: str, harness_set: str) -> Arena:
+    """`tasks_key` is the config key that `suites` came from."""
+    if not suites.strip(", "):
+        raise UserError(f"{tasks_key} is not set. Add --config.{tasks_key}=...")
+    harnesses = parse_set(harness_set)
+    made = [make_harness(name, settings.harnesses, settings.tools) for name in harnesses]
+    for harness in made:
+        if isinstance(harness, WhiteBoxHarness):
+            preview(harness)
+    for reference in filter(None, (settings.engine.plugin, settings.rollout.chat)):
+        load_plugin(reference)
+    catalog = open_catalog(suites, settings.tasks)
+    fingerprints = {tasks_key: catalog.fingerprint()}
+    if settings.harnesses.wording:
+        fingerprints["harnesses.wording"] = load_wording(settings.harnesses.wording).digest
+    if corpus := corpus_of(settings.tools):
+        fingerprints["tools.search"] = corpus.digest
+    agents = [harness for harness in made if isinstance(harness, ExternalHarness)]
+    fingerprints |= {agent.name: agent.definition.digest for agent in agents}
+    check_sandbox(settings, catalog)
+    if model:
+        load_template(model.folder, settings.model.thinking)
+
+    environment = Environment(
+        suites,
+        model.folder if model else None,
+        settings.model.thinking,
+        settings.tasks,
+        settings.harnesses,
+        settings.tools,
+        settings.rollout,
+        settings.sandbox,
+    )
+    check_agents(agents, environment, next(iter(catalog.entries)))
+    return Arena(environment, list(catalog.entries), harnesses, fingerprints)

@@ -1,0 +1,1 @@
+"""The bundled model, in `model/`, and the code that builds it."""

@@ -1,0 +1,1 @@
+"""`hs-jax serve`: the proxy by itself."""

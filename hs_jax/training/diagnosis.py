@@ -1,0 +1,66 @@
+"""Warnings, read off the metrics, for a run that goes on but is not learning."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from hs_jax.trajectory.episode import Episode
+
+PATIENCE = 3  # Steps without a gradient before the first warning.
+REMIND_EVERY = 10
+GAP_TOLERANCE = 0.1  # Of the mean gap; bfloat16 alone stays well below.
+
+Row = Mapping[str, Any]
+
+
+def warnings_for(rows: Sequence[Row], episodes: Sequence[Episode]) -> list[str]:
+    """What the user should hear after the last of `rows`, whose episodes these are."""
+    row, warnings = rows[-1], []
+    if failure := describe_failures(episodes):
+        warnings.append(f"{failure}\nThey are left out of the baseline and the loss.")
+    if dropped := [episode for episode in episodes if episode.dropped]:
+        warnings.append(
+            f"{len(dropped)} of {len(episodes)} episodes have more than rollout.max_dead_leaves dead leaves, and are "
+            f"not trained. The first: {dropped[0].task} under {dropped[0].harness}."
+        )
+    if (row["logprob_gap_mean"] or 0) > GAP_TOLERANCE:
+        warnings.append(
+            f"Sampler and trainer disagree: their log-probabilities differ by {row['logprob_gap_mean']:.2f} on "
+            "average. Check that the engine has the trainer's weights, temperature and vocabulary."
+        )
+    streak = next((age for age, past in enumerate(reversed(rows)) if past["advantage_abs_mean"]), len(rows))
+    if streak >= PATIENCE and (streak - PATIENCE) % REMIND_EVERY == 0:
+        warnings.append(f"No policy gradient for {streak} steps. {_likeliest_cause(rows[-PATIENCE:])}")
+    return warnings
+
+
+def describe_failures(episodes: Sequence[Episode]) -> str:
+    failed = [episode for episode in episodes if episode.grade is None]
+    return f"{len(failed)} of {len(episodes)} episodes failed. The first: {failed[0].failure}" if failed else ""
+
+
+def _likeliest_cause(rows: Sequence[Row]) -> str:
+    def total(key: str) -> float:
+        return sum(row[key] or 0 for row in rows)
+
+    graded = total("episodes") - total("episodes_failed")
+    at_turn_limit = sum(row["statuses"].get("turn_limit", 0) for row in rows)
+    if total("episodes_failed") > graded:
+        return "Most episodes fail before they are graded: see their `error` in episodes/."
+    if graded <= total("groups"):
+        return "Each group has one rollout, so there is nothing to compare: raise rollout.group_size."
+    if total("grader_crashes") > graded / 2:
+        return "Most graders crash: run `hs-jax tasks check` on these tasks."
+    if total("groups_all_pass") > total("groups") / 2:
+        return "Every rollout passes: use harder tasks."
+    if fmean(row["truncated_fraction"] or 0 for row in rows) > 0.5:
+        return "Most replies are cut off: raise rollout.max_new_tokens."
+    if total("unparsed_calls") > total("tool_calls"):
+        return "Most tool calls cannot be read: use a model that was trained for tool use."
+    if total("tool_calls") == 0:
+        return "The model calls no tools: use a model that was trained for tool use."
+    if at_turn_limit > graded / 2:
+        return "Most episodes run out of turns: raise rollout.max_turns."
+    if total("groups_all_fail") > total("groups") / 2:
+        return "Every rollout fails: use easier tasks, a stronger model or a larger rollout.group_size."
+    return "The rollouts of each group earn the same reward: raise rollout.temperature, or grade more finely."

@@ -1,0 +1,90 @@
+"""GRPO's stream: schedule, sample, store, pack."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from hs_jax.errors import UserError
+from hs_jax.experiment.preflight import Arena
+from hs_jax.experiment.workdir import Workdir
+from hs_jax.learn.batch import grpo_batch
+from hs_jax.plugins import call_plugin
+from hs_jax.protocols import Engine, Feedback, Scheduler
+from hs_jax.rollout.episode import EpisodeSpec, run_episode
+from hs_jax.rollout.pool import map_concurrently, plan_episodes
+from hs_jax.schedule.pipeline import RepeatingScheduler, task_batches
+from hs_jax.settings import Settings
+from hs_jax.training.diagnosis import describe_failures, warnings_for
+from hs_jax.training.learner import Learner
+from hs_jax.training.metrics import episode_metrics
+from hs_jax.training.stream import StepData, Stopwatch
+from hs_jax.trajectory.episode import Episode, Status
+from hs_jax.trajectory.store import write_episodes
+
+_SCHEDULER = ("initial_state", "assign", "observe")
+
+
+class GrpoStream:
+    """A step is sampled when the loop asks for it, so with the weights and feedback of the step before."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        arena: Arena,
+        learner: Learner,
+        engine: Engine,
+        workdir: Workdir,
+        show_activity: Callable[[str], None],
+    ) -> None:
+        self._settings, self._environment, self._learner = settings, arena.environment, learner
+        self._engine, self._workdir, self._show_activity = engine, workdir, show_activity
+        self._scheduler = _make_scheduler(settings, arena)
+        self.state = self._scheduler.initial_state()
+
+    def batches(self, first_step: int, last_step: int) -> Iterator[StepData]:
+        settings, learner = self._settings, self._learner
+        for step in range(first_step, last_step + 1):
+            watch = Stopwatch()
+            if not (assignments := tuple(self._scheduler.assign(step, self.state))):
+                raise UserError(f"schedule.plugin assigned nothing to step {step}.")
+            episodes = asyncio.run(self._collect(plan_episodes(assignments, step, settings.seed, self._environment)))
+            watch.lap("rollout")
+            write_episodes(self._workdir.episodes_of(step), episodes)
+            _stop_if_nothing_works(step, episodes)
+            watch.lap("store")
+            skip = settings.train.skip_flat_groups
+            batch = grpo_batch(episodes, settings.loss, learner.buckets, learner.rows_per_batch, skip)
+            watch.lap("pack")
+            yield StepData(step, batch, episode_metrics(episodes, batch.advantages), watch, assignments, episodes)
+
+    def observe(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+        self.state = self._scheduler.observe(self.state, Feedback(data.step, data.assignments, rows[-1]))
+        return warnings_for(rows, data.episodes)
+
+    async def _collect(self, specs: list[EpisodeSpec]) -> list[Episode]:
+        finished = 0
+
+        async def run(spec: EpisodeSpec) -> Episode:
+            nonlocal finished
+            episode = await run_episode(spec, self._engine)
+            finished += 1
+            self._show_activity(f"episodes {finished}/{len(specs)}")
+            return episode
+
+        self._show_activity(f"episodes 0/{len(specs)}")
+        return await map_concurrently(run, specs, self._settings.rollout.concurrency)
+
+
+def _make_scheduler(settings: Settings, arena: Arena) -> Scheduler:
+    batches = task_batches(arena.tasks, settings.train.tasks_per_step, settings.seed)
+    if settings.schedule.plugin:
+        return call_plugin(settings.schedule.plugin, batches, arena.harnesses, settings.seed, needs=_SCHEDULER)
+    return RepeatingScheduler(batches, arena.harnesses, settings.schedule, settings.seed)
+
+
+def _stop_if_nothing_works(step: int, episodes: Sequence[Episode]) -> None:
+    """Going on would use up assignments without training them. Long prompts belong to their tasks alone."""
+    only_long_prompts = all(episode.status is Status.PROMPT_TOO_LONG for episode in episodes)
+    if all(episode.grade is None for episode in episodes) and (step == 1 or not only_long_prompts):
+        advice = "Fix that and run again. A changed setting may need a new workdir."
+        raise UserError(f"Step {step}: {describe_failures(episodes)}\n{advice}")

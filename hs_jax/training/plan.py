@@ -1,0 +1,113 @@
+"""What a training run will do, checked before JAX or any weights load."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from hs_jax.chat.budget import longest_sequence
+from hs_jax.chat.template import ChatTemplate, load_template
+from hs_jax.design.sets import parse_set
+from hs_jax.errors import UserError
+from hs_jax.evaluation.evaluator import Evaluator
+from hs_jax.experiment.models import Model, locate_model, with_pinned_wording
+from hs_jax.experiment.preflight import Arena, prepare_arena
+from hs_jax.experiment.terminal import say, warn
+from hs_jax.experiment.workdir import RunRecord
+from hs_jax.plugins import load_plugin
+from hs_jax.settings import Settings
+from hs_jax.training.examples import Examples, read_examples
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    model: Model
+    source: Arena | Examples  # What GRPO, or else SFT, learns from.
+    evaluator: Evaluator | None
+
+    @property
+    def template(self) -> ChatTemplate:
+        return load_template(self.model.folder, self.settings.model.thinking)
+
+    @property
+    def longest_sequence(self) -> int:
+        return longest_sequence(self.settings.rollout, self.template.context_tokens)
+
+    @property
+    def trained_under(self) -> list[str]:
+        earlier = self.model.workdir.read_record().get("trained_under", []) if self.model.workdir else []
+        return sorted({*earlier, *self.source.harnesses})
+
+    @property
+    def record(self) -> RunRecord:
+        fingerprints = {"model.path": self.model.fingerprint(), **self.source.fingerprints}
+        fingerprints |= self.evaluator.arena.fingerprints if self.evaluator else {}
+        command = "train" if isinstance(self.source, Arena) else "sft"
+        return RunRecord(command, self.settings, fingerprints, self.trained_under)
+
+
+def plan_grpo(settings: Settings) -> Plan:
+    settings, model = _with_model(settings)
+    if settings.schedule.plugin:
+        load_plugin(settings.schedule.plugin)
+    arena = prepare_arena(settings, model, "tasks.train", settings.tasks.train, settings.harnesses.train)
+    plan = _checked(settings, model, arena)
+
+    repeats = min(settings.schedule.repeats, len(arena.harnesses))
+    schedule = settings.schedule.plugin or f"{settings.schedule.kind}, K = {repeats}"
+    say(f"{model.path} on {len(arena.tasks)} tasks under {len(arena.harnesses)} harnesses ({schedule}).")
+    _report_overlap(plan)
+    return plan
+
+
+def plan_sft(settings: Settings) -> Plan:
+    settings, model = _with_model(settings)
+    for key, value in {"loss.kl": settings.loss.kl, "loss.entropy": settings.loss.entropy}.items():
+        if value:
+            raise UserError(f"{key} has no meaning in SFT. Set it to 0.")
+    examples = read_examples(settings.sft)
+    if settings.sft.epochs:
+        steps = math.ceil(settings.sft.epochs * len(examples.calls) / settings.sft.batch_size)
+        settings = dataclasses.replace(settings, train=dataclasses.replace(settings.train, steps=steps))
+    plan = _checked(settings, model, examples)
+
+    epochs = settings.train.steps * settings.sft.batch_size / len(examples.calls)
+    left_out = f" {examples.left_out} more have no reward or one below sft.min_reward." if examples.left_out else ""
+    say(f"{model.path} on {len(examples.calls)} examples, for {epochs:.3g} epochs.{left_out}")
+    _report_overlap(plan)
+    return plan
+
+
+def _with_model(settings: Settings) -> tuple[Settings, Model]:
+    if settings.endpoint.url:
+        raise UserError("endpoint.url is for evaluation. Training needs the model's weights and token ids.")
+    model = locate_model(settings.model)
+    return with_pinned_wording(settings, model), model
+
+
+def _checked(settings: Settings, model: Model, source: Arena | Examples) -> Plan:
+    if settings.eval.every and not settings.eval.tasks:
+        raise UserError("eval.every is set, but eval.tasks is not. Add --config.eval.tasks=...")
+    plan = Plan(settings, model, source, Evaluator(settings, model) if settings.eval.tasks else None)
+    if 0 < settings.train.row_tokens < plan.longest_sequence:
+        raise UserError(
+            f"train.row_tokens={settings.train.row_tokens} cannot hold a sequence of {plan.longest_sequence} tokens. "
+            "Raise it, set it to 0, or lower rollout.max_prompt_tokens and rollout.max_response_tokens."
+        )
+    return plan
+
+
+def _report_overlap(plan: Plan) -> None:
+    heldout = parse_set(plan.settings.harnesses.heldout) if plan.settings.harnesses.heldout else ()
+    if overlap := [name for name in heldout if name in plan.trained_under]:
+        warn(
+            f"{len(overlap)} of the {len(heldout)} held-out harnesses are also trained on, in this run or one that it "
+            f"starts from, so a score on them is no held-out result: {', '.join(overlap)}"
+        )
+    elif heldout and plan.source.harnesses:
+        say(f"None of the {len(heldout)} held-out harnesses is trained on.")
+    tasks = set(plan.source.tasks)
+    if plan.evaluator and (shared := tasks.intersection(plan.evaluator.tasks)):
+        warn(f"{len(shared)} of the {len(plan.evaluator.tasks)} evaluation tasks are also trained on.")
+    elif any(task.startswith("builtin-test/") for task in tasks):
+        warn("Tasks of builtin:test are trained on.")

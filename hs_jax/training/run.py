@@ -1,0 +1,37 @@
+"""The ways into a training run."""
+
+import os
+
+from ml_collections import ConfigDict
+
+from hs_jax.config import settings_of
+from hs_jax.errors import UserError
+from hs_jax.experiment.terminal import say
+from hs_jax.experiment.workdir import Workdir
+from hs_jax.training.heldout import lacks_episodes, print_before_and_after
+from hs_jax.training.plan import Plan, plan_grpo, plan_sft
+
+
+def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> None:
+    """Trains with GRPO, or resumes the run in `workdir`. Raises `UserError` for a mistake in the config."""
+    _run(Workdir(workdir), plan_grpo(settings_of(config)))
+
+
+def sft(config: ConfigDict, workdir: str | os.PathLike[str]) -> None:
+    """Trains on the replies in `sft.data`, or resumes the run in `workdir`."""
+    _run(Workdir(workdir), plan_sft(settings_of(config)))
+
+
+def _run(workdir: Workdir, plan: Plan) -> None:
+    with workdir.lock():
+        workdir.check_same_run(plan.record)
+        trained, last_step = max(workdir.kept_steps(), default=0), plan.settings.train.steps
+        if trained > last_step:
+            raise UserError(f"train.steps={last_step}, but {workdir.path} is already at step {trained}.")
+        if trained == last_step and not any(lacks_episodes(plan, workdir, step) for step in (0, trained)):
+            say(f"{workdir.path} has finished its {trained} steps. Raise train.steps or sft.epochs to go on.")
+        else:
+            from hs_jax.training.loop import run_training  # JAX takes seconds to import; mistakes are told first.
+
+            run_training(plan, workdir)
+        print_before_and_after(plan, workdir)

@@ -1,0 +1,39 @@
+"""What the training loop consumes: a stream of finished batches. GRPO and SFT each supply one."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from hs_jax.learn.batch import Batch
+from hs_jax.protocols import Assignment
+from hs_jax.trajectory.episode import Episode
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.laps: dict[str, float] = {}
+        self._mark = time.monotonic()
+
+    def lap(self, phase: str) -> None:
+        previous, self._mark = self._mark, time.monotonic()
+        self.laps[phase] = self._mark - previous
+
+
+@dataclass(frozen=True)
+class StepData:
+    step: int
+    batch: Batch
+    metrics: Mapping[str, Any]
+    watch: Stopwatch
+    assignments: tuple[Assignment, ...] = ()
+    episodes: Sequence[Episode] = ()
+
+
+class Stream(Protocol):
+    state: Any  # JSON, which every checkpoint holds.
+
+    def batches(self, first_step: int, last_step: int) -> Iterator[StepData]: ...
+
+    def observe(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+        """Hears how a step went, from the metrics up to it. Returns warnings for the user."""
