@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Sets up, then runs the static checks and the tests. Further arguments go to pytest.
+#   launch/test.sh           the default tests
+#   launch/test.sh --ci      also those that download SmolLM2 or three agent CLIs, or take longer; none may skip
+#   launch/test.sh --ci --all-agents    the same, with all seven agent CLIs
+#   launch/test.sh --full    also all agents, fetched data and long runs, then the default tests on a second Python
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+tier=default
+options=()
+case ${1:-} in
+  --ci) tier=ci; options=(--no-skips); shift ;;
+  --full) tier=full; shift ;;
+esac
+
+launch/setup.sh test
+PATH=$(realpath "${VENV:-.venv}")/bin:$PATH
+ruff check .
+ruff format --check .
+shellcheck launch/*.sh .ci/run
+mypy
+lint-imports
+[[ $tier == default ]] || hs-jax harness install claude-code codex pi
+if [[ $tier == full || " $* " == *" --all-agents "* ]]; then
+  hs-jax harness install gemini-cli openclaw opencode qwen-code
+fi
+pytest --tier="$tier" "${options[@]}" "$@"
+
+if [[ $tier == full ]]; then
+  # The lock file gives Python 3.11 and 3.12 different versions of JAX.
+  other=$(python -c 'import sys; print("python3.12" if sys.version_info < (3, 12) else "python3.11")')
+  second=${SECOND_PYTHON:-$other}
+  if "$second" -c '' 2>/dev/null; then
+    PYTHON=$second VENV=.venv-second launch/setup.sh test
+    .venv-second/bin/pytest "$@"
+  else
+    echo "SKIPPED the second Python: $second does not run. Set SECOND_PYTHON." >&2
+  fi
+fi

@@ -1,0 +1,83 @@
+"""Tiers, and the fixtures that many tests share."""
+
+import os
+import shutil
+from pathlib import Path
+
+# Before any import reads them. Left to itself, JAX would look for a TPU, and libtpu for a metadata server.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+import hypothesis
+import jax
+import pytest
+
+from hs_jax.chat.template import load_template
+from hs_jax.model_files import find_model
+from hs_jax.sandbox.bubblewrap import BubblewrapSandbox
+from hs_jax.settings import SandboxSettings
+from tests.support.models import SMOLLM2, write_model
+
+jax.config.update("jax_num_cpu_devices", 8)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+TIERS = ["default", "ci", "full"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=TIERS, default="default", help="each tier includes those before it")
+    parser.addoption("--all-agents", action="store_true", help="also the agent CLIs that CI leaves out")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that skips for want of something")
+
+
+def pytest_collection_modifyitems(config, items):
+    later = TIERS[TIERS.index(config.getoption("tier")) + 1 :]
+    if later and not config.getoption("all_agents"):
+        later.append("all_agents")
+    left_out = [item for item in items if any(map(item.get_closest_marker, later))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("no_skips"):
+        report.outcome, report.longrepr = "failed", f"Not allowed under --no-skips. {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random Qwen3 with Qwen's chat template, and a head wider than its tokenizer."""
+    return write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def template(tiny_model):
+    return load_template(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return find_model(SMOLLM2, weights=True)
+
+
+@pytest.fixture(scope="session")
+def clawgym():
+    if not os.environ.get("HS_JAX_CLAWGYM"):
+        pytest.skip("set HS_JAX_CLAWGYM to a checkout of ClawGym/ClawGym-Agents")
+    return Path(os.environ["HS_JAX_CLAWGYM"], "RL", "data")
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    if not shutil.which("bwrap"):
+        pytest.skip("bubblewrap is not installed")
+
+
+@pytest.fixture
+async def sandbox(bubblewrap):
+    async with BubblewrapSandbox(SandboxSettings(), "/root/workspace") as running:
+        yield running

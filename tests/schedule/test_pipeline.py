@@ -1,0 +1,63 @@
+from collections import Counter
+from random import Random
+
+import pytest
+
+from hs_jax.design.sets import SETS
+from hs_jax.design.space import hamming
+from hs_jax.schedule.assignment import nearest_harnesses
+from hs_jax.schedule.pipeline import RepeatingScheduler, task_batches
+from hs_jax.settings import ScheduleSettings
+
+TRAIN = SETS["train18"]
+TASKS = [f"task{n}" for n in range(10)]
+
+
+def steps(numbers, batch=4, seed=0, harnesses=TRAIN, **settings):
+    scheduler = RepeatingScheduler(task_batches(TASKS, batch, seed), harnesses, ScheduleSettings(**settings), seed)
+    return [scheduler.assign(step, None) for step in numbers]
+
+
+@pytest.mark.parametrize("repeats", [1, 2, 4])
+def test_a_task_meets_its_anchors_nearest_neighbours_in_successive_steps(repeats):
+    for meetings in zip(*steps(range(repeats + 1, 2 * repeats + 1), batch=30, repeats=repeats), strict=True):
+        names = [pair.harness for pair in meetings]
+        assert (len({pair.task for pair in meetings}), len(set(names))) == (1, repeats)
+        assert [hamming(names[0], name) for name in names] == sorted(hamming(names[0], n) for n in TRAIN)[:repeats]
+
+
+def test_each_epoch_holds_every_task_once_in_a_new_order():
+    order = [pair.task for step in steps(range(1, 11, 2)) for pair in step]
+    assert sorted(order[:10]) == sorted(order[10:]) == TASKS
+    assert order[:10] != order[10:]
+
+
+def test_a_step_depends_only_on_the_seed_and_its_number():
+    assert steps([6, 3]) == [steps(range(1, 7))[index] for index in (5, 2)]
+    assert steps([1], seed=1) != steps([1])
+
+
+def test_random_ties_make_exposure_uniform_and_first_ties_do_not():
+    def seconds(ties):
+        return Counter(nearest_harnesses(TRAIN, 2, Random(n), ties == "random")[1] for n in range(9000))
+
+    uniform = seconds("random")
+    assert all(410 < uniform[name] < 590 for name in TRAIN)
+    assert len(seconds("first")) == 16
+
+
+def test_a_single_harness_takes_new_tasks_every_step():
+    first, second = steps([1, 2], harnesses=SETS["base"])
+    assert not set(first) & set(second)
+
+
+@pytest.mark.parametrize("size", [2, 3, 7])
+def test_the_even_schedule_deals_every_harness_its_share(size):
+    harnesses, settings = ["pi", "codex", "S0T0O0C0W0"], ScheduleSettings(kind="even")
+    even = RepeatingScheduler(task_batches([f"task{n}" for n in range(50)], size, 0), harnesses, settings, 0)
+    steps = [even.assign(step, None) for step in range(1, 7)]
+    for step in steps:
+        counts = [sum(pair.harness == name for pair in step) for name in harnesses]
+        assert max(counts) - min(counts) <= 1
+    assert set(Counter(pair.harness for step in steps for pair in step).values()) == {2 * size}
+    assert all(a.task == b.task and a.harness != b.harness for a, b in zip(steps[0], steps[1], strict=True))

@@ -1,0 +1,31 @@
+import subprocess
+
+import numpy as np
+import pytest
+
+import hs_jax
+from tests.support.models import SMOLLM2, our_logits
+from tests.support.runs import HS_JAX, flags, metrics
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("grader", ["", "reply_hash"])
+def test_smollm2_trains_on_real_tasks(smollm2, clawgym, bubblewrap, tmp_path, grader):
+    config = {
+        "model.path": SMOLLM2,
+        "tasks.train": clawgym / "clawgym_train",
+        "tasks.grader": grader,
+        "train.steps": 2,
+        "train.tasks_per_step": 2,
+        "rollout.group_size": 4,
+        "rollout.max_turns": 3,
+        "rollout.max_new_tokens": 64,
+    }
+    subprocess.run([*HS_JAX, "train", f"--workdir={tmp_path / 'run'}", *flags(config)], check=True)
+    rows = metrics(tmp_path / "run")
+    assert [(row["episodes"], row["episodes_failed"]) for row in rows] == [(8, 0), (8, 0)]
+    assert all(row["logprob_gap_max"] < 1e-3 for row in rows)
+    if grader:
+        assert all(row["gradient_norm"] > 0 and row["logprob_gap_tokens"] == row["tokens_sampled"] for row in rows)
+        hs_jax.export(tmp_path / "run", tmp_path / "out")
+        assert np.abs(our_logits(tmp_path / "out", range(128)) - our_logits(smollm2, range(128))).max() > 1e-2
