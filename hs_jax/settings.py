@@ -42,6 +42,8 @@ class MeshSettings:
     data: PositiveInt = 1
     fsdp: NonNegativeInt = 0
     tensor: PositiveInt = 1
+    expert: PositiveInt = 1
+    sequence: PositiveInt = 1
 
 
 @_section

@@ -35,6 +35,8 @@ def pytest_collection_modifyitems(config, items):
     later = TIERS[TIERS.index(config.getoption("tier")) + 1 :]
     if later and not config.getoption("all_agents"):
         later.append("all_agents")
+    if jax.default_backend() == "cpu":
+        later.append("accelerator")
     left_out = [item for item in items if any(map(item.get_closest_marker, later))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

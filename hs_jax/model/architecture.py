@@ -8,7 +8,7 @@ from typing import Any
 from hs_jax.errors import UserError
 from hs_jax.textfiles import read_json
 
-MODEL_TYPES = ("qwen3", "llama")
+MODEL_TYPES = ("qwen3", "qwen3_moe", "llama")
 _FIXED = {
     "hidden_act": "silu",
     "attention_bias": False,
@@ -16,6 +16,8 @@ _FIXED = {
     "use_sliding_window": False,
     "partial_rotary_factor": 1.0,
     "quantization_config": None,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
 }
 
 
@@ -28,10 +30,17 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True)
+class Experts:
+    count: int
+    per_token: int
+    renormalise: bool  # Whether the weights of a token's experts are scaled to sum to 1.
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocabulary: int  # Rows of the embedding, which may be more than the tokenizer has ids.
     width: int
-    mlp_width: int
+    mlp_width: int  # Of one expert, where there are experts.
     layers: int
     heads: int
     kv_heads: int
@@ -41,35 +50,42 @@ class Architecture:
     rope_scaling: Llama3Scaling | None
     qk_norm: bool
     tied: bool
+    experts: Experts | None = None
 
 
 def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     config = read_json(path)
     if (kind := config.get("model_type")) not in MODEL_TYPES:
-        raise UserError(f"{path}: model_type {kind} is not supported. Use a dense Qwen3 or a Llama model.")
+        raise UserError(f"{path}: model_type {kind} is not supported. Use a Qwen3, Qwen3-MoE or Llama model.")
     for key, supported in _FIXED.items():
         if config.get(key) not in (None, supported):
             raise UserError(f"{path}: {key}={config[key]!r} is not supported, only {supported!r}.")
     try:
-        heads, qwen = config["num_attention_heads"], kind == "qwen3"
+        heads, qwen, sparse = config["num_attention_heads"], kind != "llama", kind == "qwen3_moe"
         theta, scaling = _read_rope(config, path)
         return Architecture(
             vocabulary=config["vocab_size"],
             width=config["hidden_size"],
-            mlp_width=config["intermediate_size"],
+            mlp_width=config["moe_intermediate_size" if sparse else "intermediate_size"],
             layers=config["num_hidden_layers"],
             heads=heads,
             kv_heads=config.get("num_key_value_heads") or heads,
-            head_width=config["head_dim"] if qwen else config.get("head_dim") or config["hidden_size"] // heads,
+            head_width=config["head_dim"] if kind == "qwen3" else config.get("head_dim") or config["hidden_size"] // heads,
             norm_epsilon=config["rms_norm_eps"],
             rope_theta=theta,
             rope_scaling=scaling,
             qk_norm=qwen,
             tied=config.get("tie_word_embeddings", False),
+            experts=_read_experts(config) if sparse else None,
         )
     except KeyError as error:
         raise UserError(f"{path} lacks {error}.") from error
+
+
+def _read_experts(config: Mapping[str, Any]) -> Experts:
+    count = config.get("num_local_experts") or config["num_experts"]  # transformers 5 writes the first.
+    return Experts(count, config["num_experts_per_tok"], config.get("norm_topk_prob", False))
 
 
 def _read_rope(config: Mapping[str, Any], path: Path) -> tuple[float, Llama3Scaling | None]:

@@ -4,35 +4,60 @@ import math
 from collections.abc import Sequence
 
 import jax
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from hs_jax.errors import UserError
 from hs_jax.model.architecture import Architecture
 from hs_jax.settings import MeshSettings
 
-AXES = ("data", "fsdp", "tensor")
+AXES = ("data", "fsdp", "expert", "sequence", "tensor")  # The later an axis, the closer its devices are.
 
 # From the meaning of an array's axis to the mesh axes that split it. Other axes are not split.
 RULES: dict[str, tuple[str, ...]] = {
-    "rows": ("data", "fsdp"),
-    "width": ("fsdp",),
+    "rows": ("data", "fsdp", "expert"),
+    "tokens": ("sequence",),
+    "width": ("fsdp", "expert", "sequence"),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocabulary": ("tensor",),
+    "experts": ("expert",),
+    "expert_width": ("fsdp", "sequence"),
 }
+_MOST_SEQUENCE_PARTS = 256  # Every row length is a multiple of this.
+
+
+def mesh_shape(settings: MeshSettings, architecture: Architecture, devices: int) -> dict[str, int]:
+    shape = {axis: getattr(settings, axis) for axis in AXES}
+    shape["fsdp"] = settings.fsdp or max(devices // math.prod(filter(None, shape.values())), 1)
+    if math.prod(shape.values()) != devices:
+        raise UserError(
+            f"The mesh is {describe_mesh(shape)}, but there are {devices} device(s). Make the product of the mesh "
+            "keys match; mesh.fsdp=0 takes what the others leave."
+        )
+    a = architecture
+    if a.kv_heads % settings.tensor:
+        raise UserError(f"mesh.tensor={settings.tensor} must divide the model's {a.kv_heads} KV heads.")
+    if a.heads % (settings.tensor * settings.sequence) or _MOST_SEQUENCE_PARTS % settings.sequence:
+        raise UserError(
+            f"mesh.sequence={settings.sequence} must be a power of 2 that, times mesh.tensor, divides the model's "
+            f"{a.heads} heads."
+        )
+    if settings.expert > 1 and not a.experts:
+        raise UserError(f"mesh.expert={settings.expert}, but the model has no experts. Set it to 1.")
+    if a.experts and a.experts.count % settings.expert:
+        raise UserError(f"mesh.expert={settings.expert} must divide the model's {a.experts.count} experts.")
+    return shape
+
+
+def describe_mesh(shape: dict[str, int]) -> str:
+    return " x ".join(f"{axis} {size}" for axis, size in shape.items() if size > 1 or axis == "fsdp")
 
 
 def make_mesh(settings: MeshSettings, architecture: Architecture, devices: Sequence[jax.Device]) -> Mesh:
-    fsdp = settings.fsdp or max(len(devices) // (settings.data * settings.tensor), 1)
-    shape = (settings.data, fsdp, settings.tensor)
-    if math.prod(shape) != len(devices):
-        raise UserError(
-            f"mesh.data x mesh.fsdp x mesh.tensor is {' x '.join(map(str, shape))}, but JAX sees "
-            f"{len(devices)} device(s). Make the product match; mesh.fsdp=0 takes what the others leave."
-        )
-    if architecture.kv_heads % settings.tensor:
-        raise UserError(f"mesh.tensor={settings.tensor} must divide the model's {architecture.kv_heads} KV heads.")
-    return jax.make_mesh(shape, AXES, axis_types=(AxisType.Auto,) * len(AXES), devices=devices)
+    sizes = tuple(mesh_shape(settings, architecture, len(devices)).values())
+    layout = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    return Mesh(layout, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
 def sharding_for(mesh: Mesh, axes: Sequence[str | None], shape: Sequence[int]) -> NamedSharding:
