@@ -10,6 +10,8 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, Po
 from pydantic.dataclasses import dataclass
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+UpToOne = Annotated[float, Field(ge=0, le=1)]
+_PROJECTIONS = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
 
 
 @dataclass_transform(frozen_default=True)
@@ -28,13 +30,27 @@ def split_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
+def _known_projections(targets: str) -> str:
+    if not split_list(targets) or not set(split_list(targets)) <= set(split_list(_PROJECTIONS)):
+        raise ValueError(f"name one or more of {_PROJECTIONS}")
+    return targets
+
+
 @_section
 class ModelSettings:
     path: str = ""
     step: NonNegativeInt = 0
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     remat: Literal["layers", "keep_matmuls", "none"] = "layers"
+    kernels: Literal["fused", "portable"] = "fused"
     thinking: bool = True
+
+
+@_section
+class LoraSettings:
+    rank: NonNegativeInt = 0
+    alpha: PositiveFloat = 32.0
+    targets: Annotated[str, AfterValidator(_known_projections)] = _PROJECTIONS
 
 
 @_section
@@ -111,12 +127,14 @@ class SandboxSettings:
 class EngineSettings:
     cache_gb: PositiveFloat = 2.0
     max_batch: PositiveInt = 64
+    tensor: NonNegativeInt = 0
     deterministic: bool = False
     plugin: str = ""
 
 
 @_section
 class LossSettings:
+    algorithm: Literal["grpo", "dr_grpo", "ppo"] = "grpo"
     clip_low: Fraction = 0.2
     clip_high: NonNegativeFloat = 0.28
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
@@ -130,6 +148,17 @@ class LossSettings:
 
 
 @_section
+class PpoSettings:
+    gamma: UpToOne = 1.0
+    gae_lambda: UpToOne = 1.0
+    whiten: bool = True
+    form: Literal["paths", "tree"] = "paths"
+    value_clip: PositiveFloat = 0.5
+    critic_learning_rate: PositiveFloat = 1e-5
+    critic_warmup_steps: NonNegativeInt = 0
+
+
+@_section
 class OptimizerSettings:
     learning_rate: PositiveFloat = 1e-6
     warmup_steps: NonNegativeInt = 0
@@ -138,12 +167,15 @@ class OptimizerSettings:
     b2: Fraction = 0.98
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: PositiveFloat = 1.0
+    offload: bool = False
 
 
 @_section
 class TrainSettings:
     steps: PositiveInt = 300
     tasks_per_step: PositiveInt = 16
+    minibatches: PositiveInt = 1
+    epochs: PositiveInt = 1
     row_tokens: NonNegativeInt = 0
     skip_flat_groups: bool = True
 
@@ -187,6 +219,7 @@ class CheckpointSettings:
 class Settings:
     seed: NonNegativeInt = 0
     model: ModelSettings = ModelSettings()
+    lora: LoraSettings = LoraSettings()
     mesh: MeshSettings = MeshSettings()
     tasks: TaskSettings = TaskSettings()
     harnesses: HarnessSettings = HarnessSettings()
@@ -196,6 +229,7 @@ class Settings:
     sandbox: SandboxSettings = SandboxSettings()
     engine: EngineSettings = EngineSettings()
     loss: LossSettings = LossSettings()
+    ppo: PpoSettings = PpoSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     train: TrainSettings = TrainSettings()
     sft: SftSettings = SftSettings()

@@ -25,6 +25,11 @@ def user_path(text: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hs_jax")
+    return user_path(os.environ.get("HS_JAX_CACHE") or default).resolve()
+
+
 def shipped_folder(name: str) -> Path:
     """A wheel holds it inside the package; a checkout, beside it."""
     package = Path(__file__).parent

@@ -50,6 +50,13 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_compile_cache(tmp_path_factory):
+    """For all the runs of the session, in place of one in each workdir."""
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_compilation_cache_dir", folder)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A random Qwen3 with Qwen's chat template, and a head wider than its tokenizer."""

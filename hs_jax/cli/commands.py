@@ -22,7 +22,7 @@ Command = Callable[[Namespace], int]
 
 
 def train(arguments: Namespace) -> int:
-    """Train with GRPO across harnesses. Run it again to resume."""
+    """Train with GRPO or PPO across harnesses. Run it again to resume."""
     from hs_jax.training.run import train
 
     train(load_config(arguments.config, arguments.overrides), arguments.workdir)
@@ -65,6 +65,19 @@ def export(arguments: Namespace) -> int:
 
     step = export(arguments.workdir, arguments.out, step=arguments.step, dtype=arguments.dtype)
     print(f"Wrote step {step} to {arguments.out}")
+    return 0
+
+
+def plan(arguments: Namespace) -> int:
+    """Say whether a config fits a TPU slice or GPUs, without having them."""
+    from hs_jax.planning.hardware import parse_topology
+
+    settings, hardware = _settings(arguments), parse_topology(arguments.topology)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # A live run may hold the accelerator.
+    from hs_jax.planning.run import describe, plan
+
+    report = plan(settings, hardware)
+    print(json.dumps(report) if arguments.json else describe(report))
     return 0
 
 

@@ -98,6 +98,10 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--step", type=int, metavar="N", help="default: the last")
     export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
 
+    plan = add(top, "plan", commands.plan)
+    plan.add_argument("--topology", required=True, metavar="NAME", help="such as v5p-32, v6e-64 or h100-8")
+    plan.add_argument("--json", action="store_true")
+
     design = add(top, "design", commands.design, configurable=False)
     design.add_argument("--harnesses", default="train18", metavar="SET", help="default: train18")
     design.add_argument("--json", action="store_true")

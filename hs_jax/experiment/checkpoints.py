@@ -1,5 +1,6 @@
-"""Asynchronous Orbax checkpoints. Each holds the weights, the optimiser and the scheduler's state."""
+"""Asynchronous Orbax checkpoints. Each holds the weights and optimiser of each model, and the scheduler's state."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from hs_jax.settings import CheckpointSettings
 from hs_jax.trajectory.store import check_version
 
 FORMAT_VERSION = 1
+_PREFIX = {"policy": "", "critic": "critic_"}
 
 
 class Checkpoints:
@@ -25,16 +27,22 @@ class Checkpoints:
         self._folder = folder
         self._manager = ocp.CheckpointManager(folder, options=options)
 
-    def save(self, step: int, state: TrainState, scheduler_state: Any) -> None:
-        """Returns once the arrays are on the host, so the next update may consume `state`."""
-        items = {name: ocp.args.StandardSave(tree) for name, tree in to_named(state).items()}
+    def save(self, step: int, states: Mapping[str, TrainState], scheduler_state: Any) -> None:
+        """Returns once the arrays are on the host, so the next update may consume `states`."""
+        items = {name: ocp.args.StandardSave(tree) for name, tree in _items(states).items()}
         progress = {"format_version": FORMAT_VERSION, "step": step, "scheduler": scheduler_state}
         self._manager.save(step, args=ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items), force=True)
 
-    def restore(self, step: int, like: TrainState) -> tuple[TrainState, Any]:
-        """The state, sharded as `like` is whatever mesh saved it, and the scheduler's state."""
-        restored = self._restore(step, to_named(like))
-        return from_named(restored, like.params.architecture), restored["progress"]["scheduler"]
+    def restore(self, step: int, like: Mapping[str, TrainState]) -> tuple[dict[str, TrainState], Any]:
+        """The states, sharded as `like` is whatever mesh saved it, and the scheduler's state."""
+        restored = self._restore(step, _items(like))
+        states = {
+            role: from_named(
+                {part: restored[_PREFIX[role] + part] for part in state._fields}, state.params.architecture
+            )
+            for role, state in like.items()
+        }
+        return states, restored["progress"]["scheduler"]
 
     def restore_weights(self, step: int, like: TrainState) -> dict[str, Any]:
         return self._restore(step, {"params": like.params.named_weights()})["params"]
@@ -49,3 +57,7 @@ class Checkpoints:
         items = {name: ocp.args.StandardRestore(tree) for name, tree in trees.items()}
         restored = self._manager.restore(step, args=ocp.args.Composite(**items))
         return {"progress": progress} | {name: restored[name] for name in trees}
+
+
+def _items(states: Mapping[str, TrainState]) -> dict[str, Any]:
+    return {_PREFIX[role] + part: tree for role, state in states.items() for part, tree in to_named(state).items()}

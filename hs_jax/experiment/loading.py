@@ -1,9 +1,11 @@
-"""Puts a model's weights on devices, and makes an engine for it."""
+"""Puts a model's weights on devices, and chooses the kernels and the engine that run it."""
 
 import contextlib
+import os
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from hs_jax.chat.budget import longest_sequence
@@ -11,16 +13,19 @@ from hs_jax.chat.template import load_template
 from hs_jax.errors import UserError
 from hs_jax.experiment.checkpoints import Checkpoints
 from hs_jax.experiment.models import Model
+from hs_jax.experiment.terminal import warn
+from hs_jax.experiment.workdir import Workdir
 from hs_jax.learn.state import abstract_state
-from hs_jax.model.architecture import Architecture, read_architecture
-from hs_jax.model.decoder import Decoder, compute_dtype
+from hs_jax.model.architecture import Architecture, read_architecture, with_lora
+from hs_jax.model.decoder import Decoder, compute_dtype, without_adapters
 from hs_jax.model.huggingface import load_decoder
+from hs_jax.model.kernels import PORTABLE, Kernels, checked_kernels, fused_kernels
 from hs_jax.model.sharding import make_mesh
 from hs_jax.model_files import find_model
 from hs_jax.plugins import call_plugin
 from hs_jax.protocols import TrainingEngine
 from hs_jax.sampler.engine import JaxEngine
-from hs_jax.settings import MeshSettings, Settings
+from hs_jax.settings import LoraSettings, MeshSettings, ModelSettings, Settings
 
 
 def architecture_of(model: Model) -> Architecture:
@@ -31,12 +36,31 @@ def architecture_of(model: Model) -> Architecture:
 
 
 def load_weights(model: Model, mesh: Mesh, dtype: jnp.dtype | type = jnp.float32) -> Decoder:
+    """Plain weights: a run's adapters are merged."""
     if model.workdir is None:
         return load_decoder(find_model(model.path, weights=True), mesh, dtype)
-    architecture = read_architecture(model.folder)
+    lora = LoraSettings(**model.workdir.read_record()["config"].get("lora", {}))
+    architecture = with_lora(read_architecture(model.folder), lora)
     with contextlib.closing(Checkpoints(model.workdir.checkpoints)) as checkpoints:
         weights = checkpoints.restore_weights(model.step, abstract_state(architecture, mesh))
-    return Decoder(architecture, {name: weight.astype(dtype) for name, weight in weights.items()})
+    merged = without_adapters(Decoder(architecture, weights), jnp.dtype(dtype))
+    return jax.tree.map(lambda weight: weight.astype(dtype), merged)
+
+
+def choose_kernels(settings: ModelSettings, model: Model) -> Kernels:
+    dtype = compute_dtype(settings.dtype)
+    fused = fused_kernels(jax.default_backend(), dtype) if settings.kernels == "fused" else PORTABLE
+    kernels, warnings = checked_kernels(fused, architecture_of(model), dtype)
+    for warning in warnings:
+        warn(warning)
+    return kernels
+
+
+def use_compile_cache(workdir: Workdir) -> None:
+    """So that a resume compiles nothing again. JAX's own variable comes first."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        compilation_cache.set_cache_dir(workdir.compiled)
+        compilation_cache.reset_cache()
 
 
 def make_engine(settings: Settings, model: Model) -> TrainingEngine:
@@ -50,7 +74,7 @@ def make_engine(settings: Settings, model: Model) -> TrainingEngine:
         dtype=compute_dtype(settings.model.dtype),
         valid_ids=template.vocabulary_size,
         max_tokens=longest_sequence(settings.rollout, template.context_tokens),
-        tensor=settings.mesh.tensor,
+        tensor=settings.engine.tensor or settings.mesh.tensor,
     )
 
 

@@ -40,6 +40,16 @@ def kl_estimate(logprob: PerToken, reference_logprob: PerToken) -> PerToken:
     return jnp.expm1(difference) - difference
 
 
+def clipped_value_loss(
+    value: PerToken, old_value: PerToken, target: PerToken, clip: float
+) -> tuple[PerToken, Bool[Array, "*tokens"]]:
+    """max((V - R)^2, (clip(V, old - c, old + c) - R)^2) / 2, and where the clip binds."""
+    _check_shapes(value, old_value, target)
+    plain, clipped = (value - target) ** 2, (jnp.clip(value, old_value - clip, old_value + clip) - target) ** 2
+    binds = clipped > plain
+    return jnp.where(binds, clipped, plain) / 2, binds
+
+
 def _check_shapes(*arrays: Array) -> None:
     # Broadcasting would give a loss that runs and is wrong.
     if len({array.shape for array in arrays}) > 1:

@@ -1,14 +1,14 @@
 """The objectives. Each gives one micro-batch's share of a token mean over the whole batch, so shares add up."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from hs_jax.learn.logprobs import Scores
-from hs_jax.learn.losses import clipped_policy_loss, kl_estimate, truncated_importance_weight
+from hs_jax.learn.forward import Scores, Values
+from hs_jax.learn.losses import clipped_policy_loss, clipped_value_loss, kl_estimate, truncated_importance_weight
 from hs_jax.learn.rows import Rows
 from hs_jax.settings import LossSettings
 
@@ -22,7 +22,13 @@ class TokenStats(NamedTuple):
     capped: Bool[Array, "rows targets"]
 
 
-Objective = Callable[[Scores, Rows, Float[Array, ""]], tuple[Float[Array, ""], TokenStats]]
+class ValueStats(NamedTuple):
+    loss: Float[Array, "rows targets"]
+    clipped: Bool[Array, "rows targets"]
+
+
+# From scores or values, their rows and the denominator, to the loss and its statistics.
+Objective = Callable[[Any, Rows, Float[Array, ""]], tuple[Float[Array, ""], TokenStats | ValueStats]]
 
 
 def sft_objective(scores: Scores, rows: Rows, denominator: Float[Array, ""]) -> tuple[Float[Array, ""], TokenStats]:
@@ -32,9 +38,19 @@ def sft_objective(scores: Scores, rows: Rows, denominator: Float[Array, ""]) -> 
     return loss.sum(), TokenStats(loss, scores.logprob, scores.entropy, jnp.zeros_like(loss), never, never)
 
 
-def grpo_objective(
+def value_objective(
+    values: Values, rows: Rows, denominator: Float[Array, ""], clip: float
+) -> tuple[Float[Array, ""], ValueStats]:
+    targets = jax.tree.map(jnp.asarray, rows.targets)
+    loss, clipped = clipped_value_loss(values, targets.old_value, targets.value_target, clip)
+    loss = loss * targets.weight / denominator
+    return loss.sum(), ValueStats(loss, clipped)
+
+
+def policy_objective(
     scores: Scores, rows: Rows, denominator: Float[Array, ""], settings: LossSettings
 ) -> tuple[Float[Array, ""], TokenStats]:
+    """GRPO's and PPO's, which differ only in their advantages."""
     targets = jax.tree.map(jnp.asarray, rows.targets)
     old = jax.lax.stop_gradient(scores.logprob) if rows.old_logprob is None else jnp.asarray(rows.old_logprob)
     loss, clipped = clipped_policy_loss(scores.logprob, old, targets.advantage, settings.clip_low, settings.clip_high)

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from hs_jax.learn.paths import Path, join_targets
-from hs_jax.learn.rows import Rows, Targets
+from hs_jax.learn.rows import Rows, blank_targets
 
 ALIGNMENT = 256
 _BUCKETS = 5
@@ -100,7 +100,5 @@ def _row(paths: Sequence[Path], shared: Sequence[int], capacity: int) -> Rows:
         places, used = np.concatenate([places[:common], new]), used + len(new)
         subtree_end[places] = used
         targets.append(path.targets._replace(source=places[path.targets.source]))
-    spare = capacity - sum(len(part.token) for part in targets)
-    integers, floats = np.zeros(spare, np.int32), np.zeros(spare, np.float32)
-    padding = Targets(integers, integers, integers, integers, floats, floats, floats)
+    padding = blank_targets(capacity - sum(len(part.token) for part in targets))
     return Rows(token, position, subtree_end, join_targets([*targets, padding]))

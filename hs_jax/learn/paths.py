@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from hs_jax.learn.rows import Targets
+from hs_jax.learn.rows import Targets, blank_targets
 from hs_jax.trajectory.tree import Call, path_to, token_ids, tokens_of
 
 
@@ -15,8 +15,13 @@ class Path(NamedTuple):
     targets: Targets  # Their sources index `tokens`.
 
 
-def episode_paths(calls: Sequence[Call], index: int, advantage: float, role_weights: Mapping[str, float]) -> list[Path]:
-    """Every segment inherits the episode's advantage. A call of weight 0 is context at most."""
+def episode_paths(
+    calls: Sequence[Call], index: int, advantage: float, role_weights: Mapping[str, float], repeat_shared: bool = False
+) -> list[Path]:
+    """Every segment inherits the episode's advantage. A call of weight 0 is context at most.
+
+    With `repeat_shared`, a token is a target on every path through it.
+    """
     offsets = np.cumsum([0, *(len(tokens_of(call).sampled) for call in calls)])
     weights = [role_weights.get(call.role, 0) * (role_weights.get("dead", 0) if call.dead else 1) for call in calls]
     untaken = {number for number, weight in enumerate(weights) if weight > 0}
@@ -28,10 +33,10 @@ def episode_paths(calls: Sequence[Call], index: int, advantage: float, role_weig
             tokens = tokens_of(calls[number])
             count = len(tokens.sampled)
             length += len(tokens.context) + count
-            if number in untaken:
-                untaken.remove(number)
+            if number in untaken or (repeat_shared and weights[number] > 0):
+                untaken.discard(number)
                 parts.append(
-                    Targets(
+                    blank_targets(count)._replace(
                         source=np.arange(length - count - 1, length - 1, dtype=np.int32),
                         token=np.array(tokens.sampled, np.int32),
                         episode=np.full(count, index, np.int32),

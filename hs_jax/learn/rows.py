@@ -19,6 +19,13 @@ class Targets(NamedTuple):
     weight: Floats  # 0 for padding.
     advantage: Floats
     rollout_logprob: Floats
+    old_value: Floats  # These two are PPO's: the critic's value before the step, and what it should have been.
+    value_target: Floats
+
+
+def blank_targets(*shape: int) -> Targets:
+    """All padding."""
+    return Targets(*[np.zeros(shape, np.int32)] * 4, *[np.zeros(shape, np.float32)] * 5)
 
 
 class Rows(NamedTuple):
@@ -28,5 +35,5 @@ class Rows(NamedTuple):
     position: Int[Array | np.ndarray, "*rows tokens"]  # The depth in the tree.
     subtree_end: Int[Array | np.ndarray, "*rows tokens"]
     targets: Targets
-    old_logprob: Floats | None = None  # None means the current weights: one update for each batch.
+    old_logprob: Floats | None = None  # None means the current weights, as in a step's first update.
     reference_logprob: Floats | None = None

@@ -1,4 +1,4 @@
-"""What the optimiser carries from step to step: float32 master weights and Adam's moments."""
+"""What the optimiser carries from step to step: the weights, and Adam's moments of those that are trained."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,11 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from hs_jax.model.architecture import Architecture
-from hs_jax.model.decoder import Decoder, weight_table
+from hs_jax.model.decoder import Decoder
 from hs_jax.model.sharding import sharding_for
+from hs_jax.model.weights import LORA_A, trained_names, weight_table
+from hs_jax.seeds import derive_seed
+
+Gradients = dict[str, Array]  # By the names of the trained weights.
 
 
 class TrainState(NamedTuple):
@@ -18,32 +24,54 @@ class TrainState(NamedTuple):
     adam: optax.ScaleByAdamState
 
 
-def zeros_like(params: Decoder) -> Decoder:
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), params)
-
-
-def initial_state(params: Decoder, mesh: Mesh) -> TrainState:
-    count = jnp.zeros((), jnp.int32, device=sharding_for(mesh, (), ()))
-    return TrainState(params, optax.ScaleByAdamState(count, zeros_like(params), zeros_like(params)))
-
-
-def abstract_state(architecture: Architecture, mesh: Mesh) -> TrainState:
-    """A state's shapes, dtypes and shardings, without its memory."""
+def abstract_state(
+    architecture: Architecture, mesh: Mesh | AbstractMesh, frozen_dtype: DTypeLike = jnp.float32, offload: bool = False
+) -> TrainState:
+    """A state's shapes, dtypes and shardings, without its memory. What is trained is float32."""
+    trained = trained_names(architecture)
     weights = {
-        name: jax.ShapeDtypeStruct(weight.shape, jnp.float32, sharding=sharding_for(mesh, weight.axes, weight.shape))
+        name: weight.abstract(mesh, jnp.float32 if name in trained else frozen_dtype)
         for name, weight in weight_table(architecture).items()
     }
+    moments = {name: weights[name] for name in trained}
+    if offload:
+        moments = {name: x.update(sharding=x.sharding.with_memory_kind("pinned_host")) for name, x in moments.items()}
     count = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding_for(mesh, (), ()))
-    return from_named({"params": weights, "adam": {"count": count, "mu": weights, "nu": weights}}, architecture)
+    return TrainState(Decoder(architecture, weights), optax.ScaleByAdamState(count, moments, moments))
+
+
+def initial_state(base: Decoder, like: TrainState, seed: int = 0) -> TrainState:
+    """Adds to `base` what it lacks, so that adapters change nothing at first and a critic's values are 0."""
+
+    def fresh(name: str, x: jax.ShapeDtypeStruct) -> Array:
+        if not name.endswith(LORA_A):
+            return zeros_like(x)
+        key, bound = jax.random.key(derive_seed(seed, name) % 2**31), x.shape[-1] ** -0.5  # The range is PEFT's.
+        return jax.jit(lambda: jax.random.uniform(key, x.shape, x.dtype, -bound, bound), out_shardings=x.sharding)()
+
+    given = base.named_weights()
+    weights = {
+        name: given[name] if name in given else fresh(name, x) for name, x in like.params.named_weights().items()
+    }
+    return TrainState(Decoder(like.params.architecture, weights), zeros_like(like.adam))
+
+
+def zeros_like(tree: Any) -> Any:
+    def zeros(x: Array) -> Array:
+        on_device = jnp.zeros(x.shape, x.dtype, device=x.sharding.with_memory_kind("device"))
+        return jax.device_put(on_device, x.sharding)
+
+    return jax.tree.map(zeros, tree)
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding, tree)
 
 
 def to_named(state: TrainState) -> dict[str, Any]:
     """Plain nested dicts, so that a checkpoint outlives any version of Flax or optax."""
-    count, mu, nu = state.adam
-    adam = {"count": count, "mu": mu.named_weights(), "nu": nu.named_weights()}
-    return {"params": state.params.named_weights(), "adam": adam}
+    return {"params": state.params.named_weights(), "adam": state.adam._asdict()}
 
 
 def from_named(named: Mapping[str, Any], architecture: Architecture) -> TrainState:
-    mu, nu = (Decoder(architecture, named["adam"][moment]) for moment in ("mu", "nu"))
-    return TrainState(Decoder(architecture, named["params"]), optax.ScaleByAdamState(named["adam"]["count"], mu, nu))
+    return TrainState(Decoder(architecture, named["params"]), optax.ScaleByAdamState(**named["adam"]))

@@ -1,74 +1,81 @@
-"""One optimiser step: a Python loop over micro-batches, and what it measured."""
+"""One training step: Python loops over epochs, minibatches and micro-batches."""
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from hs_jax.learn.batch import Batch
-from hs_jax.learn.objective import TokenStats
-from hs_jax.learn.state import TrainState, zeros_like
+from hs_jax.learn.measures import Metrics, Trained, critic_metrics, gap_metrics, packing_metrics, policy_metrics
+from hs_jax.learn.rows import Rows
+from hs_jax.learn.state import Gradients, TrainState, shardings_of, zeros_like
 from hs_jax.learn.update import Update
 from hs_jax.model.decoder import Decoder
 
-Metrics = dict[str, float | int | bool | None]
+
+def score(update: Update, params: Decoder, rows: Rows) -> Any:
+    """Waits, so that only one micro-batch's activations are alive at a time."""
+    plain = rows._replace(old_logprob=None, reference_logprob=None)  # One program serves every caller.
+    return jax.device_get(update.score(params, update.place(plain)))
 
 
-def batch_gradient(
-    update: Update, params: Decoder, batch: Batch, reference: Decoder | None = None
-) -> tuple[Decoder, list[TokenStats]]:
-    grads, stats = zeros_like(params), []
+def with_logprobs(batch: Batch, column: str, update: Update, params: Decoder) -> Batch:
+    """Fills `old_logprob` or `reference_logprob`."""
+    scored = [rows._replace(**{column: score(update, params, rows).logprob}) for rows in batch.packed.micro_batches]
+    return dataclasses.replace(batch, packed=batch.packed._replace(micro_batches=scored))
+
+
+def batch_gradient(update: Update, params: Decoder, batch: Batch) -> tuple[Gradients, list[Any]]:
+    grads, stats = zeros_like(params.trained_weights()), []
     for rows in batch.packed.micro_batches:
-        if reference is not None:
-            rows = rows._replace(reference_logprob=update.score(reference, rows).logprob)
-        grads, token_stats = update.accumulate(grads, params, rows, np.float32(batch.denominator))
-        # Waits, so that only one micro-batch's activations are alive at a time.
+        grads, token_stats = update.accumulate(grads, params, update.place(rows), np.float32(batch.denominator))
         stats.append(jax.device_get(token_stats))
     return grads, stats
 
 
-def train_step(
-    update: Update, state: TrainState, batch: Batch, reference: Decoder | None = None
+def policy_step(
+    update: Update, state: TrainState, batches: Sequence[Batch], epochs: int = 1, reference: Decoder | None = None
 ) -> tuple[TrainState, Metrics]:
     """Consumes `state`."""
-    grads, stats = batch_gradient(update, state.params, batch, reference)
-    state, step = update.apply(state, grads)
-    packed = batch.packed
-    return state, {
-        **_token_metrics(batch, stats, has_reference=reference is not None),
-        "gradient_norm": float(step.gradient_norm),
-        "learning_rate": float(step.learning_rate),
-        "update_skipped": not step.applied,
-        "tokens_trained": batch.denominator,
-        "tokens_flat": packed.flat_tokens,
-        "tokens_tree": packed.tree_tokens,
-        "tokens_padded": sum(rows.token.size for rows in packed.micro_batches),
-        "sharing_ratio": packed.flat_tokens / packed.tree_tokens if packed.tree_tokens else None,
-    }
+    if reference is not None:
+        batches = [with_logprobs(batch, "reference_logprob", update, reference) for batch in batches]
+    # The ratio is to the weights before the step, which only the first update has without a pass of its own.
+    batches = [
+        with_logprobs(batch, "old_logprob", update, state.params) if number or epochs > 1 else batch
+        for number, batch in enumerate(batches)
+    ]
+    state, updates = _train(update, state, [*batches] * epochs)
+    return state, policy_metrics(updates, len(batches)) | packing_metrics(batches)
 
 
-def _token_metrics(batch: Batch, stats: Sequence[TokenStats], has_reference: bool) -> Metrics:
-    """Over the tokens that were scored. A figure over no tokens is None, never 0."""
-    micro_batches = batch.packed.micro_batches
-    real = [np.asarray(rows.targets.weight) > 0 for rows in micro_batches]
+def critic_step(
+    update: Update, state: TrainState, batches: Sequence[Batch], epochs: int = 1
+) -> tuple[TrainState, Metrics]:
+    """Consumes `state`."""
+    state, updates = _train(update, state, [*batches] * epochs)
+    return state, critic_metrics(updates)
 
-    def gather(columns: Sequence[jax.Array | np.ndarray]) -> np.ndarray:
-        return np.concatenate([np.zeros(0), *(column[mask] for column, mask in zip(columns, real, strict=True))])
 
-    def mean(values: np.ndarray) -> float | None:
-        return float(values.mean()) if len(values) else None
+def idle_step(update: Update, params: Decoder, batches: Sequence[Batch]) -> Metrics:
+    """The policy's metrics while only the critic trains. One micro-batch is scored, for the gap."""
+    first = [rows for batch in batches for rows in batch.packed.micro_batches][:1]
+    gap = gap_metrics(first, [score(update, params, rows).logprob for rows in first])
+    return policy_metrics([], 0) | gap | packing_metrics(batches)
 
-    gap = np.abs(gather([s.logprob for s in stats]) - gather([r.targets.rollout_logprob for r in micro_batches]))
-    if not len(batch.advantages):  # There was no sampler to disagree with.
-        gap = gap[:0]
-    return {
-        "loss": float(gather([s.loss for s in stats]).sum()),
-        "entropy": mean(gather([s.entropy for s in stats])),
-        "kl": mean(gather([s.kl for s in stats])) if has_reference else None,
-        "clip_fraction": mean(gather([s.clipped for s in stats])),
-        "cap_fraction": mean(gather([s.capped for s in stats])),
-        "logprob_gap_mean": mean(gap),
-        "logprob_gap_p99": float(np.quantile(gap, 0.99)) if len(gap) else None,
-        "logprob_gap_max": float(gap.max()) if len(gap) else None,
-        "logprob_gap_tokens": len(gap),
-    }
+
+def _train(update: Update, state: TrainState, batches: Sequence[Batch]) -> tuple[TrainState, list[Trained]]:
+    updates = []
+    for batch in batches:
+        grads, token_stats = batch_gradient(update, state.params, batch)
+        # Offloaded moments come to the devices only now, when the activations are gone.
+        state, stats = update.apply(_moved(state, update.state_on_device), grads)
+        del grads
+        state = _moved(state, update.state)
+        updates.append(Trained(batch, token_stats, jax.device_get(stats)))
+    return state, updates
+
+
+def _moved(state: TrainState, like: TrainState) -> TrainState:
+    return state._replace(adam=jax.device_put(state.adam, shardings_of(like.adam), donate=True))

@@ -1,4 +1,4 @@
-"""The update as three jitted functions: `score`, `accumulate` and `apply`."""
+"""The update of a policy or a critic as three jitted functions: `score`, `accumulate` and `apply`."""
 
 import functools
 from collections.abc import Callable
@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float
 
-from hs_jax.learn.logprobs import Policy, Scores, score_rows
-from hs_jax.learn.objective import Objective, TokenStats
+from hs_jax.learn.forward import Policy, score_rows, value_rows
+from hs_jax.learn.objective import Objective
 from hs_jax.learn.rows import Rows
-from hs_jax.learn.state import TrainState, abstract_state
+from hs_jax.learn.state import Gradients, TrainState, abstract_state, shardings_of
 from hs_jax.model.architecture import Architecture
 from hs_jax.model.decoder import Decoder
 from hs_jax.model.sharding import rows_per_batch, sharding_for
@@ -26,20 +27,32 @@ class StepStats(NamedTuple):
 
 
 class Update(NamedTuple):
-    """`accumulate` consumes its gradients, and `apply` its state."""
+    """`accumulate` consumes its gradients, and `apply` its state. What they measure reaches every host whole."""
 
-    score: Callable[[Decoder, Rows], Scores]
-    accumulate: Callable[[Decoder, Decoder, Rows, Any], tuple[Decoder, TokenStats]]
-    apply: Callable[[TrainState, Decoder], tuple[TrainState, StepStats]]
+    score: jax.stages.Wrapped  # (params, rows) to scores or values
+    accumulate: jax.stages.Wrapped  # (gradients, params, rows, denominator) to (gradients, stats of each token)
+    apply: jax.stages.Wrapped  # (state, gradients) to (state, StepStats), with the state as `state_on_device`
+    state: TrainState  # Abstract, as it is kept between updates.
+    state_on_device: TrainState
+    rows: NamedSharding
+
+    def place(self, rows: Rows) -> Rows:
+        """Every host has all the rows, and hands its own devices theirs."""
+        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self.rows, x.__getitem__), rows)
 
 
 def accumulate(
-    grads: Decoder, params: Decoder, rows: Rows, denominator: Float[Array, ""], policy: Policy, objective: Objective
-) -> tuple[Decoder, TokenStats]:
-    def loss(params: Decoder) -> tuple[Float[Array, ""], TokenStats]:
-        return objective(score_rows(params, rows, policy), rows, denominator)
+    grads: Gradients,
+    params: Decoder,
+    rows: Rows,
+    denominator: Float[Array, ""],
+    forward: Callable[[Decoder, Rows], Any],
+    objective: Objective,
+) -> tuple[Gradients, Any]:
+    def loss(trained: Gradients) -> tuple[Float[Array, ""], Any]:
+        return objective(forward(params.with_weights(trained), rows), rows, denominator)
 
-    new, stats = jax.grad(loss, has_aux=True)(params)
+    new, stats = jax.grad(loss, has_aux=True)(params.trained_weights())
     return jax.tree.map(jnp.add, grads, new), stats
 
 
@@ -50,37 +63,42 @@ def learning_rate(step: Array | int, settings: OptimizerSettings) -> Float[Array
     return settings.learning_rate * warmup * decay
 
 
-def apply(state: TrainState, grads: Decoder, settings: OptimizerSettings) -> tuple[TrainState, StepStats]:
+def apply(state: TrainState, grads: Gradients, settings: OptimizerSettings) -> tuple[TrainState, StepStats]:
     """AdamW after clipping by global norm. A gradient that is not finite leaves the whole state as it was."""
-    norm = optax.tree.norm(grads)
+    norm, weights = optax.tree.norm(grads), state.params.trained_weights()
     clipped, _ = optax.clip_by_global_norm(settings.clip_norm).update(grads, optax.EmptyState())
     directions, adam = optax.scale_by_adam(settings.b1, settings.b2).update(clipped, state.adam)
     rate = learning_rate(adam.count, settings)
-    params = jax.tree.map(lambda p, d: p - rate * (d + settings.weight_decay * p), state.params, directions)
+    moved = jax.tree.map(lambda w, d: w - rate * (d + settings.weight_decay * w), weights, directions)
 
     finite = jnp.isfinite(norm)
-    state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), TrainState(params, adam), state)
-    return state, StepStats(norm, rate, finite)
+    weights, adam = jax.tree.map(lambda new, old: jnp.where(finite, new, old), (moved, adam), (weights, state.adam))
+    return TrainState(state.params.with_weights(weights), adam), StepStats(norm, rate, finite)
 
 
 def make_update(
     architecture: Architecture, policy: Policy, objective: Objective, optimizer: OptimizerSettings
 ) -> Update:
-    state = jax.tree.map(lambda leaf: leaf.sharding, abstract_state(architecture, policy.mesh))
-    params, whole = state.params, sharding_for(policy.mesh, (), ())
+    kept, on_device = (abstract_state(architecture, policy.mesh, policy.dtype, x) for x in (optimizer.offload, False))
+    state, whole = shardings_of(on_device), sharding_for(policy.mesh, (), ())
+    params, grads = state.params, state.params.trained_weights()
     rows = sharding_for(policy.mesh, ("rows",), (rows_per_batch(policy.mesh),))
+    forward = functools.partial(value_rows if architecture.critic else score_rows, policy=policy)
     return Update(
-        score=jax.jit(functools.partial(score_rows, policy=policy), in_shardings=(params, rows), out_shardings=rows),
+        score=jax.jit(forward, in_shardings=(params, rows), out_shardings=whole),
         accumulate=jax.jit(
-            functools.partial(accumulate, policy=policy, objective=objective),
-            in_shardings=(params, params, rows, whole),
-            out_shardings=(params, rows),
+            functools.partial(accumulate, forward=forward, objective=objective),
+            in_shardings=(grads, params, rows, whole),
+            out_shardings=(grads, whole),
             donate_argnums=0,
         ),
         apply=jax.jit(
             functools.partial(apply, settings=optimizer),
-            in_shardings=(state, params),
+            in_shardings=(state, grads),
             out_shardings=(state, whole),
             donate_argnums=0,
         ),
+        state=kept,
+        state_on_device=on_device,
+        rows=rows,
     )

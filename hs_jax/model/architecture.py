@@ -1,11 +1,12 @@
 """A model's shape, read from its `config.json`. What the decoder does not implement is refused, not ignored."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hs_jax.errors import UserError
+from hs_jax.settings import LoraSettings, split_list
 from hs_jax.textfiles import read_json
 
 MODEL_TYPES = ("qwen3", "qwen3_moe", "llama")
@@ -37,6 +38,13 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Adapters:
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]  # Such as q_proj.
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocabulary: int  # Rows of the embedding, which may be more than the tokenizer has ids.
     width: int
@@ -51,6 +59,14 @@ class Architecture:
     qk_norm: bool
     tied: bool
     experts: Experts | None = None
+    # These two come from a run's config, not from the model's.
+    adapters: Adapters | None = None
+    critic: bool = False  # It ends in a value head, not in logits.
+
+
+def with_lora(architecture: Architecture, lora: LoraSettings) -> Architecture:
+    adapters = Adapters(lora.rank, lora.alpha, tuple(split_list(lora.targets))) if lora.rank else None
+    return replace(architecture, adapters=adapters)
 
 
 def read_architecture(folder: Path) -> Architecture:
@@ -71,7 +87,9 @@ def read_architecture(folder: Path) -> Architecture:
             layers=config["num_hidden_layers"],
             heads=heads,
             kv_heads=config.get("num_key_value_heads") or heads,
-            head_width=config["head_dim"] if kind == "qwen3" else config.get("head_dim") or config["hidden_size"] // heads,
+            head_width=config["head_dim"]
+            if kind == "qwen3"
+            else config.get("head_dim") or config["hidden_size"] // heads,
             norm_epsilon=config["rms_norm_eps"],
             rope_theta=theta,
             rope_scaling=scaling,

@@ -1,11 +1,12 @@
-"""One decoder for dense Qwen3 and Llama.
+"""One decoder for Qwen3, Qwen3-MoE and Llama.
 
 A `Decoder` is a pytree of weights, so it passes through `jit`, `grad` and optax as it is. Attention is an
 argument: the trainer passes tree attention, the sampler its KV cache.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from hs_jax.model.architecture import Architecture
+from hs_jax.model.experts import mixture_of_experts
+from hs_jax.model.grouped_matmul import GroupedMatmul, tiled_matmul
+from hs_jax.model.lora import merge_adapters
 from hs_jax.model.ops import project, rms_norm, rope_table, rotate
 from hs_jax.model.sharding import constrain
+from hs_jax.model.weights import trained_names, weight_table
 
 Heads = Float[Array, "rows tokens heads head_width"]
 Hidden = Float[Array, "rows tokens width"]
@@ -31,49 +36,16 @@ _REMAT_POLICIES = {
 }
 
 
-class Weight(NamedTuple):
-    hugging_face_name: str
-    axes: tuple[str | None, ...]
-    shape: tuple[int, ...]
-
-
-def weight_table(a: Architecture) -> dict[str, Weight]:
-    """Every weight of a model. Those of the layers are stacked along a first axis, for the scan."""
-    q, kv = a.heads * a.head_width, a.kv_heads * a.head_width
-    per_layer = {
-        "attention_norm": Weight("input_layernorm", (None,), (a.width,)),
-        "query": Weight("self_attn.q_proj", ("heads", "width"), (q, a.width)),
-        "key": Weight("self_attn.k_proj", ("heads", "width"), (kv, a.width)),
-        "value": Weight("self_attn.v_proj", ("heads", "width"), (kv, a.width)),
-        "output": Weight("self_attn.o_proj", ("width", "heads"), (a.width, q)),
-        "mlp_norm": Weight("post_attention_layernorm", (None,), (a.width,)),
-        "gate": Weight("mlp.gate_proj", ("mlp", "width"), (a.mlp_width, a.width)),
-        "up": Weight("mlp.up_proj", ("mlp", "width"), (a.mlp_width, a.width)),
-        "down": Weight("mlp.down_proj", ("width", "mlp"), (a.width, a.mlp_width)),
-    }
-    if a.qk_norm:
-        per_layer["query_norm"] = Weight("self_attn.q_norm", (None,), (a.head_width,))
-        per_layer["key_norm"] = Weight("self_attn.k_norm", (None,), (a.head_width,))
-    table = {
-        name: Weight(
-            f"model.layers.{{}}.{weight.hugging_face_name}.weight", ("layers", *weight.axes), (a.layers, *weight.shape)
-        )
-        for name, weight in per_layer.items()
-    }
-    table["embedding"] = Weight("model.embed_tokens.weight", ("vocabulary", "width"), (a.vocabulary, a.width))
-    table["final_norm"] = Weight("model.norm.weight", (None,), (a.width,))
-    if not a.tied:
-        table["head"] = table["embedding"]._replace(hugging_face_name="lm_head.weight")
-    return table
-
-
 class Layer(nnx.Module):
     def __init__(self, architecture: Architecture, weights: Mapping[str, Array]) -> None:
         self.architecture = architecture
         self.weights = nnx.Dict({name: nnx.Param(weight) for name, weight in weights.items()})
 
-    def __call__(self, x: Hidden, rope: Array, attend: Callable[..., tuple[Heads, Any]]) -> tuple[Hidden, Any]:
-        a, w = self.architecture, {name: weight[...] for name, weight in self.weights.items()}
+    def __call__(
+        self, x: Hidden, rope: Array, attend: Callable[..., tuple[Heads, Any]], mesh: Mesh, matmul: GroupedMatmul
+    ) -> tuple[Hidden, Any]:
+        a = self.architecture
+        w = merge_adapters({name: weight[...] for name, weight in self.weights.items()}, a.adapters, x.dtype)
 
         normed = rms_norm(x, w["attention_norm"], a.norm_epsilon)
         q, k, v = (
@@ -85,6 +57,8 @@ class Layer(nnx.Module):
         x = x + project(attended.reshape(*x.shape[:2], -1), w["output"])
 
         normed = rms_norm(x, w["mlp_norm"], a.norm_epsilon)
+        if a.experts:
+            return x + mixture_of_experts(normed, w, a.experts, mesh, matmul), cache
         gated = jax.nn.silu(project(normed, w["gate"])) * project(normed, w["up"])
         return x + project(gated, w["down"]), cache
 
@@ -105,6 +79,13 @@ class Decoder(nnx.Module):
         """The inverse of the constructor. Checkpoints hold these names, never Flax's own structure."""
         return {name: weight.get_value() for name, weight in (*self.layers.weights.items(), *self.outer.items())}
 
+    def trained_weights(self) -> dict[str, Any]:
+        weights = self.named_weights()
+        return {name: weights[name] for name in trained_names(self.architecture)}
+
+    def with_weights(self, changed: Mapping[str, Any]) -> "Decoder":
+        return Decoder(self.architecture, self.named_weights() | dict(changed))
+
     def __call__(
         self,
         tokens: Int[Array, "rows tokens"],
@@ -115,14 +96,15 @@ class Decoder(nnx.Module):
         mesh: Mesh,
         dtype: jnp.dtype,
         remat: str = "none",
+        grouped_matmul: GroupedMatmul = tiled_matmul,
     ) -> tuple[Hidden, Any]:
         """The final hidden states, and the cache as `attend` left it."""
         rope = rope_table(positions, self.architecture)
 
         def step(carry: tuple[Hidden, Any], scanned: tuple[Layer, Array]) -> tuple[tuple[Hidden, Any], None]:
             (x, cache), (layer, index) = carry, scanned
-            x = constrain(x, mesh, "rows", None, None)
-            return layer(x, rope, lambda q, k, v: attend(q, k, v, index, cache)), None
+            x = constrain(x, mesh, "rows", "tokens", None)
+            return layer(x, rope, lambda q, k, v: attend(q, k, v, index, cache), mesh, grouped_matmul), None
 
         if remat != "none":
             step = jax.checkpoint(step, policy=_REMAT_POLICIES[remat], prevent_cse=False)
@@ -132,7 +114,17 @@ class Decoder(nnx.Module):
         return rms_norm(x, self.outer["final_norm"][...], self.architecture.norm_epsilon), cache
 
 
-def compute_dtype(name: str) -> jnp.dtype:
+def without_adapters(decoder: Decoder, dtype: jnp.dtype) -> Decoder:
+    """The same model in plain weights. Only a model that has adapters is copied, and then to `dtype`."""
+    if not (adapters := decoder.architecture.adapters):
+        return decoder
+    plain, weights = dataclasses.replace(decoder.architecture, adapters=None), decoder.named_weights()
+    shardings = {name: weights[name].sharding for name in weight_table(plain)}
+    merge = jax.jit(merge_adapters, static_argnums=(1, 2), out_shardings=shardings)
+    return Decoder(plain, merge(weights, adapters, dtype))
+
+
+def compute_dtype(name: str, platform: str | None = None) -> jnp.dtype:
     """bfloat16 is no faster on most CPUs, so `auto` keeps float32 there."""
-    automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    automatic = "float32" if (platform or jax.default_backend()) == "cpu" else "bfloat16"
     return jnp.dtype(automatic if name == "auto" else name)

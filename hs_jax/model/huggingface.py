@@ -17,8 +17,9 @@ from safetensors.numpy import save_file
 
 from hs_jax.errors import UserError
 from hs_jax.model.architecture import Architecture, read_architecture
-from hs_jax.model.decoder import Decoder, Weight, weight_table
+from hs_jax.model.decoder import Decoder
 from hs_jax.model.sharding import sharding_for
+from hs_jax.model.weights import Weight, weight_table
 from hs_jax.model_files import WEIGHT_INDEX, copy_description
 from hs_jax.textfiles import read_json
 
@@ -33,10 +34,11 @@ def load_decoder(folder: Path, mesh: Mesh, dtype: DTypeLike = np.float32) -> Dec
         _check_tensors(tensors, architecture, folder)
 
         def read(weight: Weight, index: Any) -> np.ndarray:
-            names = _tensor_names(weight)
-            if weight.axes[0] != "layers":
-                return np.asarray(tensors[names[0]][index], dtype)
-            return np.stack([tensors[name][index[1:]] for name in names[index[0]]]).astype(dtype)
+            names = _tensor_names(weight)[*index[: weight.stacked], ...]
+            parts = np.stack(
+                [tensors[name][index[weight.stacked :]] for name in names.flat], dtype=dtype, casting="unsafe"
+            )
+            return parts.reshape(*names.shape, *parts.shape[1:])
 
         weights = {
             name: jax.make_array_from_callback(
@@ -52,7 +54,8 @@ def save_model(weights: Mapping[str, Any], description: Path, out: Path, dtype: 
     shards: list[dict[str, np.ndarray]] = [{}]
     for name, weight in weight_table(read_architecture(description)).items():
         array = np.asarray(weights[name]).astype(dtype, copy=False)
-        for key, tensor in zip(_tensor_names(weight), array if weight.axes[0] == "layers" else [array], strict=True):
+        for place, key in np.ndenumerate(_tensor_names(weight)):
+            tensor = array[place]
             if shards[-1] and sum(held.nbytes for held in shards[-1].values()) + tensor.nbytes > SHARD_BYTES:
                 shards.append({})
             shards[-1][key] = np.ascontiguousarray(tensor)
@@ -73,9 +76,10 @@ def save_model(weights: Mapping[str, Any], description: Path, out: Path, dtype: 
         (out / WEIGHT_INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}))
 
 
-def _tensor_names(weight: Weight) -> list[str]:
-    count = weight.shape[0] if weight.axes[0] == "layers" else 1
-    return [weight.hugging_face_name.format(layer) for layer in range(count)]
+def _tensor_names(weight: Weight) -> np.ndarray:
+    """An array of strings, over the weight's stacked axes."""
+    shape = weight.shape[: weight.stacked]
+    return np.array([weight.hugging_face_name.format(*place) for place in np.ndindex(shape)], object).reshape(shape)
 
 
 @contextlib.contextmanager
@@ -95,9 +99,9 @@ def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
 
 def _check_tensors(tensors: Mapping[str, Any], architecture: Architecture, folder: Path) -> None:
     expected = {
-        name: weight.shape[weight.axes[0] == "layers" :]
+        name: weight.shape[weight.stacked :]
         for weight in weight_table(architecture).values()
-        for name in _tensor_names(weight)
+        for name in _tensor_names(weight).flat
     }
     for name, shape in expected.items():
         if name not in tensors:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from hs_jax.errors import UserError
 from hs_jax.model.architecture import Architecture
@@ -17,6 +17,7 @@ AXES = ("data", "fsdp", "expert", "sequence", "tensor")  # The later an axis, th
 RULES: dict[str, tuple[str, ...]] = {
     "rows": ("data", "fsdp", "expert"),
     "tokens": ("sequence",),
+    "targets": ("sequence", "tensor"),
     "width": ("fsdp", "expert", "sequence"),
     "heads": ("tensor",),
     "mlp": ("tensor",),
@@ -60,7 +61,7 @@ def make_mesh(settings: MeshSettings, architecture: Architecture, devices: Seque
     return Mesh(layout, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
-def sharding_for(mesh: Mesh, axes: Sequence[str | None], shape: Sequence[int]) -> NamedSharding:
+def sharding_for(mesh: Mesh | AbstractMesh, axes: Sequence[str | None], shape: Sequence[int]) -> NamedSharding:
     """An axis whose length its devices do not divide is left whole."""
     splits = (RULES.get(axis or "", ()) for axis in axes)
     spec = [
@@ -74,5 +75,5 @@ def constrain(array: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, sharding_for(mesh, axes, array.shape))
 
 
-def rows_per_batch(mesh: Mesh) -> int:
+def rows_per_batch(mesh: Mesh | AbstractMesh) -> int:
     return math.prod(mesh.shape[name] for name in RULES["rows"])

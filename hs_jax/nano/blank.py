@@ -15,8 +15,8 @@ from hs_jax.chat.tokenise import tokenise_calls
 from hs_jax.experiment.models import WORDING_KEY
 from hs_jax.harness.wording import load_wording
 from hs_jax.model.architecture import read_architecture
-from hs_jax.model.decoder import weight_table
 from hs_jax.model.huggingface import save_model
+from hs_jax.model.weights import weight_table
 from hs_jax.nano.teacher import WORDING
 from hs_jax.tasks.builtin.words import FOLDERS, KEYS, STEMS, WORDS
 from hs_jax.trajectory.episode import Episode

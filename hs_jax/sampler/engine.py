@@ -10,7 +10,7 @@ from concurrent.futures import Future, InvalidStateError
 import jax
 import jax.numpy as jnp
 
-from hs_jax.errors import EngineError
+from hs_jax.errors import EngineError, UserError
 from hs_jax.model.architecture import Architecture
 from hs_jax.model.decoder import Decoder
 from hs_jax.model.sharding import make_mesh
@@ -33,6 +33,11 @@ class JaxEngine:
         max_tokens: int,
         tensor: int = 1,
     ) -> None:
+        if tensor > jax.local_device_count() or architecture.kv_heads % tensor:
+            raise UserError(
+                f"The engine cannot run on {tensor} devices. Set engine.tensor to a number that divides the model's "
+                f"{architecture.kv_heads} KV heads, and is at most this host's {jax.local_device_count()} devices."
+            )
         mesh = make_mesh(MeshSettings(tensor=tensor), architecture, jax.local_devices()[:tensor])
         self.computed_tokens = 0
         self._settings = settings

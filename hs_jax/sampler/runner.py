@@ -11,8 +11,9 @@ from jax.sharding import Mesh
 
 from hs_jax.errors import UserError
 from hs_jax.model.architecture import Architecture
-from hs_jax.model.decoder import Decoder, weight_table
+from hs_jax.model.decoder import Decoder
 from hs_jax.model.sharding import sharding_for
+from hs_jax.model.weights import weight_table
 from hs_jax.sampler.batcher import PREFILL_ROWS, Span
 from hs_jax.sampler.pages import PAGE_TOKENS, SCRATCH_PAGE
 from hs_jax.sampler.step import CACHE_AXES, PAGES_PER_BLOCK, Cache, StepInputs, sample_step
@@ -52,7 +53,7 @@ class Runner:
         table = weight_table(self._architecture)
         weights = {
             name: jax.device_put(
-                jnp.array(weight, self._dtype, copy=True), sharding_for(self._mesh, table[name].axes, weight.shape)
+                weight.astype(self._dtype), sharding_for(self._mesh, table[name].axes, weight.shape), may_alias=False
             )
             for name, weight in decoder.named_weights().items()
         }

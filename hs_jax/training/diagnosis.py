@@ -47,7 +47,7 @@ def _likeliest_cause(rows: Sequence[Row]) -> str:
     at_turn_limit = sum(row["statuses"].get("turn_limit", 0) for row in rows)
     if total("episodes_failed") > graded:
         return "Most episodes fail before they are graded: see their `error` in episodes/."
-    if graded <= total("groups"):
+    if graded <= total("groups") and "critic_loss" not in rows[-1]:
         return "Each group has one rollout, so there is nothing to compare: raise rollout.group_size."
     if total("grader_crashes") > graded / 2:
         return "Most graders crash: run `hs-jax tasks check` on these tasks."

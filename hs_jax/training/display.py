@@ -29,9 +29,11 @@ class Display:
         sampled = "episodes" in row
         score = f"reward {_figure(row['reward_mean'], '.3f')}" if sampled else f"loss {row['loss']:.4f}"
         gap = f"  gap {_figure(row['logprob_gap_max'], '.1e')}" if sampled else ""
+        if "explained_variance" in row:
+            gap += f"  explained variance {_figure(row['explained_variance'], '.2f')}"
         self._bar.update(self._task, completed=row["step"], outlook=f"{score}  {left}", description="")
         say(
-            f"step {row['step']}/{self._total_steps}  {score}  gradient {row['gradient_norm']:.3g}{gap}  "
+            f"step {row['step']}/{self._total_steps}  {score}  gradient {_figure(row['gradient_norm'], '.3g')}{gap}  "
             f"{self._durations[-1]:.1f} s  {left}"
         )
 

@@ -1,35 +1,109 @@
-"""The parts of the learning side that stay the same from step to step."""
+"""The sharded weights and optimiser, and all that is done to them. Each process has one, with its own shards."""
 
-import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from hs_jax.experiment.loading import architecture_of, load_weights
-from hs_jax.experiment.preflight import Arena
-from hs_jax.learn.logprobs import Policy
-from hs_jax.learn.objective import Objective, grpo_objective, sft_objective
+from hs_jax.chat.budget import longest_sequence
+from hs_jax.chat.template import load_template
+from hs_jax.experiment.checkpoints import Checkpoints
+from hs_jax.experiment.loading import architecture_of, load_weights, use_compile_cache
+from hs_jax.experiment.models import locate_model
+from hs_jax.experiment.workdir import Workdir
+from hs_jax.learn.batch import Batch
+from hs_jax.learn.measures import Metrics
 from hs_jax.learn.packing import bucket_sizes
-from hs_jax.learn.update import make_update
-from hs_jax.model.decoder import compute_dtype
+from hs_jax.learn.rows import Rows
+from hs_jax.learn.state import TrainState, initial_state, zeros_like
+from hs_jax.learn.step import critic_step, idle_step, policy_step, score
+from hs_jax.model.decoder import Decoder, compute_dtype, without_adapters
+from hs_jax.model.gather import gather_to_host
+from hs_jax.model.kernels import Kernels
 from hs_jax.model.sharding import make_mesh, rows_per_batch
-from hs_jax.training.plan import Plan
+from hs_jax.model.weights import LORA_B
+from hs_jax.model_files import find_model
+from hs_jax.settings import Settings
+from hs_jax.training.hosts import is_leader, on_every_host, wait_for_all_hosts
+from hs_jax.training.updates import make_updates
 
 
 class Learner:
-    def __init__(self, plan: Plan) -> None:
-        settings = plan.settings
-        self.architecture = architecture_of(plan.model)
-        self.mesh = make_mesh(settings.mesh, self.architecture, jax.devices())
-        self.buckets = bucket_sizes(settings.train.row_tokens or plan.longest_sequence)
-        self.rows_per_batch = rows_per_batch(self.mesh)
+    """It starts empty, because a follower learns what to train from the leader's `prepare`."""
 
-        objective: Objective
-        if isinstance(plan.source, Arena):
-            objective = functools.partial(grpo_objective, settings=settings.loss)
-            temperature = settings.rollout.temperature
-        else:
-            objective, temperature = sft_objective, 1.0
-        dtype = compute_dtype(settings.model.dtype)
-        policy = Policy(self.mesh, dtype, settings.model.remat, temperature, plan.template.vocabulary_size)
-        self.update = make_update(self.architecture, policy, objective, settings.optimizer)
-        self.reference = load_weights(plan.model, self.mesh, dtype) if settings.loss.kl else None
+    def __init__(self) -> None:
+        self._states: dict[str, TrainState] = {}
+        self._checkpoints: Checkpoints | None = None
+        self._initial: Decoder | None = None
+
+    @on_every_host
+    def prepare(self, settings: Settings, workdir: Workdir, kernels: Kernels, supervised: bool) -> None:
+        use_compile_cache(workdir)
+        self._settings, self._workdir, self._model = settings, workdir, locate_model(settings.model)
+        self._dtype = compute_dtype(settings.model.dtype)
+        architecture, template = architecture_of(self._model), load_template(self._model.folder)
+        self._mesh = make_mesh(settings.mesh, architecture, jax.devices())
+        self._updates = make_updates(settings, architecture, self._mesh, kernels, template.vocabulary_size, supervised)
+        row_tokens = settings.train.row_tokens or longest_sequence(settings.rollout, template.context_tokens)
+        self.buckets, self.rows_per_batch = bucket_sizes(row_tokens), rows_per_batch(self._mesh)
+
+    @on_every_host
+    def start(self, step: int) -> Any:
+        """From the checkpoint of `step`, whose stream state it returns, or for step 0 from the model."""
+        settings = self._settings
+        if not (step or self._model.workdir):
+            find_model(self._model.path, weights=True)
+        wait_for_all_hosts()  # One may download for longer than Orbax would wait.
+        self._checkpoints = Checkpoints(self._workdir.checkpoints, settings.checkpoint)
+        if settings.loss.kl and not settings.lora.rank:
+            self._initial = load_weights(self._model, self._mesh, self._dtype)
+        like = {role: update.state for role, update in self._updates.items()}
+        if step:
+            self._states, stream_state = self._checkpoints.restore(step, like)
+            return stream_state
+        for role, state in like.items():
+            base = load_weights(self._model, self._mesh, self._dtype if settings.lora.rank else jnp.float32)
+            self._states[role] = initial_state(base, state, settings.seed)
+        return None
+
+    @on_every_host
+    def values(self, micro_batches: Sequence[Rows]) -> list[np.ndarray]:
+        return [score(self._updates["critic"], self._states["critic"].params, rows) for rows in micro_batches]
+
+    @on_every_host
+    def train(self, step: int, batches: Sequence[Batch]) -> Metrics:
+        settings, states, updates = self._settings, self._states, self._updates
+        metrics: Metrics = {}
+        if "critic" in updates:
+            states["critic"], metrics = critic_step(updates["critic"], states["critic"], batches, settings.train.epochs)
+            if step <= settings.ppo.critic_warmup_steps:
+                return idle_step(updates["policy"], states["policy"].params, batches) | metrics
+        states["policy"], policy_metrics = policy_step(
+            updates["policy"], states["policy"], batches, settings.train.epochs, self._reference()
+        )
+        return policy_metrics | metrics
+
+    @on_every_host
+    def policy_for_sampling(self, *, untrained: bool = False) -> Decoder | None:
+        """Plain weights that process 0 can read alone. They are valid until the next update."""
+        decoder = load_weights(self._model, self._mesh, self._dtype) if untrained else self._states["policy"].params
+        decoder = without_adapters(decoder, self._dtype)
+        return gather_to_host(decoder, self._dtype, is_leader()) if jax.process_count() > 1 else decoder
+
+    @on_every_host
+    def save(self, step: int, stream_state: Any) -> None:
+        assert self._checkpoints is not None
+        self._checkpoints.save(step, self._states, stream_state)
+
+    def close(self) -> None:
+        """Waits for the checkpoint in progress."""
+        if self._checkpoints:
+            self._checkpoints.close()
+
+    def _reference(self) -> Decoder | None:
+        if not (self._settings.loss.kl and self._settings.lora.rank):
+            return self._initial
+        params = self._states["policy"].params  # Without its adapters it is the initial policy, at no cost in memory.
+        return params.with_weights(zeros_like({n: w for n, w in params.named_weights().items() if n.endswith(LORA_B)}))

@@ -1,72 +1,98 @@
-"""The training loop, for GRPO and SFT alike."""
+"""The training loop, for GRPO, PPO and SFT alike."""
 
 import contextlib
+import dataclasses
 import shutil
+from collections.abc import Callable
 
 from hs_jax.errors import UserError
-from hs_jax.experiment.checkpoints import Checkpoints
-from hs_jax.experiment.loading import load_weights, make_engine
+from hs_jax.experiment.loading import choose_kernels, make_engine
 from hs_jax.experiment.preflight import Arena
 from hs_jax.experiment.terminal import say, warn
 from hs_jax.experiment.workdir import Workdir
-from hs_jax.learn.state import abstract_state, initial_state
-from hs_jax.learn.step import train_step
 from hs_jax.model_files import copy_description
-from hs_jax.protocols import Engine
+from hs_jax.protocols import Engine, TrainingEngine
 from hs_jax.training.display import Display
-from hs_jax.training.grpo import GrpoStream
 from hs_jax.training.heldout import evaluate_if_due, lacks_episodes
+from hs_jax.training.hosts import a_follower_was_told_to_stop
 from hs_jax.training.learner import Learner
 from hs_jax.training.metrics_log import MetricsLog
 from hs_jax.training.plan import Plan
-from hs_jax.training.stream import Stream
+from hs_jax.training.rollouts import RolloutStream
+from hs_jax.training.stream import StepData, Stream
 from hs_jax.training.supervised import SftStream
+from hs_jax.training.termination import Terminated, deferred_sigterm
 
 
 def run_training(plan: Plan, workdir: Workdir) -> None:
     """Trains from the last checkpoint, or from the start, to `train.steps`."""
     settings, last_step = plan.settings, plan.settings.train.steps
     with contextlib.ExitStack() as stack:
-        learner = Learner(plan)
+        stop_if_asked = stack.enter_context(deferred_sigterm(a_follower_was_told_to_stop))
+        learner = stack.enter_context(contextlib.closing(_prepared_learner(plan, workdir)))
         samples = isinstance(plan.source, Arena) or plan.evaluator
         engine = stack.enter_context(contextlib.closing(make_engine(settings, plan.model))) if samples else None
 
-        trained = max(workdir.kept_steps(), default=0)
+        saved = trained = max(workdir.kept_steps(), default=0)
         _begin(plan, workdir, trained)
-        checkpoints = stack.enter_context(contextlib.closing(Checkpoints(workdir.checkpoints, settings.checkpoint)))
         log = stack.enter_context(contextlib.closing(MetricsLog(workdir.metrics, workdir.tensorboard, trained)))
         display = stack.enter_context(contextlib.closing(Display(trained, last_step)))
-        stream = _make_stream(plan, learner, engine, workdir, display)
+        stream = _make_stream(plan, learner, engine, workdir, display.activity)
         if trained:
             say(f"Resuming after step {trained}.")
             if engine and lacks_episodes(plan, workdir, 0):
-                engine.publish(load_weights(plan.model, learner.mesh), 0)
+                engine.publish(learner.policy_for_sampling(untrained=True), 0)
                 log.add(0, evaluate_if_due(plan, workdir, engine, 0))
-            state, stream.state = checkpoints.restore(trained, abstract_state(learner.architecture, learner.mesh))
+            stream.state = learner.start(trained)
         else:
-            state = initial_state(load_weights(plan.model, learner.mesh), learner.mesh)
+            learner.start(0)
         if engine:
-            engine.publish(state.params, trained)
+            engine.publish(learner.policy_for_sampling(), trained)
         log.add(trained, evaluate_if_due(plan, workdir, engine, trained))
 
-        for data in stream.batches(trained + 1, last_step):
-            step, watch = data.step, data.watch
-            display.activity("update")
-            state, update_metrics = train_step(learner.update, state, data.batch, learner.reference)
-            watch.lap("update")
-            if engine:
-                engine.publish(state.params, step)
-                watch.lap("publish")
-            row = {"step": step, **data.metrics, **update_metrics, "seconds": watch.laps}
-            display.step_done(row)
-            log.write(row)
-            if row["update_skipped"]:
-                warn(f"step {step}: The gradient is not finite. The update was SKIPPED and the weights are unchanged.")
-            for warning in stream.observe(data, log.rows):
-                warn(f"step {step}: {warning}")
-            if step % settings.checkpoint.every == 0 or step == last_step:
-                checkpoints.save(step, state, stream.state)
-            log.add(step, evaluate_if_due(plan, workdir, engine, step))  # Last, so that stopping it loses no training.
+        try:
+            for data in stream.batches(trained + 1, last_step):
+                stop_if_asked()
+                _train_step(data, learner, engine, stream, log, display)
+                trained = data.step
+                if trained % settings.checkpoint.every == 0 or trained == last_step:
+                    learner.save(saved := trained, stream.state)
+                stop_if_asked()
+                log.add(trained, evaluate_if_due(plan, workdir, engine, trained))  # Last: a stop loses no training.
+        except Terminated:
+            say(f"Told to stop. Keeping step {trained}; run this again to go on.")
+            if trained > saved:
+                learner.save(trained, stream.state)
+            raise
+
+
+def _train_step(
+    data: StepData, learner: Learner, engine: TrainingEngine | None, stream: Stream, log: MetricsLog, display: Display
+) -> None:
+    display.activity("update")
+    update_metrics = learner.train(data.step, data.batches)
+    data.watch.lap("update")
+    if engine:
+        engine.publish(learner.policy_for_sampling(), data.step)
+        data.watch.lap("publish")
+    row = {"step": data.step, **data.metrics, **update_metrics, "seconds": data.watch.laps}
+    display.step_done(row)
+    log.write(row)
+    for key, whose in {"update_skipped": "", "critic_update_skipped": "critic's "}.items():
+        if row.get(key):
+            warn(f"step {data.step}: The {whose}gradient is not finite. That update was SKIPPED and changed nothing.")
+    for warning in stream.observe(data, log.rows):
+        warn(f"step {data.step}: {warning}")
+
+
+def _prepared_learner(plan: Plan, workdir: Workdir) -> Learner:
+    # With the step named, every host starts from the same one of a workdir that is still training.
+    model = dataclasses.replace(plan.settings.model, step=plan.model.step)
+    learner, kernels = Learner(), choose_kernels(model, plan.model)
+    learner.prepare(
+        dataclasses.replace(plan.settings, model=model), workdir, kernels, not isinstance(plan.source, Arena)
+    )
+    return learner
 
 
 def _begin(plan: Plan, workdir: Workdir, trained: int) -> None:
@@ -79,8 +105,10 @@ def _begin(plan: Plan, workdir: Workdir, trained: int) -> None:
         copy_description(plan.model.folder, workdir.model)
 
 
-def _make_stream(plan: Plan, learner: Learner, engine: Engine | None, workdir: Workdir, display: Display) -> Stream:
+def _make_stream(
+    plan: Plan, learner: Learner, engine: Engine | None, workdir: Workdir, show_activity: Callable[[str], None]
+) -> Stream:
     if not isinstance(plan.source, Arena):
         return SftStream(plan, plan.source, learner)
     assert engine is not None
-    return GrpoStream(plan.settings, plan.source, learner, engine, workdir, display.activity)
+    return RolloutStream(plan.settings, plan.source, learner, engine, workdir, show_activity)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hs_jax.chat.budget import longest_sequence
 from hs_jax.chat.template import ChatTemplate, load_template
+from hs_jax.config import flatten
 from hs_jax.design.sets import parse_set
 from hs_jax.errors import UserError
 from hs_jax.evaluation.evaluator import Evaluator
@@ -22,7 +23,7 @@ from hs_jax.training.examples import Examples, read_examples
 class Plan:
     settings: Settings
     model: Model
-    source: Arena | Examples  # What GRPO, or else SFT, learns from.
+    source: Arena | Examples  # What RL, or else SFT, learns from.
     evaluator: Evaluator | None
 
     @property
@@ -46,8 +47,13 @@ class Plan:
         return RunRecord(command, self.settings, fingerprints, self.trained_under)
 
 
-def plan_grpo(settings: Settings) -> Plan:
+def plan_rl(settings: Settings) -> Plan:
     settings, model = _with_model(settings)
+    if settings.train.minibatches > settings.train.tasks_per_step:
+        raise UserError(
+            f"train.minibatches={settings.train.minibatches} is more than the {settings.train.tasks_per_step} groups "
+            "of a step, and a group is never divided. Lower it, or raise train.tasks_per_step."
+        )
     if settings.schedule.plugin:
         load_plugin(settings.schedule.plugin)
     arena = prepare_arena(settings, model, "tasks.train", settings.tasks.train, settings.harnesses.train)
@@ -62,9 +68,11 @@ def plan_grpo(settings: Settings) -> Plan:
 
 def plan_sft(settings: Settings) -> Plan:
     settings, model = _with_model(settings)
-    for key, value in {"loss.kl": settings.loss.kl, "loss.entropy": settings.loss.entropy}.items():
-        if value:
-            raise UserError(f"{key} has no meaning in SFT. Set it to 0.")
+    values = flatten(dataclasses.asdict(settings))
+    for key, neutral in {"loss.kl": 0, "loss.entropy": 0, "train.minibatches": 1, "train.epochs": 1}.items():
+        if values[key] != neutral:
+            hint = " Passes over the data are sft.epochs." if key == "train.epochs" else ""
+            raise UserError(f"{key} has no meaning in SFT. Set it to {neutral}.{hint}")
     examples = read_examples(settings.sft)
     if settings.sft.epochs:
         steps = math.ceil(settings.sft.epochs * len(examples.calls) / settings.sft.batch_size)

@@ -1,6 +1,8 @@
 """The ways into a training run."""
 
+import contextlib
 import os
+from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
@@ -8,21 +10,39 @@ from hs_jax.config import settings_of
 from hs_jax.errors import UserError
 from hs_jax.experiment.terminal import say
 from hs_jax.experiment.workdir import Workdir
+from hs_jax.settings import Settings
+from hs_jax.training.cluster import read_cluster
 from hs_jax.training.heldout import lacks_episodes, print_before_and_after
-from hs_jax.training.plan import Plan, plan_grpo, plan_sft
+from hs_jax.training.plan import Plan, plan_rl, plan_sft
 
 
 def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> None:
-    """Trains with GRPO, or resumes the run in `workdir`. Raises `UserError` for a mistake in the config."""
-    _run(Workdir(workdir), plan_grpo(settings_of(config)))
+    """Trains with GRPO or PPO, or resumes the run in `workdir`. Raises `UserError` for a mistake in the config."""
+    _run(settings_of(config), workdir, plan_rl)
 
 
 def sft(config: ConfigDict, workdir: str | os.PathLike[str]) -> None:
     """Trains on the replies in `sft.data`, or resumes the run in `workdir`."""
-    _run(Workdir(workdir), plan_sft(settings_of(config)))
+    _run(settings_of(config), workdir, plan_sft)
 
 
-def _run(workdir: Workdir, plan: Plan) -> None:
+def _run(settings: Settings, workdir: str | os.PathLike[str], make_plan: Callable[[Settings], Plan]) -> None:
+    if (cluster := read_cluster()) is None:
+        _lead(Workdir(workdir), make_plan(settings))
+        return
+    from hs_jax.training import hosts
+    from hs_jax.training.learner import Learner
+
+    hosts.join(cluster)
+    if cluster.process_id == 0:
+        with hosts.leading():
+            _lead(Workdir(workdir), make_plan(settings))
+    else:
+        with contextlib.closing(Learner()) as learner:
+            hosts.follow(learner)
+
+
+def _lead(workdir: Workdir, plan: Plan) -> None:
     with workdir.lock():
         workdir.check_same_run(plan.record)
         trained, last_step = max(workdir.kept_steps(), default=0), plan.settings.train.steps

@@ -1,4 +1,4 @@
-"""What the training loop consumes: a stream of finished batches. GRPO and SFT each supply one."""
+"""What the training loop consumes: a stream of finished batches. RL and SFT each supply one."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ class Stopwatch:
 @dataclass(frozen=True)
 class StepData:
     step: int
-    batch: Batch
+    batches: Sequence[Batch]  # One for each minibatch.
     metrics: Mapping[str, Any]
     watch: Stopwatch
     assignments: tuple[Assignment, ...] = ()

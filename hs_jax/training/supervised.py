@@ -7,7 +7,7 @@ import jinja2
 
 from hs_jax.chat.tokenise import tokenise_calls
 from hs_jax.errors import UserError
-from hs_jax.learn.batch import role_weights, sft_batch
+from hs_jax.learn.batch import role_weights, token_mean_batch
 from hs_jax.learn.paths import Path, cut_path, episode_paths
 from hs_jax.schedule.pipeline import task_batches
 from hs_jax.training.examples import Examples
@@ -31,11 +31,11 @@ class SftStream:
         for step in range(first_step, last_step + 1):
             watch = Stopwatch()
             whole, paths = self._first_usable_batch(step - 1)
-            batch = sft_batch(paths, self._learner.buckets, self._learner.rows_per_batch)
+            batch = token_mean_batch(paths, self._learner.buckets, self._learner.rows_per_batch)
             watch.lap("pack")
             cut = sum(len(path.targets.token) for path in whole) - sum(len(path.targets.token) for path in paths)
             epoch = step * self._plan.settings.sft.batch_size / len(self._examples.calls)
-            yield StepData(step, batch, {"reward_mean": None, "epoch": epoch, "tokens_cut": cut}, watch)
+            yield StepData(step, [batch], {"reward_mean": None, "epoch": epoch, "tokens_cut": cut}, watch)
 
     def observe(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
         if self._warned or not data.metrics["tokens_cut"]:

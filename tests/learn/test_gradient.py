@@ -9,19 +9,28 @@ import pytest
 import torch
 
 from hs_jax.learn.batch import grpo_batch
-from hs_jax.learn.logprobs import Policy
-from hs_jax.learn.objective import grpo_objective
-from hs_jax.learn.step import batch_gradient
+from hs_jax.learn.forward import Policy
+from hs_jax.learn.objective import policy_objective
+from hs_jax.learn.state import initial_state
+from hs_jax.learn.step import batch_gradient, with_logprobs
 from hs_jax.learn.update import make_update
-from hs_jax.model.decoder import weight_table
-from hs_jax.model.huggingface import load_decoder
+from hs_jax.model.architecture import read_architecture, with_lora
+from hs_jax.model.huggingface import load_decoder, save_model
 from hs_jax.model.sharding import rows_per_batch
-from hs_jax.settings import LossSettings, OptimizerSettings
+from hs_jax.settings import LoraSettings, LossSettings, OptimizerSettings
 from hs_jax.trajectory.tree import token_ids
 from tests.support.episodes import token_call, token_episode
-from tests.support.models import VALID_IDS, mesh_for, torch_model, write_model
+from tests.support.models import (
+    VALID_IDS,
+    assert_gradients_match,
+    mesh_for,
+    torch_gradients,
+    torch_model,
+    write_model,
+    write_moe,
+)
 
-TEMPERATURE = 0.7
+TEMPERATURE, RESPONSE_TOKENS = 0.7, 100
 REWARDS = {"a": [1.0, 0.0, 0.25, None], "b": [0.0, 0.5, 0.5], "flat": [1.0, 1.0]}
 
 
@@ -60,27 +69,29 @@ def make_episodes(model):
     return episodes, old
 
 
-def flat_gradient(model, reference, episodes, old, loss):
+def flat_backward(model, reference, episodes, old, loss):
     total, count, binds = 0, 0, np.zeros(3)
     for episode, old_logprobs in zip(episodes, old, strict=True):
         if episode.reward is None:
             continue
         peers = np.array([reward for reward in REWARDS[episode.task] if reward is not None])
-        advantage = float((episode.reward - peers.mean()) / (peers.std() + 1e-6))
+        advantage = float((episode.reward - peers.mean()) / (1 if loss.algorithm == "dr_grpo" else peers.std() + 1e-6))
         for index, call in enumerate(episode.calls):
             weight = 1 if call.role == "main" else loss.summary_weight
             logprobs, entropy = call_logprobs(model, episode.calls, index)
             before = torch.tensor(old_logprobs[index], dtype=torch.float32)
             ratio, correction = (logprobs - before).exp(), (before - torch.tensor(call.tokens.logprobs)).exp()
             terms = -torch.min(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage) * correction.clamp(max=2)
-            drift = call_logprobs(reference, episode.calls, index)[0].detach() - logprobs
+            drift = call_logprobs(reference, episode.calls, index)[0].detach() - logprobs if loss.kl else 0 * logprobs
             total += weight * (terms + loss.kl * (drift.exp() - drift - 1) - loss.entropy * entropy).sum()
             count += weight * len(logprobs)
             bound = [(ratio < 0.8) & (advantage < 0), (ratio > 1.28) & (advantage > 0), correction > 2]
             binds += [weight * int(mask.sum()) for mask in bound]
     assert binds.min() >= 10, "both clip bounds and the cap bind"
+    if loss.algorithm == "dr_grpo":
+        count = RESPONSE_TOKENS * sum(episode.reward is not None for episode in episodes)
     (total / count).backward()
-    return {name: weight.grad.numpy() for name, weight in model.named_parameters()}, (total / count).item()
+    return (total / count).item()
 
 
 def with_old_logprobs(batch, old):
@@ -94,39 +105,65 @@ def with_old_logprobs(batch, old):
     return batch
 
 
+def update_for(architecture, mesh, loss, remat="layers"):
+    policy = Policy(mesh, jnp.dtype("float32"), remat, TEMPERATURE, VALID_IDS)
+    return make_update(architecture, policy, functools.partial(policy_objective, settings=loss), OptimizerSettings())
+
+
+def batch_for(episodes, old, mesh, loss):
+    batch = with_old_logprobs(grpo_batch(episodes, loss, [512], rows_per_batch(mesh), True, RESPONSE_TOKENS), old)
+    assert batch.packed.tree_tokens < batch.packed.flat_tokens / 2
+    return batch
+
+
+UNTIED = functools.partial(write_model, tie_word_embeddings=False)
+
+
 @pytest.mark.parametrize(
-    ("shape", "tied", "remat", "loss"),
+    ("write", "axes", "remat", "loss"),
     [
-        ((1, 1, 1), True, "layers", LossSettings()),
-        ((1, 1, 1), False, "keep_matmuls", LossSettings(kl=0.1, entropy=0.05, summary_weight=0.5)),
-        ((2, 2, 2), True, "layers", LossSettings()),
-        ((1, 8, 1), False, "none", LossSettings(kl=0.1, entropy=0.05)),
+        (write_model, {}, "layers", LossSettings()),
+        (UNTIED, {}, "keep_matmuls", LossSettings(kl=0.1, entropy=0.05, summary_weight=0.5)),
+        (write_model, {"data": 2, "fsdp": 2, "tensor": 2}, "layers", LossSettings()),
+        (UNTIED, {"fsdp": 8}, "none", LossSettings(kl=0.1, entropy=0.05)),
+        (write_model, {"fsdp": 2, "sequence": 4}, "layers", LossSettings(algorithm="dr_grpo")),
+        (functools.partial(write_moe, norm_topk_prob=False), {}, "layers", LossSettings()),
+        (write_moe, {"fsdp": 2, "expert": 4}, "layers", LossSettings()),
+        pytest.param(
+            write_moe, {"expert": 2, "sequence": 2, "tensor": 2}, "none", LossSettings(), marks=pytest.mark.ci
+        ),
     ],
 )
-def test_the_tree_gradient_equals_a_flat_pytorch_gradient(tmp_path, shape, tied, remat, loss):
-    folder = write_model(tmp_path / "policy", tie_word_embeddings=tied)
-    initial = write_model(tmp_path / "reference", tie_word_embeddings=tied, seed=1)
-    model = torch_model(folder)
+def test_the_tree_gradient_equals_a_flat_pytorch_gradient(tmp_path, write, axes, remat, loss):
+    folder, initial = write(tmp_path / "policy"), write(tmp_path / "reference", seed=1)
+    model, architecture, mesh = torch_model(folder), read_architecture(folder), mesh_for(folder, **axes)
     episodes, old = make_episodes(model)
-    expected, expected_loss = flat_gradient(model, torch_model(initial), episodes, old, loss)
+    expected_loss = flat_backward(model, torch_model(initial), episodes, old, loss)
 
-    mesh = mesh_for(folder, *shape)
-    params = load_decoder(folder, mesh)
-    policy = Policy(mesh, jnp.dtype("float32"), remat, TEMPERATURE, VALID_IDS)
-    update = make_update(
-        params.architecture, policy, functools.partial(grpo_objective, settings=loss), OptimizerSettings()
-    )
-    batch = with_old_logprobs(grpo_batch(episodes, loss, [512], rows_per_batch(mesh), skip_flat_groups=True), old)
-    assert batch.packed.tree_tokens < batch.packed.flat_tokens / 2
-    grads, stats = batch_gradient(update, params, batch, load_decoder(initial, mesh) if loss.kl else None)
-
+    update, batch = update_for(architecture, mesh, loss, remat), batch_for(episodes, old, mesh, loss)
+    if loss.kl:
+        batch = with_logprobs(batch, "reference_logprob", update, load_decoder(initial, mesh))
+    grads, stats = batch_gradient(update, load_decoder(folder, mesh), batch)
     assert sum(part.loss.sum() for part in stats) == pytest.approx(expected_loss, rel=1e-4, abs=1e-6)
-    errors = {}
-    for name, found in jax.device_get(grads.named_weights()).items():
-        pattern = weight_table(params.architecture)[name].hugging_face_name
-        for layer, part in enumerate(found if "{}" in pattern else [found]):
-            wanted = expected[pattern.format(layer)]
-            errors[pattern.format(layer)] = np.linalg.norm(part - wanted) / np.linalg.norm(wanted)
-    print(f"worst relative error of a tensor: {max(errors.values()):.1e}")
-    assert errors.keys() == expected.keys()
-    assert max(errors.values()) < 1e-4, errors
+    assert_gradients_match(grads, torch_gradients(model, architecture))
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(("write", "axes"), [(write_model, {"fsdp": 2, "tensor": 2}), (write_moe, {"expert": 2})])
+def test_the_adapters_gradients_follow_from_pytorchs_by_the_chain_rule(tmp_path, write, axes):
+    folder, loss, random = write(tmp_path / "base"), LossSettings(), np.random.default_rng(0)
+    plain, mesh = read_architecture(folder), mesh_for(folder, **axes)
+    update = update_for(with_lora(plain, LoraSettings(rank=4, alpha=6)), mesh, loss)
+    params = initial_state(load_decoder(folder, mesh), update.state).params
+    trained = params.trained_weights()
+    params = params.with_weights({n: w + random.normal(0, 0.1, w.shape).astype(np.float32) for n, w in trained.items()})
+
+    w, targets = jax.device_get(params.named_weights()), ["query", "key", "value", "output", "gate", "up", "down"]
+    save_model(w | {n: w[n] + 1.5 * w[f"{n}_lora_b"] @ w[f"{n}_lora_a"] for n in targets}, folder, tmp_path / "merged")
+    model = torch_model(tmp_path / "merged")
+    episodes, old = make_episodes(model)
+    flat_backward(model, model, episodes, old, loss)
+    whole = torch_gradients(model, plain)
+    expected = {f"{n}_lora_a": 1.5 * w[f"{n}_lora_b"].mT @ whole[n] for n in targets}
+    expected |= {f"{n}_lora_b": 1.5 * whole[n] @ w[f"{n}_lora_a"].mT for n in targets}
+    assert_gradients_match(batch_gradient(update, params, batch_for(episodes, old, mesh, loss))[0], expected)

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from hs_jax.learn.batch import grpo_batch
-from hs_jax.learn.logprobs import Policy, chunked_scores
+from hs_jax.learn.forward import Policy, chunked_scores
 from hs_jax.learn.losses import clipped_policy_loss
-from hs_jax.learn.objective import grpo_objective
-from hs_jax.learn.rows import Rows, Targets
+from hs_jax.learn.objective import policy_objective
+from hs_jax.learn.rows import Rows, blank_targets
 from hs_jax.learn.state import abstract_state, initial_state
-from hs_jax.learn.step import batch_gradient, train_step
+from hs_jax.learn.step import batch_gradient, policy_step
 from hs_jax.learn.update import learning_rate, make_update
 from hs_jax.model.architecture import read_architecture
 from hs_jax.model.huggingface import load_decoder
@@ -24,14 +24,14 @@ from tests.support.episodes import token_call, token_episode
 from tests.support.models import VALID_IDS, mesh_for
 
 LOSS = LossSettings()
-GRPO = functools.partial(grpo_objective, settings=LOSS)
+GRPO = functools.partial(policy_objective, settings=LOSS)
 
 
 def learner(folder, dtype="float32", **optimizer):
     mesh = mesh_for(folder)
     policy = Policy(mesh, jnp.dtype(dtype), "layers", 1.0, VALID_IDS)
     update = make_update(read_architecture(folder), policy, GRPO, OptimizerSettings(**optimizer))
-    return update, initial_state(load_decoder(folder, mesh), mesh), policy
+    return update, initial_state(load_decoder(folder, mesh), update.state), policy
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +76,7 @@ def test_a_path_scores_the_same_alone_packed_and_in_a_tree(shared):
 
 def targets_for(tokens, sources):
     ones = np.ones(np.shape(tokens), np.float32)
-    return Targets(np.array(sources), np.array(tokens), ones, ones, ones, ones, ones)
+    return blank_targets(*ones.shape)._replace(source=np.array(sources), token=np.array(tokens), weight=ones)
 
 
 def test_temperature_divides_the_logits(shared):
@@ -101,10 +101,9 @@ def test_the_compiled_step_holds_no_tokens_by_vocabulary_or_tokens_by_tokens_arr
     tokens, policy = 40_960, dataclasses.replace(shared[2], valid_ids=151_669)
     architecture = dataclasses.replace(read_architecture(tiny_model), vocabulary=151_936)
     params = abstract_state(architecture, policy.mesh).params
-    integers, floats = (jax.ShapeDtypeStruct((1, tokens), dtype) for dtype in (jnp.int32, jnp.float32))
-    rows = Rows(integers, integers, integers, Targets(*[integers] * 4, *[floats] * 3))
+    rows = Rows(*np.zeros((3, 1, tokens), np.int32), blank_targets(1, tokens))
     accumulate = make_update(architecture, policy, GRPO, OptimizerSettings()).accumulate
-    compiled = accumulate.lower(params, params, rows, np.float32(1)).compile()
+    compiled = accumulate.lower(params.trained_weights(), params, rows, np.float32(1)).compile()
     sizes = [math.prod(map(int, shape.split(","))) for shape in re.findall(r"\w\[([\d,]+)\]", compiled.as_text())]
     assert 151_936 < max(sizes) < tokens * tokens / 20
     assert compiled.memory_analysis().temp_size_in_bytes < 2e9
@@ -112,24 +111,24 @@ def test_the_compiled_step_holds_no_tokens_by_vocabulary_or_tokens_by_tokens_arr
 
 def test_the_optimiser_is_pytorchs_adamw_with_clipping(tiny_model):
     update, state, _ = learner(tiny_model, learning_rate=1e-2, weight_decay=0.1)
-    weights = torch.tensor(flat(state.params), requires_grad=True)
+    weights = torch.tensor(flat(state.params.named_weights()), requires_grad=True)
     optimizer = torch.optim.AdamW([weights], lr=1e-2, betas=(0.9, 0.98), weight_decay=0.1)
     random = np.random.default_rng(0)
     for scale in (1.0, 1e-3, 0.1):  # Clipped, not clipped, clipped.
-        grads = jax.tree.map(lambda x, s=scale: random.normal(0, s, x.shape).astype(np.float32), state.params)
+        grads = jax.tree.map(lambda x, s=scale: random.normal(0, s, x.shape).astype(np.float32), state.adam.mu)
         weights.grad = torch.tensor(flat(grads))
         norm = torch.nn.utils.clip_grad_norm_([weights], 1.0)
         optimizer.step()
         state, stats = update.apply(state, grads)
         assert float(stats.gradient_norm) == pytest.approx(norm.item(), rel=1e-4)
-    np.testing.assert_allclose(flat(state.params), weights.detach().numpy(), atol=1e-6)
+    np.testing.assert_allclose(flat(state.params.named_weights()), weights.detach().numpy(), atol=1e-6)
 
 
 def test_small_steps_add_up_under_bfloat16_compute(tiny_model):
     update, state, _ = learner(tiny_model, "bfloat16", learning_rate=1e-6)
     state = state._replace(params=jax.tree.map(lambda x: jnp.full_like(x, 0.02), state.params))
     for _ in range(100):
-        state, _ = update.apply(state, jax.tree.map(np.ones_like, state.params))
+        state, _ = update.apply(state, jax.tree.map(np.ones_like, state.adam.mu))
     np.testing.assert_allclose(0.02 - flat(state.params), 1e-4, rtol=0.01)
 
 
@@ -145,7 +144,7 @@ def test_warmup_raises_the_rate_linearly(tiny_model):
     update, state, _ = learner(tiny_model, learning_rate=1e-3, warmup_steps=2)
     rates = []
     for _ in range(3):
-        state, stats = update.apply(state, jax.tree.map(np.ones_like, state.params))
+        state, stats = update.apply(state, jax.tree.map(np.ones_like, state.adam.mu))
         rates.append(float(stats.learning_rate))
     assert rates == pytest.approx([5e-4, 1e-3, 1e-3])
 
@@ -158,14 +157,14 @@ def test_the_rate_decays_to_a_tenth_and_stays_there():
 def test_a_gradient_that_is_not_finite_changes_nothing(shared):
     update, state = shared[0], jax.tree.map(jnp.copy, shared[1])
     broken = token_episode([token_call(None, [1], [2], logprobs=[math.nan])], 1.0)
-    state, metrics = train_step(update, state, grpo_batch([broken, one_call([1], [3], 0.0)], LOSS, [256], 1, False))
+    state, metrics = policy_step(update, state, [grpo_batch([broken, one_call([1], [3], 0.0)], LOSS, [256], 1, False)])
     assert metrics["update_skipped"]
     np.testing.assert_array_equal(flat(state), flat(shared[1]))
 
 
 def test_a_gap_over_no_tokens_is_null(shared):
     batch = grpo_batch([token_episode([], None)], LOSS, [256], 1, True)
-    _, metrics = train_step(shared[0], jax.tree.map(jnp.copy, shared[1]), batch)
+    _, metrics = policy_step(shared[0], jax.tree.map(jnp.copy, shared[1]), [batch])
     assert (metrics["logprob_gap_max"], metrics["logprob_gap_tokens"]) == (None, 0)
 
 

@@ -7,7 +7,7 @@ from hs_jax.errors import UserError
 from hs_jax.model import huggingface
 from hs_jax.model.architecture import read_architecture
 from hs_jax.model.huggingface import load_decoder, save_model
-from tests.support.models import mesh_for, our_logits, torch_logits, write_model
+from tests.support.models import mesh_for, our_logits, torch_logits, write_model, write_moe
 
 IDS = np.random.default_rng(0).integers(1000, size=4096).tolist()
 LLAMA3_ROPE = {
@@ -33,6 +33,17 @@ def test_logits_match_transformers_before_and_after_export(tmp_path, kind, tied)
     assert np.abs(ours - torch_logits(source, IDS[:256])).max() < 1e-4
     save_model(load_decoder(source, mesh_for(source, 1, 4, 2)).named_weights(), source, tmp_path / "out")
     assert np.abs(ours - torch_logits(tmp_path / "out", IDS[:256])).max() < 1e-4
+
+
+@pytest.mark.parametrize("renormalise", [True, False])
+def test_logits_with_experts_match_transformers_before_and_after_export(tmp_path, renormalise):
+    source = write_moe(tmp_path / "source", norm_topk_prob=renormalise)
+    edit_config(source, num_local_experts=None, num_experts=8)  # As the published models have it.
+    expected = torch_logits(source, IDS[:256])
+    for axes in ({}, {"expert": 4, "tensor": 2}):
+        assert np.abs(our_logits(source, IDS[:256], **axes) - expected).max() < 1e-4
+    save_model(load_decoder(source, mesh_for(source, 1, 2, 2, 2)).named_weights(), source, tmp_path / "out")
+    np.testing.assert_array_equal(torch_logits(tmp_path / "out", IDS[:256]), expected)
 
 
 @pytest.mark.ci
@@ -67,6 +78,7 @@ def test_the_rope_base_may_stand_flat(tmp_path):
         ({"rope_parameters": None}, "rope_theta"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn"),
         ({"model_type": "gpt2"}, "gpt2"),
+        ({"mlp_only_layers": [0]}, "mlp_only_layers"),
         ({"attention_bias": True}, "attention_bias"),
         ({"tie_word_embeddings": False}, "lack lm_head.weight"),
         ({"num_hidden_layers": 1}, "no place for"),

@@ -9,10 +9,10 @@ import pytest
 
 from hs_jax.errors import EngineError, UserError
 from hs_jax.learn.batch import grpo_batch
-from hs_jax.learn.logprobs import Policy
-from hs_jax.learn.objective import grpo_objective
+from hs_jax.learn.forward import Policy
+from hs_jax.learn.objective import policy_objective
 from hs_jax.learn.state import initial_state
-from hs_jax.learn.step import train_step
+from hs_jax.learn.step import policy_step
 from hs_jax.learn.update import make_update
 from hs_jax.model.architecture import read_architecture
 from hs_jax.model.decoder import Decoder
@@ -54,14 +54,14 @@ async def generate_all(engine, requests):
 def trainer(folder, temperature=1.0):
     mesh = mesh_for(folder)
     policy = Policy(mesh, FLOAT32, "layers", temperature, VALID_IDS)
-    objective = functools.partial(grpo_objective, settings=LossSettings())
+    objective = functools.partial(policy_objective, settings=LossSettings())
     return make_update(read_architecture(folder), policy, objective, OptimizerSettings(learning_rate=0.05)), mesh
 
 
-def batch_of(requests, samples):
+def batches_of(requests, samples):
     calls = [token_call(None, r.prompt, s.ids, logprobs=s.logprobs) for r, s in zip(requests, samples, strict=True)]
     episodes = [token_episode([call], float(index)) for index, call in enumerate(calls)]
-    return grpo_batch(episodes, LossSettings(), [256, 512], 1, False)
+    return [grpo_batch(episodes, LossSettings(), [256, 512], 1, False)]
 
 
 @pytest.mark.parametrize("tensor", [1, 2])
@@ -136,17 +136,17 @@ async def test_no_cached_prefix_survives_new_weights(tiny_model, tmp_path):
 
 async def test_an_update_reaches_the_sampler_only_when_it_is_published(tiny_model):
     update, mesh = trainer(tiny_model, temperature=0.6)
-    state = initial_state(load_decoder(tiny_model, mesh), mesh)
+    state = initial_state(load_decoder(tiny_model, mesh), update.state)
     requests = [request(prompt_of(50), seed=seed, temperature=0.6) for seed in range(2)]
     with running(tiny_model, state.params) as engine:
         before = await generate_all(engine, requests)
-        state, _ = train_step(update, state, batch_of(requests, before))  # It donates the published buffers.
+        state, _ = policy_step(update, state, batches_of(requests, before))  # It donates the published buffers.
         assert (await engine.generate(requests[0])).ids == before[0].ids
         engine.publish(state.params, 1)
-        state, fresh = train_step(
-            update, jax.tree.map(jnp.copy, state), batch_of(requests, await generate_all(engine, requests))
+        state, fresh = policy_step(
+            update, jax.tree.map(jnp.copy, state), batches_of(requests, await generate_all(engine, requests))
         )
-        _, stale = train_step(update, state, batch_of(requests, before))
+        _, stale = policy_step(update, state, batches_of(requests, before))
     assert fresh["logprob_gap_tokens"] == 24
     assert fresh["logprob_gap_max"] < 1e-4 < 0.1 < stale["logprob_gap_max"]
 
@@ -161,19 +161,22 @@ async def test_an_id_without_a_token_is_never_sampled_even_with_the_top_logit(ti
     with running(tiny_model, decoder) as engine:
         samples = await generate_all(engine, requests)
     assert max(token for sample in samples for token in sample.ids) < VALID_IDS
-    assert train_step(update, initial_state(decoder, mesh), batch_of(requests, samples))[1]["logprob_gap_max"] < 1e-4
+    assert (
+        policy_step(update, initial_state(decoder, update.state), batches_of(requests, samples))[1]["logprob_gap_max"]
+        < 1e-4
+    )
 
 
 async def test_nothing_compiles_once_each_shape_is_warm(tiny_model, caplog):
     update, mesh = trainer(tiny_model)
-    state, random = initial_state(load_decoder(tiny_model, mesh), mesh), np.random.default_rng(0)
+    state, random = initial_state(load_decoder(tiny_model, mesh), update.state), np.random.default_rng(0)
 
     async def step(engine, state, lengths):
         requests = [
             request(prompt_of(length, random.integers(99)), 4 + 8 * n, n, random.uniform(0.5, 1.5))
             for n, length in enumerate(lengths)
         ]
-        state, _ = train_step(update, state, batch_of(requests, await generate_all(engine, requests)))
+        state, _ = policy_step(update, state, batches_of(requests, await generate_all(engine, requests)))
         engine.publish(state.params, 1)
         return state
 

@@ -15,6 +15,7 @@ from hs_jax.model.huggingface import load_decoder
 from hs_jax.model.ops import policy_logits
 from hs_jax.model.sharding import make_mesh
 from hs_jax.model.tree_attention import tree_attention
+from hs_jax.model.weights import weight_table
 from hs_jax.settings import MeshSettings
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,6 +78,11 @@ def write_model(folder, kind="qwen3", chat_template="qwen3_instruct_2507", seed=
     return folder
 
 
+def write_moe(folder, **changes):
+    experts = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "norm_topk_prob": True}
+    return write_model(folder, "qwen3_moe", **{"tie_word_embeddings": False} | experts | changes)
+
+
 def torch_model(folder):
     import torch
     import transformers
@@ -86,6 +92,36 @@ def torch_model(folder):
     )
     assert not any(report.values()), report
     return model
+
+
+def torch_gradients(model, architecture):
+    """By our names, and stacked as ours are. In memory, transformers fuses the experts' matrices."""
+    found = {name: weight.grad.numpy() for name, weight in model.named_parameters()}
+    for name in [name for name in found if name.endswith("experts.gate_up_proj")]:
+        prefix = name.removesuffix("gate_up_proj")
+        matrices = (*np.split(found.pop(name), 2, axis=1), found.pop(prefix + "down_proj"))
+        for kind, stacked in zip(("gate", "up", "down"), matrices, strict=True):
+            found |= {f"{prefix}{expert}.{kind}_proj.weight": part for expert, part in enumerate(stacked)}
+    gradients = {
+        name: np.reshape([found.pop(path.format(*at)) for at in np.ndindex(shape[: path.count("{}")])], shape)
+        for name, (path, _, shape) in weight_table(architecture).items()
+        if path
+    }
+    assert not found
+    return gradients
+
+
+def assert_gradients_match(ours, expected):
+    assert ours.keys() == expected.keys()
+    errors = {
+        (name, layer): np.linalg.norm(a - b) / np.linalg.norm(b)
+        for name, found in jax.device_get(ours).items()
+        for layer, (a, b) in enumerate(
+            zip(found, expected[name], strict=True) if found.ndim > 2 else [(found, expected[name])]
+        )
+    }
+    print(f"worst relative error of a tensor: {max(errors.values()):.1e}")
+    assert all(error < 1e-4 for error in errors.values()), errors
 
 
 def torch_logits(folder, ids, first_position=0):
@@ -101,13 +137,13 @@ def torch_logprobs(folder, prompt, sampled, temperature=1.0):
     return np.asarray(jax.nn.log_softmax(logits / temperature))[np.arange(len(sampled)), list(sampled)]
 
 
-def mesh_for(folder, data=1, fsdp=1, tensor=1):
-    devices = jax.devices()[: data * fsdp * tensor]
-    return make_mesh(MeshSettings(data, fsdp, tensor), read_architecture(folder), devices)
+def mesh_for(folder, data=1, fsdp=1, tensor=1, expert=1, sequence=1):
+    devices = jax.devices()[: data * fsdp * tensor * expert * sequence]
+    return make_mesh(MeshSettings(data, fsdp, tensor, expert, sequence), read_architecture(folder), devices)
 
 
-def our_logits(folder, ids):
-    mesh = mesh_for(folder)
+def our_logits(folder, ids, **axes):
+    mesh = mesh_for(folder, **axes)
 
     @jax.jit
     def forward(decoder, tokens):

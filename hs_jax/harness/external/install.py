@@ -12,20 +12,15 @@ from pathlib import Path
 
 from hs_jax.errors import UserError
 from hs_jax.harness.external.definition import INSTALL_PATH, Packages
-from hs_jax.textfiles import user_path
+from hs_jax.textfiles import cache_folder
 
 _COMPLETE = ".complete"
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hs_jax")
-    return user_path(os.environ.get("HS_JAX_CACHE") or default).resolve() / "agents"
 
 
 def folder_of(packages: Packages) -> Path:
     """Named by what it holds, so definitions that install the same share it."""
     contents = platform.machine() + packages.model_dump_json(exclude_defaults=True)
-    return cache_folder() / hashlib.sha256(contents.encode()).hexdigest()[:16]
+    return cache_folder() / "agents" / hashlib.sha256(contents.encode()).hexdigest()[:16]
 
 
 def is_installed(packages: Packages) -> bool:
@@ -64,7 +59,7 @@ def _install_into(folder: Path, packages: Packages) -> None:
 async def _install_from_conda_forge(folder: Path, specs: Sequence[str]) -> None:
     import rattler
 
-    downloads = cache_folder() / "downloads"
+    downloads = cache_folder() / "agents" / "downloads"
     try:
         gateway = rattler.Gateway(cache_dir=downloads / "index")
         records = await rattler.solve(["conda-forge"], specs, gateway, virtual_packages=rattler.VirtualPackage.detect())

@@ -1,4 +1,4 @@
-"""GRPO's stream: schedule, sample, store, pack."""
+"""The stream of GRPO and PPO: schedule, sample, store, pack."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,12 +7,14 @@ from typing import Any
 from hs_jax.errors import UserError
 from hs_jax.experiment.preflight import Arena
 from hs_jax.experiment.workdir import Workdir
-from hs_jax.learn.batch import grpo_batch
+from hs_jax.learn.batch import Batch, grpo_batch, split_into_minibatches
+from hs_jax.learn.ppo import ppo_batches
 from hs_jax.plugins import call_plugin
 from hs_jax.protocols import Engine, Feedback, Scheduler
 from hs_jax.rollout.episode import EpisodeSpec, run_episode
 from hs_jax.rollout.pool import map_concurrently, plan_episodes
 from hs_jax.schedule.pipeline import RepeatingScheduler, task_batches
+from hs_jax.seeds import derive_seed
 from hs_jax.settings import Settings
 from hs_jax.training.diagnosis import describe_failures, warnings_for
 from hs_jax.training.learner import Learner
@@ -24,7 +26,7 @@ from hs_jax.trajectory.store import write_episodes
 _SCHEDULER = ("initial_state", "assign", "observe")
 
 
-class GrpoStream:
+class RolloutStream:
     """A step is sampled when the loop asks for it, so with the weights and feedback of the step before."""
 
     def __init__(
@@ -42,7 +44,7 @@ class GrpoStream:
         self.state = self._scheduler.initial_state()
 
     def batches(self, first_step: int, last_step: int) -> Iterator[StepData]:
-        settings, learner = self._settings, self._learner
+        settings = self._settings
         for step in range(first_step, last_step + 1):
             watch = Stopwatch()
             if not (assignments := tuple(self._scheduler.assign(step, self.state))):
@@ -52,14 +54,25 @@ class GrpoStream:
             write_episodes(self._workdir.episodes_of(step), episodes)
             _stop_if_nothing_works(step, episodes)
             watch.lap("store")
-            skip = settings.train.skip_flat_groups
-            batch = grpo_batch(episodes, settings.loss, learner.buckets, learner.rows_per_batch, skip)
+            parts = split_into_minibatches(
+                episodes, settings.train.minibatches, derive_seed(settings.seed, "deal", step)
+            )
+            batches = self._pack(parts)
             watch.lap("pack")
-            yield StepData(step, batch, episode_metrics(episodes, batch.advantages), watch, assignments, episodes)
+            advantages = [advantage for batch in batches for advantage in batch.advantages]
+            metrics = episode_metrics([episode for part in parts for episode in part], advantages)
+            yield StepData(step, batches, metrics, watch, assignments, episodes)
 
     def observe(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
         self.state = self._scheduler.observe(self.state, Feedback(data.step, data.assignments, rows[-1]))
         return warnings_for(rows, data.episodes)
+
+    def _pack(self, minibatches: Sequence[Sequence[Episode]]) -> list[Batch]:
+        settings, shape = self._settings, (self._learner.buckets, self._learner.rows_per_batch)
+        if settings.loss.algorithm == "ppo":
+            return ppo_batches(minibatches, self._learner.values, settings.loss, settings.ppo, *shape)
+        skip, response_tokens = settings.train.skip_flat_groups, settings.rollout.max_response_tokens
+        return [grpo_batch(episodes, settings.loss, *shape, skip, response_tokens) for episodes in minibatches]
 
     async def _collect(self, specs: list[EpisodeSpec]) -> list[Episode]:
         finished = 0

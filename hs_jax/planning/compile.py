@@ -1,0 +1,72 @@
+"""Compiles a run's updates with the real TPU compiler, for chips that are only described.
+
+A program of its own, because libtpu must start offline: a pickled `Workload` comes in, and JSON goes out.
+"""
+
+import json
+import pickle
+import re
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from hs_jax.learn.rows import Rows, blank_targets
+from hs_jax.learn.update import Update
+from hs_jax.model.decoder import compute_dtype
+from hs_jax.model.kernels import PORTABLE, fused_kernels
+from hs_jax.model.sharding import make_mesh, rows_per_batch
+from hs_jax.planning.estimate import bytes_per_chip
+from hs_jax.planning.workload import Workload
+from hs_jax.training.updates import make_updates
+
+_OUT_OF_MEMORY = re.compile(r"(?:Used|required for HLO temporaries \() ?([\d.]+)([KMGT])")
+_KERNEL = re.compile(r"^\s*(?:ROOT )?%?([a-z_]+?)[.\d]* = .*tpu_custom_call", re.MULTILINE)
+
+
+def compile_updates(work: Workload) -> dict[str, Any]:
+    """The most memory that any program needs beyond its state and gradients, and the Pallas kernels in them."""
+    settings, hardware = work.settings, work.hardware
+    small = {"chips_per_host_bounds": (1, 1, 1)} if hardware.chips == 1 else {}
+    devices = topologies.get_topology_desc(f"{hardware.family}:{hardware.layout}", platform="tpu", **small).devices
+    mesh = make_mesh(settings.mesh, work.architecture, devices)
+    fused = fused_kernels("tpu", compute_dtype(settings.model.dtype, "tpu"))
+    kernels = fused if settings.model.kernels == "fused" else PORTABLE
+    shape = (rows_per_batch(mesh), work.row_tokens)
+    rows = Rows(*np.zeros((3, *shape), np.int32), blank_targets(*shape))
+    column = rows.targets.weight
+    rows = rows._replace(reference_logprob=column) if settings.loss.kl else rows
+
+    working, names = 0, set()
+    # One id short of the vocabulary, so that the mask of unused ids is compiled too.
+    updates = make_updates(settings, work.architecture, mesh, kernels, work.architecture.vocabulary - 1, False)
+    for update in updates.values():
+        for lowered, held in _programs(update, rows):
+            try:
+                compiled = lowered.compile()
+            except jax.errors.JaxRuntimeError as error:
+                if not ("hbm" in str(error).lower() and (used := _OUT_OF_MEMORY.search(str(error)))):
+                    raise
+                needed = int(float(used[1]) * 1024 ** (1 + "KMGT".index(used[2])))
+                return {"working": needed - held * used[0].startswith("Used"), "kernels": [], "compiles": False}
+            m = compiled.memory_analysis()
+            total = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes
+            working = max(working, total + m.generated_code_size_in_bytes - held)
+            names |= set(_KERNEL.findall(compiled.as_text()))
+    return {"working": working, "kernels": sorted(names), "compiles": True}
+
+
+def _programs(update: Update, rows: Rows) -> list[tuple[Any, int]]:
+    """Each with the bytes of the state and gradients that it is given. `score` needs less than `accumulate`."""
+    state = update.state_on_device
+    grads = state.params.trained_weights()
+    return [
+        (update.accumulate.lower(grads, state.params, rows, np.float32(1)), bytes_per_chip((grads, state.params))),
+        (update.apply.lower(state, grads), bytes_per_chip((grads, state))),
+    ]
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_updates(pickle.load(sys.stdin.buffer))))

@@ -1,0 +1,58 @@
+"""The way into a plan, and how it is printed."""
+
+from typing import Any
+
+from hs_jax.experiment.terminal import say
+from hs_jax.model.sharding import describe_mesh, rows_per_batch
+from hs_jax.planning.advice import suggestions
+from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameters
+from hs_jax.planning.hardware import GIB, Hardware
+from hs_jax.planning.offline import compile_offline, has_tpu_compiler
+from hs_jax.planning.workload import workload_of
+from hs_jax.settings import Settings
+
+
+def plan(settings: Settings, hardware: Hardware) -> dict[str, Any]:
+    work = workload_of(settings, hardware)
+    mesh, found = work.mesh, {}
+    if hardware.chip.platform == "tpu" and has_tpu_compiler():
+        say(f"Compiling the update for {hardware}. This can take a few minutes.")
+        found = compile_offline(work)
+    parts = memory_parts(work, found.get("working"))
+    fits = found.get("compiles", True) and sum(parts.values()) <= hardware.chip.hbm_bytes
+    flops = micro_batch_flops(work)
+    return {
+        "fits": fits,
+        "bytes_per_chip": sum(parts.values()),
+        "hbm_bytes": hardware.chip.hbm_bytes,
+        "method": "compiled" if found else "estimate",
+        "topology": str(hardware),
+        "chips": hardware.chips,
+        "mesh": dict(mesh.shape),
+        "parameters": parameters(work.architecture),
+        "rows": rows_per_batch(mesh),
+        "row_tokens": work.row_tokens,
+        "flops_per_micro_batch": flops,
+        "seconds_at_peak": flops / (hardware.chips * hardware.chip.flops),
+        "memory": parts,
+        "kernels": found.get("kernels", []),
+        "suggestions": [] if fits else suggestions(work, parts),
+    }
+
+
+def describe(report: dict[str, Any]) -> str:
+    how = "from the TPU compiler" if report["method"] == "compiled" else "an ESTIMATE: nothing was compiled"
+    lines = [
+        f"{report['parameters'] / 1e9:.3g}B parameters on {report['topology']}: {report['chips']} chips",
+        f"Mesh: {describe_mesh(report['mesh'])}",
+        f"Micro-batch: {report['rows']} rows of {report['row_tokens']:,} tokens, {report['flops_per_micro_batch']:.2e} "
+        f"FLOPs, {report['seconds_at_peak']:.2g} s at the chips' peak rate",
+        *([f"Pallas kernels: {', '.join(report['kernels'])}"] if report["kernels"] else []),
+        f"Memory per chip ({how}):",
+        *(f"  {name:10}{size / GIB:7.1f} GiB" for name, size in report["memory"].items()),
+        f"  {'total':10}{report['bytes_per_chip'] / GIB:7.1f} GiB of {report['hbm_bytes'] / GIB:.1f}",
+    ]
+    if report["fits"]:
+        return "\n".join([*lines, "It fits."])
+    advice = report["suggestions"] or ["a smaller model, shorter rows, or chips with more memory"]
+    return "\n".join([*lines, "It does NOT fit. Plan again with one of these:", *(f"  {line}" for line in advice)])

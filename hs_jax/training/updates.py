@@ -1,0 +1,34 @@
+"""From a run's settings to its jitted updates. Training runs them, and `hs-jax plan` only compiles them."""
+
+import dataclasses
+import functools
+
+from jax.sharding import Mesh
+
+from hs_jax.learn.forward import Policy
+from hs_jax.learn.objective import policy_objective, sft_objective, value_objective
+from hs_jax.learn.update import Update, make_update
+from hs_jax.model.architecture import Architecture, with_lora
+from hs_jax.model.decoder import compute_dtype
+from hs_jax.model.kernels import Kernels
+from hs_jax.settings import Settings
+
+
+def make_updates(
+    settings: Settings, architecture: Architecture, mesh: Mesh, kernels: Kernels, valid_ids: int, supervised: bool
+) -> dict[str, Update]:
+    """The policy's, and for PPO the critic's."""
+    architecture = with_lora(architecture, settings.lora)
+    dtype = compute_dtype(settings.model.dtype, mesh.devices.flat[0].platform)
+    temperature = 1.0 if supervised else settings.rollout.temperature
+    policy = Policy(mesh, dtype, settings.model.remat, temperature, valid_ids, kernels)
+    objective = sft_objective if supervised else functools.partial(policy_objective, settings=settings.loss)
+    updates = {"policy": make_update(architecture, policy, objective, settings.optimizer)}
+    if settings.loss.algorithm == "ppo" and not supervised:
+        updates["critic"] = make_update(
+            dataclasses.replace(architecture, critic=True),
+            policy,
+            functools.partial(value_objective, clip=settings.ppo.value_clip),
+            dataclasses.replace(settings.optimizer, learning_rate=settings.ppo.critic_learning_rate),
+        )
+    return updates
