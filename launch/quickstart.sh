@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/setup.sh
-exec "${VENV:-.venv}/bin/hs-jax" train --config=quickstart --workdir=runs/quickstart "$@"
+PATH=$(realpath "${VENV:-.venv}")/bin:$PATH # Set-up may have put a newer bubblewrap there.
+exec hs-jax train --config=quickstart --workdir=runs/quickstart "$@"

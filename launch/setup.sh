@@ -5,27 +5,46 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 extra=${1:-}
 venv=${VENV:-.venv}
+tools=${venv%/}-tools # From conda-forge: what the system has only in too old a version.
 
 fail() { echo "$*" >&2; exit 2; }
+as_root() { if [[ $EUID == 0 ]]; then "$@"; else sudo "$@"; fi; }
 
 install_system_packages() {
   echo "Installing system packages with apt-get: $*" >&2
   command -v apt-get >/dev/null || fail "There is no apt-get here. Install these yourself, then run this again: $*"
-  local as_root=()
-  [[ $EUID == 0 ]] || as_root=(sudo)
-  "${as_root[@]}" apt-get update -qq || true # One dead source should not stop the others.
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >&2 ||
+  # A new VM updates itself first and holds apt's locks. `install` can wait for them, and `update` cannot.
+  local output
+  for _ in {1..120}; do
+    output=$(as_root env LC_ALL=C apt-get update -qq 2>&1) && break
+    echo "$output" >&2
+    [[ $output == *"Could not get lock"* ]] || break # One dead source should not stop the others.
+    sleep 5
+  done
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq -o DPkg::Lock::Timeout=900 "$@" >&2 ||
     fail "That failed. Have an administrator install these, then run this again: $*"
 }
 
 find_python() {
   for candidate in ${PYTHON:-python3 python3.12 python3.11}; do
-    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+    # Ubuntu 22.04's python3.11 is a release candidate.
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11, 0, "final"))' 2>/dev/null; then
       echo "$candidate"
       return
     fi
   done
-  fail "hs_jax needs Python 3.11 or later. Install one, or name it: PYTHON=/path/to/python $0"
+  [[ -z ${PYTHON:-} ]] || fail "hs_jax needs Python 3.11 or later, which PYTHON=$PYTHON is not."
+}
+
+# Ubuntu 22.04, which TPU VMs run, has Python 3.10 and bubblewrap 0.6.
+install_tools() {
+  [[ ! -f $tools/.installed ]] || return 0
+  echo "Installing Python 3.12 and bubblewrap from conda-forge into $tools" >&2
+  "${python:-/usr/bin/python3}" -m venv "$tools/installer" &&
+    "$tools/installer/bin/pip" install --quiet --disable-pip-version-check -c requirements.lock py-rattler &&
+    "$tools/installer/bin/python" launch/conda_install.py "$tools/env" "python=3.12" "bubblewrap>=0.8" &&
+    touch "$tools/.installed" && return
+  fail "That failed. Install Python 3.11 or later (name it with PYTHON=/path/to/python) and bubblewrap 0.8 or later."
 }
 
 [[ $(uname) == Linux ]] || fail "Sandboxes need Linux. Use a Linux VM or WSL 2."
@@ -34,9 +53,21 @@ python=$(find_python)
 missing=()
 command -v bwrap >/dev/null || missing+=(bubblewrap)
 [[ -x /usr/bin/python3 ]] || missing+=(python3) # Sandboxes see the system's Python, not ours.
-"$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+"${python:-/usr/bin/python3}" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
 if ((${#missing[@]})); then
   install_system_packages "${missing[@]}" python3-yaml # Some ClawGym checkers import it; runs warn if it is absent.
+fi
+
+old_bubblewrap=
+[[ $(bwrap --help) == *--disable-userns* ]] || old_bubblewrap=1
+[[ $python && -z $old_bubblewrap ]] || install_tools
+python=${python:-$tools/env/bin/python}
+
+# Ubuntu's AppArmor rule keeps bubblewrap from starting. It is lifted only on a TPU VM, which serves this one job.
+switch=kernel.apparmor_restrict_unprivileged_userns
+if [[ $extra == tpu && $(cat "/proc/sys/${switch/.//}" 2>/dev/null) == 1 ]]; then
+  echo "Allowing user namespaces until the next boot: sysctl -w $switch=0" >&2
+  as_root sysctl -qw "$switch=0"
 fi
 
 stamp=$venv/.installed-${extra:-core}
@@ -47,3 +78,4 @@ if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
   "$venv/bin/pip" install --quiet --disable-pip-version-check -c requirements.lock -e ".${extra:+[$extra]}"
   echo "$wanted" >"$stamp"
 fi
+[[ -z $old_bubblewrap ]] || ln -sf "$(realpath "$tools/env/bin/bwrap")" "$venv/bin/bwrap"

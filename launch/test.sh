@@ -18,7 +18,7 @@ launch/setup.sh test
 PATH=$(realpath "${VENV:-.venv}")/bin:$PATH
 ruff check .
 ruff format --check .
-shellcheck launch/*.sh .ci/run
+shellcheck launch/*.sh launch/*.sbatch .ci/run
 mypy
 lint-imports
 [[ $tier == default ]] || hs-jax harness install claude-code codex pi
