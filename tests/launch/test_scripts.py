@@ -41,7 +41,7 @@ def test_slurm_restarts_by_exit_status(run, tmp_path, status, starts, requeued):
         "launch/setup.sh": "",
         ".venv/bin/hs-jax": f'echo "{report}"; exit {status}',
         "bin/srun": 'while [[ $1 == --* ]]; do shift; done; SLURM_PROCID=1 "$@"',
-        "bin/scontrol": 'case $2 in hostnames) echo a; echo b ;; node) echo " NodeAddr=$3-ib X=y" ;; *) echo "$*" ;; esac',
+        "bin/scontrol": 'case $2 in hostnames) echo a; echo b ;; node) echo NodeAddr=$3-ib X ;; *) echo "$*" ;; esac',
     }
     slurm = {"SLURM_JOB_NODELIST": "a,b", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "4"}
     result = run("launch/slurm.sbatch", "train", "it's $a *", programs=programs, JAX_PLATFORMS="cpu", **slurm)
