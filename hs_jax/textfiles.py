@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from hs_jax.errors import UserError
 
@@ -20,6 +20,12 @@ _BYTE_ORDER_MARKS = (
 _ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
+class Readable(Protocol):
+    """A local file, or an object in a bucket."""
+
+    def read_bytes(self) -> bytes: ...
+
+
 def user_path(text: str | os.PathLike[str]) -> Path:
     """With `~` expanded. Unlike `Path.expanduser`, it leaves an unknown user's name as it is."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
@@ -31,7 +37,7 @@ def shipped_folder(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Readable) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -48,7 +54,7 @@ def read_json(path: Path) -> Any:
     return _parse(read_text(path), path, first_line=1)
 
 
-def read_jsonl(path: Path) -> Iterator[tuple[int, Any]]:
+def read_jsonl(path: Readable) -> Iterator[tuple[int, Any]]:
     """Yields each value with its line number, counted from 1."""
     text = read_text(path)
     if _ARRAY_OF_OBJECTS.match(text):  # Rows are often saved as one array. Its items then count as lines.
@@ -60,7 +66,7 @@ def read_jsonl(path: Path) -> Iterator[tuple[int, Any]]:
             yield number, _parse(line, path, first_line=number)
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
+def _parse(text: str, path: Readable, first_line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:

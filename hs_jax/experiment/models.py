@@ -5,6 +5,7 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from hs_jax.bucket import is_url
 from hs_jax.errors import UserError
 from hs_jax.experiment.terminal import warn
 from hs_jax.experiment.workdir import Workdir
@@ -44,6 +45,8 @@ def locate_model(settings: ModelSettings) -> Model:
         raise UserError("model.path is not set. Add --config.model.path=...")
     if workdir := Workdir.holding_a_run(settings.path):
         return Model(settings.path, workdir.model, workdir, workdir.kept_step(settings.step or None))
+    if is_url(settings.path):
+        raise UserError(f"model.path: {settings.path} is not a workdir. Copy any other model to a local folder.")
     if settings.step:
         raise UserError(f"model.step is set, but {settings.path} is not a training workdir.")
     return Model(settings.path, find_model(settings.path, weights=False))

@@ -1,22 +1,29 @@
-"""A run's folder: its lock, its record of the config, and the rule for what a resume may change."""
+"""A run's folder: its lock, its record of the config, and the rule for what a resume may change.
+
+For a folder in a bucket the paths here are those of a local mirror, but for `checkpoints` and `compiled`.
+"""
 
 import contextlib
 import dataclasses
 import fcntl
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hs_jax.bucket import BucketPath, is_url
 from hs_jax.config import flatten
 from hs_jax.errors import UserError
+from hs_jax.experiment.mirror import Mirror
 from hs_jax.settings import Settings
 from hs_jax.textfiles import read_json, user_path
 from hs_jax.trajectory.store import check_version, whole_lines, write_whole
 
 FORMAT_VERSION = 1
+_COMMIT_MARKER = "commit_success.txt"
 
 # These change how fast a run goes, how long, or where its inputs lie, but not what it computes. The inputs
 # themselves are compared by fingerprint.
@@ -29,7 +36,10 @@ _NEVER_MATTER = (
     "mesh.",
     "engine.cache_gb",
     "engine.max_batch",
+    "engine.tensor",
+    "model.kernels",
     "model.remat",
+    "optimizer.offload",
     "rollout.concurrency",
     "tasks.train",
     "sft.data",
@@ -39,7 +49,17 @@ _NEVER_MATTER = (
     "endpoint.retries",
     "endpoint.seconds",
 )
-_TRAINING_ONLY = ("harnesses.train", "schedule.", "rollout.group_size", "loss.", "optimizer.", "train.", "sft.")
+_TRAINING_ONLY = (
+    "harnesses.train",
+    "schedule.",
+    "rollout.group_size",
+    "loss.",
+    "optimizer.",
+    "train.",
+    "sft.",
+    "ppo.",
+    "lora.",
+)
 
 
 class RunRecord(NamedTuple):
@@ -51,67 +71,116 @@ class RunRecord(NamedTuple):
 
 class Workdir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if "://" in str(path):
-            raise UserError(f"The workdir {path} must be a local or mounted folder.")
-        self.path = user_path(path).resolve()
+        """Touches neither disk nor network."""
+        self._mirror = Mirror(BucketPath.parse(path), ("checkpoints", "compiled")) if is_url(path) else None
+        self.path = self._mirror.local if self._mirror else user_path(path).resolve()
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.jsonl"
         self.results = self.path / "results.jsonl"
         self.episodes = self.path / "episodes"
         self.evaluations = self.path / "eval"
-        self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.model = self.path / "model"  # The config and tokenizer, so that an export needs nothing else.
+
+    def __str__(self) -> str:
+        """Where the user finds it: a path or a URL."""
+        return str(self._mirror.remote if self._mirror else self.path)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        """A copy has no lock, and a mirror of its own."""
+        return Workdir, (str(self),)
+
+    @property
+    def checkpoints(self) -> Path:
+        return (self._mirror.remote.for_orbax() if self._mirror else self.path) / "checkpoints"
+
+    @property
+    def compiled(self) -> str:
+        """For JAX's persistent compile cache."""
+        return str(self.checkpoints.with_name("compiled"))
 
     @classmethod
     def holding_a_run(cls, path: str) -> "Workdir | None":
         """A model's folder has a config.json too, but without our version in it."""
-        config = user_path(path) / "config.json"
-        record = read_json(config) if config.is_file() else None
-        return cls(path) if isinstance(record, dict) and "format_version" in record else None
+        workdir = cls(path)
+        record = read_json(workdir.config) if workdir._has_config() else None
+        return workdir if isinstance(record, dict) and "format_version" in record else None
 
     def episodes_of(self, step: int) -> Path:
         return self.episodes / f"step_{step:06d}.jsonl"
 
     def evaluation_of(self, step: int) -> Path:
-        return self.evaluations / f"step_{step:06d}"
+        folder = self.evaluations / f"step_{step:06d}"
+        if self._mirror and self._has_config():
+            self._mirror.fetch(f"eval/{folder.name}")
+        return folder
 
     def kept_steps(self) -> list[int]:
-        """Orbax gives a checkpoint its plain number only once it is complete."""
+        """Orbax gives a checkpoint its plain number only once it is complete. In a bucket it adds a marker."""
+        if self._mirror:
+            folder = self._mirror.remote / "checkpoints"
+            return sorted(int(n) for n in folder.listing()[1] if n.isdigit() and (folder / n / _COMMIT_MARKER).stat())
         return sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdigit())
 
     def kept_step(self, step: int | None) -> int:
         """`step` if it has a checkpoint, and for None the last that has."""
         self.read_record()
         if not (kept := self.kept_steps()):
-            raise UserError(f"{self.path} has no checkpoint.")
+            raise UserError(f"{self} has no checkpoint.")
         if step is not None and step not in kept:
-            raise UserError(f"Step {step} is not kept. {self.path} has steps {', '.join(map(str, kept))}.")
+            raise UserError(f"Step {step} is not kept. {self} has steps {', '.join(map(str, kept))}.")
         return kept[-1] if step is None else step
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
+        with self._lock_bucket(self._mirror) if self._mirror else self._lock_folder():
+            yield
+
+    def sync(self) -> None:
+        """When this returns, the bucket has all that was written, and the lock is still ours. Needs the lock."""
+        if self._mirror:
+            self._mirror.sync()
+
+    @contextlib.contextmanager
+    def _lock_bucket(self, mirror: Mirror) -> Iterator[None]:
+        with mirror.lock():
+            files, folders = mirror.remote.listing()
+            self._refuse_if_foreign([*files, *folders])
+            mirror.fetch("episodes/episodes.jsonl")  # An evaluation and a server add to it.
+            yield
+
+    @contextlib.contextmanager
+    def _lock_folder(self) -> Iterator[None]:
         """The kernel holds the lock for this process, so a killed run never leaves a stale one."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            ours = [self.metrics, self.results, self.checkpoints, self.model, self.episodes, self.evaluations]
-            if not self.config.exists() and (foreign := [path.name for path in ours if path.exists()]):
-                raise UserError(f"{self.path} is no run's workdir, yet holds {foreign[0]}. Choose another --workdir.")
+            self._refuse_if_foreign([path.name for path in self.path.iterdir()])
             file = (self.path / ".lock").open("a")
         except OSError as error:
-            raise UserError(f"Cannot use the workdir {self.path}: {error.strerror}.") from error
+            raise UserError(f"Cannot use the workdir {self}: {error.strerror}.") from error
         with file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError as error:
-                raise UserError(f"Another run is using {self.path}. Stop it, or choose another --workdir.") from error
+                raise UserError(f"Another run is using {self}. Stop it, or choose another --workdir.") from error
             yield
 
+    def _refuse_if_foreign(self, names: Sequence[str]) -> None:
+        ours = [self.metrics, self.results, self.checkpoints, self.model, self.episodes, self.evaluations]
+        if self.config.name not in names and (foreign := [path.name for path in ours if path.name in names]):
+            raise UserError(f"{self} is no run's workdir, yet holds {foreign[0]}. Choose another --workdir.")
+
+    def _has_config(self) -> bool:
+        """A reader, which takes no lock, fills its mirror here."""
+        if self._mirror and not self.path.exists():
+            self._mirror.open()
+        return self.config.is_file()
+
     def read_record(self) -> dict[str, Any]:
-        if not self.config.is_file():
-            raise UserError(f"{self.path} is not a workdir: it has no config.json.")
+        if not self._has_config():
+            raise UserError(f"{self} is not a workdir: it has no config.json.")
         record = read_json(self.config)
-        check_version(record, FORMAT_VERSION, str(self.config))
+        check_version(record, FORMAT_VERSION, f"{self}/{self.config.name}")
         return record
 
     def write_record(self, run: RunRecord) -> None:
@@ -131,7 +200,7 @@ class Workdir:
             return
         record = self.read_record()
         if record["command"] != run.command:
-            raise UserError(f"{self.path} belongs to `hs-jax {record['command']}`. Choose another --workdir.")
+            raise UserError(f"{self} belongs to `hs-jax {record['command']}`. Choose another --workdir.")
         if not self._has_progress():
             return  # As after a first try with a wrong config.
         free = _NEVER_MATTER + (_TRAINING_ONLY if run.command in ("eval", "serve") else ())
@@ -149,14 +218,20 @@ class Workdir:
         ]
         if changes:
             advice = "Restore these to resume, or choose another --workdir."
-            raise UserError("\n".join([f"{self.path} holds a different run:", *changes, advice]))
+            raise UserError("\n".join([f"{self} holds a different run:", *changes, advice]))
 
     def forget_after(self, step: int) -> None:
         """Later steps are run again. At step 0 the config may be another, so its evaluation goes too."""
-        for path in (*self.episodes.glob("step_*.jsonl"), *self.evaluations.glob("step_*")):
-            number = path.stem.removeprefix("step_")
-            if number.isdigit() and (int(number) > step or step == 0):
+
+        def is_later(name: str) -> bool:
+            match = re.match(r"episodes/step_(\d+)\.jsonl$|eval/step_(\d+)(/|$)", name)
+            return match is not None and (int(match[1] or match[2]) > step or step == 0)
+
+        for path in (*self.episodes.glob("step_*"), *self.evaluations.glob("step_*")):
+            if is_later(f"{path.parent.name}/{path.name}"):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if self._mirror:
+            self._mirror.forget(is_later)
 
     def _has_progress(self) -> bool:
         graded = any(row["reward"] is not None for _, row in whole_lines(self.results))

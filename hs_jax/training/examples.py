@@ -8,7 +8,7 @@ from hs_jax.chat.chat_files import read_chat, read_tools
 from hs_jax.errors import UserError
 from hs_jax.settings import SftSettings, split_list
 from hs_jax.textfiles import read_jsonl, user_path
-from hs_jax.trajectory.store import episode_files, episode_from_json
+from hs_jax.trajectory.store import episode_files_at, episode_from_json
 from hs_jax.trajectory.tree import Call
 
 
@@ -29,7 +29,7 @@ def read_examples(settings: SftSettings) -> Examples:
     tools = read_tools(user_path(settings.tools)) if settings.tools else ()
     examples, digest = Examples(), hashlib.sha256()
     for source in sources:
-        if not (files := episode_files(user_path(source))):
+        if not (files := episode_files_at(source)):
             raise UserError(f"sft.data: {source} holds no .jsonl file.")
         for where, row in ((f"{file}, line {line}", row) for file in files for line, row in read_jsonl(file)):
             if isinstance(row, dict) and "format_version" in row:

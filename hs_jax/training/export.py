@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
+from hs_jax.bucket import is_url
 from hs_jax.errors import UserError
 from hs_jax.experiment.loading import load_on_host
 from hs_jax.experiment.models import Model
@@ -21,6 +22,8 @@ def export(
 
     float32 is the default because bfloat16 rounds away most of a short run at a small learning rate.
     """
+    if is_url(out):
+        raise UserError(f"Cannot export to {out}. Name a local folder, and copy that.")
     run, target = Workdir(workdir), user_path(out).resolve()
     model = Model(str(workdir), run.model, run, run.kept_step(step))
     if target.exists() and (target.is_file() or any(target.iterdir())):

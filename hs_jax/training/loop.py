@@ -65,6 +65,7 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
             for warning in stream.observe(data, log.rows):
                 warn(f"step {step}: {warning}")
             if step % settings.checkpoint.every == 0 or step == last_step:
+                workdir.sync()  # So that a checkpoint is never ahead of the log.
                 checkpoints.save(step, state, stream.state)
             log.add(step, evaluate_if_due(plan, workdir, engine, step))  # Last, so that stopping it loses no training.
 
@@ -77,6 +78,7 @@ def _begin(plan: Plan, workdir: Workdir, trained: int) -> None:
     if trained == 0:
         shutil.rmtree(workdir.model, ignore_errors=True)
         copy_description(plan.model.folder, workdir.model)
+    workdir.sync()  # The config must be in a bucket before anything that Orbax writes.
 
 
 def _make_stream(plan: Plan, learner: Learner, engine: Engine | None, workdir: Workdir, display: Display) -> Stream:

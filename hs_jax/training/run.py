@@ -27,9 +27,9 @@ def _run(workdir: Workdir, plan: Plan) -> None:
         workdir.check_same_run(plan.record)
         trained, last_step = max(workdir.kept_steps(), default=0), plan.settings.train.steps
         if trained > last_step:
-            raise UserError(f"train.steps={last_step}, but {workdir.path} is already at step {trained}.")
+            raise UserError(f"train.steps={last_step}, but {workdir} is already at step {trained}.")
         if trained == last_step and not any(lacks_episodes(plan, workdir, step) for step in (0, trained)):
-            say(f"{workdir.path} has finished its {trained} steps. Raise train.steps or sft.epochs to go on.")
+            say(f"{workdir} has finished its {trained} steps. Raise train.steps or sft.epochs to go on.")
         else:
             from hs_jax.training.loop import run_training  # JAX takes seconds to import; mistakes are told first.
 

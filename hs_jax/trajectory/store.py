@@ -2,17 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
+from hs_jax.bucket import BucketPath, is_url
 from hs_jax.errors import UserError, describe_problems
-from hs_jax.textfiles import read_jsonl
+from hs_jax.textfiles import Readable, read_jsonl, user_path
 from hs_jax.trajectory.episode import Episode
 
 FORMAT_VERSION = 1
+_EPISODE_FILES = "[!.]*.jsonl"
 _EPISODE = pydantic.TypeAdapter(Episode)
 
 
@@ -22,15 +25,29 @@ def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
 
 def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
     """The episodes of a workdir, of a folder of episode files, or of one such file, in order."""
-    for file in episode_files(Path(path)):
+    for file in episode_files_at(path):
         for line, row in read_jsonl(file):
             yield episode_from_json(row, f"{file}, line {line}")
+
+
+def episode_files_at(location: str | os.PathLike[str]) -> Sequence[Readable]:
+    """`location` is a local path or a gs:// URL."""
+    if not is_url(location):
+        return episode_files(user_path(location))
+    path = BucketPath.parse(location)
+    files, folders = path.listing()
+    if not (files or folders):
+        return [path]
+    if "episodes" in folders:
+        path /= "episodes"
+        files, _ = path.listing()
+    return [path / name for name in sorted(files) if fnmatchcase(name, _EPISODE_FILES)]
 
 
 def episode_files(path: Path) -> list[Path]:
     if (path / "episodes").is_dir():
         path /= "episodes"
-    return sorted(path.glob("[!.]*.jsonl")) if path.is_dir() else [path]
+    return sorted(path.glob(_EPISODE_FILES)) if path.is_dir() else [path]
 
 
 def episode_line(episode: Episode) -> str:

@@ -1,0 +1,40 @@
+"""Runs tests in a network namespace that has only loopback.
+
+Cloud clients look for a metadata server, some from threads of their own. So the tests that use one stand in files
+named offline_*.py, which pytest does not collect by itself.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+_MARK = "HS_JAX_TEST_OFFLINE"
+_CLOUD_VARIABLES = ("GOOGLE_", "GCE_", "GCLOUD_", "CLOUDSDK_", "FSSPEC_", "TENSORSTORE_")
+
+
+def run_offline(file, scratch):
+    """Runs every test in `file`, with no credentials and with the clients' probes switched off."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_CLOUD_VARIABLES) and not name.lower().endswith("_proxy")
+    } | {
+        _MARK: "1",
+        "NO_GCE_CHECK": "true",
+        "CLOUDSDK_CONFIG": str(scratch / "no-credentials"),
+        "FSSPEC_GCS_TOKEN": "anon",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # That asks Google, by gRPC, what kind a bucket is.
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "anonymous",  # For tensorstore.
+    }
+    namespace = ["bwrap", "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
+    pytest = [sys.executable, "-m", "pytest", "--no-skips", "-p", "no:cacheprovider", f"--basetemp={scratch}/tmp"]
+    result = subprocess.run([*namespace, *pytest, str(file)], env=environment, cwd=Path(__file__).parents[2])
+    assert result.returncode == 0
+
+
+def check_offline():
+    assert _MARK in os.environ, "start this with run_offline"
+    routes = Path("/proc/self/net/route").read_text().splitlines()[1:]
+    assert all(route.startswith("lo\t") for route in routes), socket.if_nameindex()
