@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import os
 import shutil
+import signal
 import tempfile
 import threading
 import time
@@ -24,6 +25,7 @@ from hs_jax.experiment.terminal import warn
 
 SYNC_SECONDS = 30.0
 _WRITTEN_ONCE = "episodes/step_*"  # And never read back, so they need not fill the disk.
+_STOP = signal.SIGUSR2  # Not SIGINT, which a shell's background jobs ignore.
 _Stamp = tuple[int, ...]
 
 
@@ -70,7 +72,7 @@ class Mirror:
     def sync(self) -> None:
         """Raises, before it writes anything, if the lease is lost."""
         if not self._lease:
-            raise RuntimeError(f"{self.remote} is not locked by this process.")
+            return  # A reader, or another host's copy.
         with self._mutex:
             self._lease.renew()
             present = self._local_stamps()
@@ -139,10 +141,11 @@ def _repeating(action: Callable[[], None], seconds: float, rest: float = 0) -> I
             except OvertakenError as error:
                 overtaken.append(error)
                 if in_main_thread and not stop.is_set():
-                    _thread.interrupt_main()
+                    _thread.interrupt_main(_STOP)
             except UserError as error:
                 warn(str(error))
 
+    handler = signal.signal(_STOP, signal.default_int_handler) if in_main_thread else None
     thread = threading.Thread(target=repeat, daemon=True)
     thread.start()
     try:
@@ -154,6 +157,9 @@ def _repeating(action: Callable[[], None], seconds: float, rest: float = 0) -> I
     except KeyboardInterrupt:
         if not overtaken:
             raise
+    finally:
+        if handler is not None:
+            signal.signal(_STOP, handler)
     if overtaken:
         raise overtaken[0]
 

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hs_jax.bucket import is_url
 from hs_jax.errors import UserError
@@ -24,6 +25,13 @@ class Model:
     folder: Path  # Of the config and tokenizer.
     workdir: Workdir | None = None
     step: int = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A workdir in a bucket has its own mirror in each process, so an unpickled model's folder is another."""
+        vars(self).update(state)
+        if self.workdir:
+            self.workdir.read_record()
+            vars(self).update(folder=self.workdir.model)
 
     def fingerprint(self) -> str:
         """Of the config and tokenizer, and enough of local weights to tell one training from another."""

@@ -137,7 +137,7 @@ class Workdir:
             yield
 
     def sync(self) -> None:
-        """When this returns, the bucket has all that was written, and the lock is still ours. Needs the lock."""
+        """Gives a bucket all that was written, or raises if the lock is lost. Outside `lock` it does nothing."""
         if self._mirror:
             self._mirror.sync()
 
@@ -232,6 +232,15 @@ class Workdir:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
         if self._mirror:
             self._mirror.forget(is_later)
+            self._remove_torn_checkpoints(self._mirror.remote / "checkpoints")
+
+    def _remove_torn_checkpoints(self, folder: BucketPath) -> None:
+        """Orbax would, but while it lists the folder, which fails if a torn first checkpoint was all that it held."""
+        self.sync()  # Another run's checkpoint in progress looks the same, so the lock must be ours.
+        kept = self.kept_steps()
+        for torn in (folder / name for name in folder.listing()[1] if name.isdigit() and int(name) not in kept):
+            for name, generation in torn.listing(deep=True)[0].items():
+                (torn / name).remove(generation)
 
     def _has_progress(self) -> bool:
         graded = any(row["reward"] is not None for _, row in whole_lines(self.results))

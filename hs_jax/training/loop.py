@@ -78,7 +78,6 @@ def _begin(plan: Plan, workdir: Workdir, trained: int) -> None:
     if trained == 0:
         shutil.rmtree(workdir.model, ignore_errors=True)
         copy_description(plan.model.folder, workdir.model)
-    workdir.sync()  # The config must be in a bucket before anything that Orbax writes.
 
 
 def _make_stream(plan: Plan, learner: Learner, engine: Engine | None, workdir: Workdir, display: Display) -> Stream:

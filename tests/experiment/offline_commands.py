@@ -45,20 +45,23 @@ def test_a_run_killed_inside_a_checkpoint_ends_as_an_unbroken_local_one(gcs, tin
     config = flags(short_run(tiny_model, suite, changes))
     cached = os.environ | {"JAX_COMPILATION_CACHE_DIR": Workdir(RUN).compiled}
 
-    marker = ("POST", "run/checkpoints/2/commit_success.txt")
-    gcs.fault = lambda *request: 503 if request == marker else None
-    with subprocess.Popen([*HS_JAX, "train", f"--workdir={RUN}", *config], env=cached) as first:
-        try:
-            wait_until(lambda: marker in gcs.requests or first.poll() is not None, seconds=600)
-        finally:
-            first.kill()
-    assert first.returncode == -signal.SIGKILL
-    assert gcs.files("run/checkpoints/2/params")
-    assert Workdir(RUN).kept_steps() == [1]
-    assert len(rows(gcs.files("run")["metrics.jsonl"])) >= 2
+    def kill_before_the_commit_of(step):
+        marker = ("POST", f"run/checkpoints/{step}/commit_success.txt")
+        gcs.fault = lambda *request: 503 if request == marker else None
+        with subprocess.Popen([*HS_JAX, "train", f"--workdir={RUN}", *config], env=cached) as process:
+            try:
+                wait_until(lambda: marker in gcs.requests or process.poll() is not None, seconds=600)
+            finally:
+                process.kill()
+        assert process.returncode == -signal.SIGKILL
+        assert gcs.files(f"run/checkpoints/{step}/params")
+        assert Workdir(RUN).kept_steps() == list(range(1, step))
+        assert len(rows(gcs.files("run")["metrics.jsonl"])) >= step
+        gcs.clock_offset += EXPIRY_SECONDS
 
+    kill_before_the_commit_of(1)
+    kill_before_the_commit_of(2)
     gcs.fault, gcs.requests = lambda *request: None, []
-    gcs.clock_offset += EXPIRY_SECONDS
     run("train", f"--workdir={RUN}", *config, environment=cached)
     downloads = [name for method, name in gcs.requests if method == "READ"]
     assert any(name.startswith("run/compiled/") for name in downloads)
@@ -85,6 +88,11 @@ def test_a_run_killed_inside_a_checkpoint_ends_as_an_unbroken_local_one(gcs, tin
     assert Workdir("gs://bucket/sft").kept_steps() == [1]
     assert "eval" in rows(gcs.files("sft")["metrics.jsonl"])[0]
     assert {"step_000000/summary.json", "step_000001/summary.json"} < gcs.files("sft/eval").keys()
+    protocol = [f"--tasks={suite}", "--limit=1", "--harnesses=base"]
+    run("eval", f"--model={RUN}", "--workdir=gs://bucket/eval", *protocol, environment=cached)
+    assert [(episode.step, episode.reward is None) for episode in hs_jax.read_episodes("gs://bucket/eval")] == [
+        (4, False)
+    ]
 
 
 def test_an_evaluation_resumes_from_the_bucket(gcs, suite):

@@ -167,8 +167,8 @@ def test_files_are_uploaded_in_the_background_and_after_ctrl_c(gcs, monkeypatch)
 
 def test_a_resume_fetches_what_it_needs_and_forgets_what_it_never_fetched(gcs):
     kept = ["config.json", "model/a", "episodes/step_000001.jsonl", "eval/step_000000/a", "eval/step_000001/a"]
-    kept += ["notes.txt", "model/../../outside", "model/", "compiled/a", "checkpoints/1/a"]
-    for name in [*kept, "episodes/step_000002.jsonl", "eval/step_000002/a"]:
+    kept += ["notes.txt", "model/../../outside", "model/", "compiled/a", "checkpoints/1/commit_success.txt"]
+    for name in [*kept, "episodes/step_000002.jsonl", "eval/step_000002/a", "checkpoints/2/params/a"]:
         gcs.put(f"run/{name}", CONFIG)
     workdir = Workdir(RUN)
     with workdir.lock():
@@ -182,9 +182,14 @@ def test_a_resume_fetches_what_it_needs_and_forgets_what_it_never_fetched(gcs):
 
 def test_a_pickled_model_finds_the_whole_checkpoints_without_a_lock(gcs):
     gcs.put("run/config.json", CONFIG)
+    gcs.put("run/model/a", b"a")
     for name in ("2/commit_success.txt", "10/commit_success.txt", "11/params/commit_success.txt"):
         gcs.put(f"run/checkpoints/{name}", b"")
-    model = pickle.loads(pickle.dumps(locate_model(ModelSettings(path=f"{RUN}/"))))
+    original = locate_model(ModelSettings(path=f"{RUN}/"))
+    shutil.rmtree(original.folder)  # As on another host.
+    model = pickle.loads(pickle.dumps(original))
+    model.workdir.sync()
+    assert (model.folder / "a").read_bytes() == b"a"
     assert (model.step, model.workdir.kept_steps()) == (10, [2, 10])
     assert (str(model.workdir.checkpoints), model.workdir.compiled) == (f"{RUN}/checkpoints", f"{RUN}/compiled")
     assert {method for method, _ in gcs.requests} == {"GET", "READ"}

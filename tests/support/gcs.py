@@ -64,7 +64,7 @@ class Gcs:
         if not route or route[2] != BUCKET:
             return _error(404)
         if not route[3]:
-            return 200, {"kind": "storage#bucket", "name": BUCKET, "locationType": "region"}, {}
+            return _error(403)  # The role that the manual asks for reaches objects, but not the bucket itself.
         name, fields = unquote(route[4]) or query.get("name", ""), {}
         with self._mutex:
             if "upload_id" in query:

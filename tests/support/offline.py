@@ -5,7 +5,6 @@ named offline_*.py, which pytest does not collect by itself.
 """
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -37,4 +36,4 @@ def run_offline(file, scratch):
 def check_offline():
     assert _MARK in os.environ, "start this with run_offline"
     routes = Path("/proc/self/net/route").read_text().splitlines()[1:]
-    assert all(route.startswith("lo\t") for route in routes), socket.if_nameindex()
+    assert all(route.startswith("lo\t") for route in routes)
