@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import marshal
 import os
+import tempfile
 import resource
 import socket
 import subprocess
@@ -201,7 +202,7 @@ def _raise_descriptor_limit() -> None:
 
 
 def _memory_file(files: contextlib.ExitStack, content: bytes) -> int:
-    file = files.enter_context(os.fdopen(os.memfd_create("hs-jax"), "w+b"))
+    file = files.enter_context(tempfile.TemporaryFile(dir="/dev/shm")  # noqa: SIM115 (conda-forge's Python has no memfd_create))
     file.write(content)
     file.seek(0)
     return file.fileno()

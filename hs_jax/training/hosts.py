@@ -125,4 +125,6 @@ def _broadcast(payload: bytes) -> bytes:
     """Process 0's bytes. The others pass as many of their own."""
     size = _CHUNK_BYTES[len(payload) > 16 * _CHUNK_BYTES[0]]
     chunks = np.frombuffer(payload + bytes(-len(payload) % size), np.int32).reshape(-1, size // 4)
-    return b"".join(multihost_utils.broadcast_one_to_all(chunk, is_leader()).tobytes() for chunk in chunks)[: len(payload)]
+    return b"".join(multihost_utils.broadcast_one_to_all(chunk, is_leader()).tobytes() for chunk in chunks)[
+        : len(payload)
+    ]

@@ -50,19 +50,24 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
             engine.publish(learner.policy_for_sampling(), trained)
         log.add(trained, evaluate_if_due(plan, workdir, engine, trained))
 
+        def save(step: int) -> int:
+            workdir.sync()  # So that a checkpoint is never ahead of the log.
+            learner.save(step, stream.state)
+            return step
+
         try:
             for data in stream.batches(trained + 1, last_step):
                 stop_if_asked()
                 _train_step(data, learner, engine, stream, log, display)
                 trained = data.step
                 if trained % settings.checkpoint.every == 0 or trained == last_step:
-                    learner.save(saved := trained, stream.state)
+                    saved = save(trained)
                 stop_if_asked()
                 log.add(trained, evaluate_if_due(plan, workdir, engine, trained))  # Last: a stop loses no training.
         except Terminated:
             say(f"Told to stop. Keeping step {trained}; run this again to go on.")
             if trained > saved:
-                learner.save(trained, stream.state)
+                save(trained)
             raise
 
 
