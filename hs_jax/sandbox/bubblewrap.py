@@ -9,10 +9,10 @@ import contextlib
 import itertools
 import marshal
 import os
-import tempfile
 import resource
 import socket
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 
 from hs_jax.errors import SandboxError
@@ -202,7 +202,7 @@ def _raise_descriptor_limit() -> None:
 
 
 def _memory_file(files: contextlib.ExitStack, content: bytes) -> int:
-    file = files.enter_context(tempfile.TemporaryFile(dir="/dev/shm")  # noqa: SIM115 (conda-forge's Python has no memfd_create))
+    file = files.enter_context(tempfile.TemporaryFile(dir="/dev/shm"))  # conda-forge's Python has no memfd_create.
     file.write(content)
     file.seek(0)
     return file.fileno()

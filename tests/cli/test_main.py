@@ -49,7 +49,7 @@ def test_doctor_passes_here_and_names_a_fix_elsewhere(capsys, monkeypatch, bubbl
         ("--config.tools.search=nowhere.jsonl", "nowhere.jsonl"),
         ("--config.sandbox.mounts=/nowhere:/x", "sandbox.mounts"),
         ("--config.train.row_tokens=256", "train.row_tokens"),
-        ("--config.mesh.data=3", "mesh.data"),
+        ("--config.mesh.data=3", "mesh is data 3"),
     ],
 )
 def test_a_mistake_exits_2_and_names_its_cause(tiny_model, tmp_path, capsys, bubblewrap, flag, message):
