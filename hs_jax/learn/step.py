@@ -78,4 +78,4 @@ def _train(update: Update, state: TrainState, batches: Sequence[Batch]) -> tuple
 
 
 def _moved(state: TrainState, like: TrainState) -> TrainState:
-    return state._replace(adam=jax.device_put(state.adam, shardings_of(like.adam), donate=True))
+    return state._replace(adam=jax.device_put(state.adam, shardings_of(like.adam)))

@@ -202,7 +202,8 @@ def _raise_descriptor_limit() -> None:
 
 
 def _memory_file(files: contextlib.ExitStack, content: bytes) -> int:
-    file = files.enter_context(tempfile.TemporaryFile(dir="/dev/shm"))  # conda-forge's Python has no memfd_create.
+    """Not `memfd_create`, which conda-forge's Python lacks."""
+    file = files.enter_context(tempfile.TemporaryFile(dir="/dev/shm"))  # noqa: SIM115
     file.write(content)
     file.seek(0)
     return file.fileno()

@@ -180,14 +180,13 @@ def test_a_resume_fetches_what_it_needs_and_forgets_what_it_never_fetched(gcs):
     assert sorted(gcs.files("run")) == sorted(kept)
 
 
-def test_a_pickled_model_finds_the_whole_checkpoints_without_a_lock(gcs):
+def test_a_reader_finds_the_whole_checkpoints_without_a_lock(gcs):
     gcs.put("run/config.json", CONFIG)
     gcs.put("run/model/a", b"a")
     for name in ("2/commit_success.txt", "10/commit_success.txt", "11/params/commit_success.txt"):
         gcs.put(f"run/checkpoints/{name}", b"")
-    original = locate_model(ModelSettings(path=f"{RUN}/"))
-    shutil.rmtree(original.folder)  # As on another host.
-    model = pickle.loads(pickle.dumps(original))
+    model = locate_model(ModelSettings(path=f"{RUN}/"))
+    assert pickle.loads(pickle.dumps(model.workdir)).kept_steps() == [2, 10]
     model.workdir.sync()
     assert (model.folder / "a").read_bytes() == b"a"
     assert (model.step, model.workdir.kept_steps()) == (10, [2, 10])

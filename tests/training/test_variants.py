@@ -13,6 +13,13 @@ from tests.support.runs import metrics, trained_weights, weights_in
 
 PPO = {"loss.algorithm": "ppo", "rollout.group_size": 1, "train.tasks_per_step": 4, "ppo.critic_learning_rate": 1e-3}
 LORA = {"lora.rank": 4, "optimizer.learning_rate": 1e-2}
+# A deterministic engine reads its prompts a token at a time.
+BIT_FOR_BIT = {
+    "engine.deterministic": True,
+    "harnesses.wording": "terse",
+    "harnesses.train": "base",
+    "rollout.max_turns": 1,
+}
 
 
 def assert_the_export_sampled_the_next_step(workdir, step, out):
@@ -25,7 +32,7 @@ def assert_the_export_sampled_the_next_step(workdir, step, out):
 
 @pytest.mark.ci
 def test_ppo_warms_its_critic_up_first_and_resumes_with_it(train, tiny_model, tmp_path):
-    changes = PPO | {"ppo.critic_warmup_steps": 1, "engine.deterministic": True, "train.steps": 3}
+    changes = PPO | BIT_FOR_BIT | {"ppo.critic_warmup_steps": 1, "train.steps": 3}
     first, second, third = metrics(whole := train(tmp_path / "whole", changes))
     assert (first["gradient_norm"], first["value_mean"], first["explained_variance"]) == (None, 0, 0)
     assert first["critic_gradient_norm"] > 0 < second["gradient_norm"]
@@ -51,7 +58,11 @@ def test_adapters_reach_the_sampler_and_the_export_and_nothing_else_moves(train,
 
 @pytest.mark.ci
 def test_experts_train_with_ppo_and_adapters_and_resume_on_an_expert_axis(train, tmp_path):
-    changes = PPO | LORA | {"model.path": str(write_moe(tmp_path / "moe")), "train.minibatches": 2}
+    changes = (
+        PPO
+        | LORA
+        | {"harnesses.wording": "terse", "model.path": str(write_moe(tmp_path / "moe")), "train.minibatches": 2}
+    )
     workdir = train(tmp_path / "run", changes | {"train.steps": 1})
     train(workdir, changes | {"train.steps": 3, "mesh.expert": 2, "engine.tensor": 2}, devices=2)
     assert all(row["gradient_norm"] > 0 and row["logprob_gap_max"] < 1e-4 for row in metrics(workdir))
@@ -60,7 +71,7 @@ def test_experts_train_with_ppo_and_adapters_and_resume_on_an_expert_axis(train,
 
 @pytest.mark.ci
 def test_offloaded_moments_stay_on_the_host_and_change_no_bit(train, tmp_path, monkeypatch):
-    changes, kinds, save = {"engine.deterministic": True, "train.epochs": 2}, set(), Learner.save
+    changes, kinds, save = BIT_FOR_BIT | {"train.epochs": 2}, set(), Learner.save
     plain = train(tmp_path / "plain", changes)
 
     def note_and_save(learner, *arguments):
