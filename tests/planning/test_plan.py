@@ -1,0 +1,114 @@
+import json
+import os
+import shlex
+
+import jax
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+import hs_jax
+from hs_jax.cli.main import main
+from hs_jax.config import settings_of
+from hs_jax.learn.state import initial_state
+from hs_jax.model.huggingface import load_decoder
+from hs_jax.model.kernels import PORTABLE
+from hs_jax.planning import workload
+from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameters
+from hs_jax.planning.hardware import parse_topology
+from hs_jax.planning.offline import has_tpu_compiler
+from hs_jax.training.updates import make_updates
+from tests.support.models import mesh_for, torch_model, write_moe
+
+needs_libtpu = pytest.mark.skipif(not has_tpu_compiler(), reason="libtpu exists only for Linux on x86-64")
+ATTENTION = {"tree_attention_forward", "tree_attention_dq", "tree_attention_dkv"}
+
+
+def plan(capsys, config, topology, *flags):
+    assert main(["plan", f"--config={config}", f"--topology={topology}", *flags, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def work_of(config, topology, overrides=None):
+    return workload.workload_of(settings_of(hs_jax.load_config(config, overrides)), parse_topology(topology))
+
+
+@needs_libtpu
+@pytest.mark.ci
+def test_a_paper_config_compiles_for_its_slice_with_the_pallas_kernels_and_leaks_nothing(capsys):
+    before = dict(os.environ)
+    report = plan(capsys, "qwen3_4b_grpo", "v5p-32")
+    assert (report["fits"], report["method"], report["row_tokens"]) == (True, "compiled", 40_960)
+    assert set(report["kernels"]) == ATTENTION
+    assert 0.5 < memory_parts(work_of("qwen3_4b_grpo", "v5p-32"))["working"] / report["memory"]["working"] < 2
+    assert not [name for name in os.environ.keys() - before.keys() if "TPU" in name]
+
+
+@needs_libtpu
+@pytest.mark.full
+def test_experts_a_critic_and_every_axis_compile_and_what_overflows_is_told_so(capsys, tmp_path):
+    shape = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256, "max_position_embeddings": 2**18}
+    model = f"--config.model.path={write_moe(tmp_path, **shape)}"
+    axes = [f"--config.mesh.{axis}=2" for axis in ("expert", "sequence", "tensor")]
+    report = plan(capsys, "base", "v6e-8", model, *axes, "--config.loss.algorithm=ppo", "--config.lora.rank=8")
+    assert report["fits"]
+    assert set(report["kernels"]) == ATTENTION | {"gmm", "tgmm"}
+
+    config = json.loads((tmp_path / "config.json").read_text()) | {"num_hidden_layers": 400}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    report = plan(capsys, "base", "v6e-1", model, "--config.model.remat=none")
+    assert not report["fits"]
+    assert report["bytes_per_chip"] > report["hbm_bytes"]
+    assert "model.remat=layers" in report["suggestions"][0]
+
+
+@pytest.mark.parametrize(("config", "billions"), [("qwen3_4b_ppo", 4.0), ("qwen3_30b_a3b_ppo", 30.5)])
+def test_the_bundled_shapes_have_the_published_sizes_and_transformers_count(config, billions):
+    work = work_of(config, "v5p-64")
+    with torch.device("meta"):
+        shape = transformers.AutoConfig.from_pretrained(workload._SHAPES / work.settings.model.path)
+        model = transformers.AutoModelForCausalLM.from_config(shape)
+    assert parameters(work.architecture) == model.num_parameters() == pytest.approx(billions * 1e9, abs=0.05e9)
+
+
+def test_the_flops_are_pytorchs_count(tiny_model):
+    work = work_of("base", "h100-1", {"model.path": str(tiny_model), "train.row_tokens": 256})
+    model, a = torch_model(tiny_model), work.architecture
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, 256, dtype=int)).logits.sum().backward()
+    masked_half = 6 * a.layers * a.heads * a.head_width * 256**2
+    assert micro_batch_flops(work) == pytest.approx(counter.get_total_flops() - masked_half, rel=0.01)
+
+
+def test_the_planned_state_is_what_a_device_really_holds(tmp_path):
+    overrides = {"loss.algorithm": "ppo", "lora.rank": 4, "mesh.expert": 2, "model.dtype": "float32"}
+    work = work_of("base", "h100-8", overrides | {"model.path": str(write_moe(tmp_path))})
+    mesh = mesh_for(tmp_path, fsdp=4, expert=2)
+    updates = make_updates(work.settings, work.architecture, mesh, PORTABLE, 1000, False)
+    states = [initial_state(load_decoder(tmp_path, mesh), update.state) for update in updates.values()]
+    parts = memory_parts(work)
+    assert sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(states)) == parts["weights"] + parts["optimiser"]
+
+
+def test_gpus_get_a_labelled_estimate_and_suggestions_that_fit(capsys):
+    assert main(["plan", "--config=qwen3_30b_a3b_grpo", "--topology=h100-8"]) == 0
+    printed = capsys.readouterr().out
+    assert "ESTIMATE" in printed
+    suggestions = printed.split("does NOT fit")[1].splitlines()[1:]
+    assert suggestions
+    for line in suggestions:
+        assert plan(capsys, "qwen3_30b_a3b_grpo", "h100-8", *shlex.split(line.partition("(")[0]))["fits"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--topology=tpu"], "is not known"),
+        (["--topology=v5p-24"], "must be one of 8, 16"),
+        (["--topology=v5p-32", "--config.mesh.fsdp=32"], "there are 16 device"),
+    ],
+)
+def test_mistakes_are_told_before_anything_compiles(capsys, flags, message):
+    assert main(["plan", "--config=qwen3_4b_grpo", *flags]) == 2
+    assert message in capsys.readouterr().err
