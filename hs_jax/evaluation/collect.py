@@ -10,9 +10,8 @@ from rich.progress import TimeRemainingColumn
 from hs_jax.errors import UserError
 from hs_jax.evaluation.results import Cell, Result, ResultLog, is_worth_retrying
 from hs_jax.experiment.terminal import progress_bar, say, warn
-from hs_jax.protocols import Engine, TextEngine
-from hs_jax.rollout.episode import Environment, EpisodeSpec, run_episode
-from hs_jax.rollout.pool import map_concurrently
+from hs_jax.rollout.episode import Environment, EpisodeSpec
+from hs_jax.rollout.pool import Pool, map_concurrently
 from hs_jax.seeds import derive_seed
 from hs_jax.trajectory.episode import Episode
 
@@ -23,7 +22,7 @@ _LOG_SECONDS = 60
 def collect(
     cells: Sequence[Cell],
     environment: Environment,
-    engine: Engine | TextEngine,
+    pool: Pool,
     folder: Path,
     *,
     seed: int,
@@ -40,7 +39,7 @@ def collect(
     async def run(cell: Cell) -> None:
         nonlocal in_a_row, done, logged
         spec = EpisodeSpec(cell.task, cell.harness, step, cell.run, derive_seed(seed, "eval", *cell), environment)
-        episode = await _with_retries(spec, engine, retries)
+        episode = await _with_retries(spec, pool, retries)
         log.add(episode)
         done += 1
         bar.update(bar_task, completed=done)
@@ -63,9 +62,9 @@ def collect(
     return log.results
 
 
-async def _with_retries(spec: EpisodeSpec, engine: Engine | TextEngine, retries: int) -> Episode:
-    episode = await run_episode(spec, engine)
+async def _with_retries(spec: EpisodeSpec, pool: Pool, retries: int) -> Episode:
+    episode = await pool.run(spec)
     for _ in range(retries):
         if is_worth_retrying(episode):
-            episode = await run_episode(spec, engine)
+            episode = await pool.run(spec)
     return episode

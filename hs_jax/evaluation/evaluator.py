@@ -1,4 +1,4 @@
-"""One evaluation protocol, which can be run on any engine and into any folder."""
+"""One evaluation protocol, which can be run in any pool and into any folder."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from hs_jax.evaluation.summary import FORMAT_VERSION, Scores, summarise
 from hs_jax.experiment.models import Model
 from hs_jax.experiment.preflight import prepare_arena
 from hs_jax.experiment.terminal import warn
-from hs_jax.protocols import Engine, TextEngine
+from hs_jax.rollout.pool import Pool
 from hs_jax.sandbox.inventory import take_inventory
 from hs_jax.settings import Settings
 from hs_jax.textfiles import read_json
@@ -28,13 +28,13 @@ class Evaluator:
     def scores_in(self, folder: Path) -> Scores:
         return Scores(self.tasks, self.arena.harnesses, self._settings.eval.runs, read_results(folder))
 
-    def run(self, engine: Engine | TextEngine, folder: Path, step: int = 0) -> dict[str, Any]:
+    def run(self, pool: Pool, folder: Path, step: int = 0) -> dict[str, Any]:
         """Completes the evaluation in `folder`, and writes and returns its summary."""
         settings = self._settings
         self._record_sandbox(folder / "sandbox.json")
         cells = self.scores_in(folder).cells
         collect(
-            cells, self.arena.environment, engine, folder, seed=settings.seed, retries=settings.eval.retries, step=step
+            cells, self.arena.environment, pool, folder, seed=settings.seed, retries=settings.eval.retries, step=step
         )
         text = json.dumps(summarise(self.scores_in(folder), settings.eval.pass_score), indent=2)
         write_whole(folder / "summary.json", [text, "\n"])

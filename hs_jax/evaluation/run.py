@@ -11,6 +11,7 @@ from hs_jax.experiment.models import with_pinned_wording
 from hs_jax.experiment.policy import locate_policy, open_engine
 from hs_jax.experiment.terminal import say
 from hs_jax.experiment.workdir import RunRecord, Workdir
+from hs_jax.rollout.pool import open_pool
 
 
 def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, A
     )
     with folder.lock():
         folder.check_same_run(run)
-        with open_engine(settings, model) as engine:
+        with open_engine(settings, model) as engine, open_pool(settings, engine) as pool:
             folder.write_record(run)
             say(f"Evaluating {model.path if model else settings.endpoint.model} on {len(evaluator.tasks)} tasks.")
-            return evaluator.run(engine, folder.path, model.step if model else 0)
+            return evaluator.run(pool, folder.path, model.step if model else 0)

@@ -1,4 +1,4 @@
-"""Runs many episodes at once in this process."""
+"""Where episodes run, and how many run at once."""
 
 import asyncio
 import contextlib
@@ -7,11 +7,13 @@ import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
-from hs_jax.protocols import Assignment
-from hs_jax.rollout.episode import Environment, EpisodeSpec
+from hs_jax.protocols import Assignment, Engine, TextEngine
+from hs_jax.rollout.episode import Environment, EpisodeSpec, run_episode
 from hs_jax.seeds import derive_seed
+from hs_jax.settings import Settings
+from hs_jax.trajectory.episode import Episode
 
 BLOCKED_SECONDS = 30.0
 _BLOCKED = (
@@ -21,6 +23,26 @@ _BLOCKED = (
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+class Pool(Protocol):
+    async def run(self, spec: EpisodeSpec) -> Episode:
+        """From any thread's event loop, and cancellable. It sets no limit: `map_concurrently` does."""
+
+
+class LocalPool(NamedTuple):
+    """Runs an episode on its caller's event loop."""
+
+    engine: Engine | TextEngine
+
+    async def run(self, spec: EpisodeSpec) -> Episode:
+        return await run_episode(spec, self.engine)
+
+
+@contextlib.contextmanager
+def open_pool(settings: Settings, engine: Engine | TextEngine) -> Iterator[Pool]:
+    """One serves a whole run, training and evaluation alike."""
+    yield LocalPool(engine)
 
 
 def plan_episodes(

@@ -8,18 +8,18 @@ from hs_jax.evaluation.summary import change_between, summarise
 from hs_jax.evaluation.tables import before_and_after, headline
 from hs_jax.experiment.terminal import say
 from hs_jax.experiment.workdir import Workdir
-from hs_jax.protocols import Engine
+from hs_jax.rollout.pool import Pool
 from hs_jax.training.plan import Plan
 
 
-def evaluate_if_due(plan: Plan, workdir: Workdir, engine: Engine | None, step: int) -> dict[str, Any]:
-    """What to add to the step's metrics. The engine must hold this step's weights."""
+def evaluate_if_due(plan: Plan, workdir: Workdir, pool: Pool | None, step: int) -> dict[str, Any]:
+    """What to add to the step's metrics. The pool's engine must hold this step's weights."""
     every = plan.settings.eval.every
-    if not (plan.evaluator and engine and (step in (0, plan.settings.train.steps) or (every and step % every == 0))):
+    if not (plan.evaluator and pool and (step in (0, plan.settings.train.steps) or (every and step % every == 0))):
         return {}
     say(f"Evaluating step {step}.")
     start = time.monotonic()
-    summary = plan.evaluator.run(engine, workdir.evaluation_of(step), step)
+    summary = plan.evaluator.run(pool, workdir.evaluation_of(step), step)
     say(f"step {step}: {headline(summary)}")
     by_harness = {name: figures["pass_at_1"]["value"] for name, figures in summary["harnesses"].items()}
     return {

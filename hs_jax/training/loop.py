@@ -11,7 +11,8 @@ from hs_jax.experiment.preflight import Arena
 from hs_jax.experiment.terminal import say, warn
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.model_files import copy_description
-from hs_jax.protocols import Engine, TrainingEngine
+from hs_jax.protocols import TrainingEngine
+from hs_jax.rollout.pool import Pool, open_pool
 from hs_jax.training.display import Display
 from hs_jax.training.heldout import evaluate_if_due, lacks_episodes
 from hs_jax.training.hosts import a_follower_was_told_to_stop
@@ -32,23 +33,24 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
         learner = stack.enter_context(contextlib.closing(_prepared_learner(plan, workdir)))
         samples = isinstance(plan.source, Arena) or plan.evaluator
         engine = stack.enter_context(contextlib.closing(make_engine(settings, plan.model))) if samples else None
+        pool = stack.enter_context(open_pool(settings, engine)) if engine else None
 
         saved = trained = max(workdir.kept_steps(), default=0)
         _begin(plan, workdir, trained)
         log = stack.enter_context(contextlib.closing(MetricsLog(workdir.metrics, workdir.tensorboard, trained)))
         display = stack.enter_context(contextlib.closing(Display(trained, last_step)))
-        stream = _make_stream(plan, learner, engine, workdir, display.activity)
+        stream = _make_stream(plan, learner, pool, workdir, display.activity)
         if trained:
             say(f"Resuming after step {trained}.")
             if engine and lacks_episodes(plan, workdir, 0):
                 engine.publish(learner.policy_for_sampling(untrained=True), 0)
-                log.add(0, evaluate_if_due(plan, workdir, engine, 0))
+                log.add(0, evaluate_if_due(plan, workdir, pool, 0))
             stream.state = learner.start(trained)
         else:
             learner.start(0)
         if engine:
             engine.publish(learner.policy_for_sampling(), trained)
-        log.add(trained, evaluate_if_due(plan, workdir, engine, trained))
+        log.add(trained, evaluate_if_due(plan, workdir, pool, trained))
 
         def save(step: int) -> int:
             workdir.sync()  # So that a checkpoint is never ahead of the log.
@@ -63,7 +65,7 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
                 if trained % settings.checkpoint.every == 0 or trained == last_step:
                     saved = save(trained)
                 stop_if_asked()
-                log.add(trained, evaluate_if_due(plan, workdir, engine, trained))  # Last: a stop loses no training.
+                log.add(trained, evaluate_if_due(plan, workdir, pool, trained))  # Last: a stop loses no training.
         except Terminated:
             say(f"Told to stop. Keeping step {trained}; run this again to go on.")
             if trained > saved:
@@ -111,9 +113,9 @@ def _begin(plan: Plan, workdir: Workdir, trained: int) -> None:
 
 
 def _make_stream(
-    plan: Plan, learner: Learner, engine: Engine | None, workdir: Workdir, show_activity: Callable[[str], None]
+    plan: Plan, learner: Learner, pool: Pool | None, workdir: Workdir, show_activity: Callable[[str], None]
 ) -> Stream:
     if not isinstance(plan.source, Arena):
         return SftStream(plan, plan.source, learner)
-    assert engine is not None
-    return RolloutStream(plan.settings, plan.source, learner, engine, workdir, show_activity)
+    assert pool is not None
+    return RolloutStream(plan.settings, plan.source, learner, pool, workdir, show_activity)

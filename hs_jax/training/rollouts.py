@@ -10,9 +10,9 @@ from hs_jax.experiment.workdir import Workdir
 from hs_jax.learn.batch import Batch, grpo_batch, split_into_minibatches
 from hs_jax.learn.ppo import ppo_batches
 from hs_jax.plugins import call_plugin
-from hs_jax.protocols import Engine, Feedback, Scheduler
-from hs_jax.rollout.episode import EpisodeSpec, run_episode
-from hs_jax.rollout.pool import map_concurrently, plan_episodes
+from hs_jax.protocols import Feedback, Scheduler
+from hs_jax.rollout.episode import EpisodeSpec
+from hs_jax.rollout.pool import Pool, map_concurrently, plan_episodes
 from hs_jax.schedule.pipeline import RepeatingScheduler, task_batches
 from hs_jax.seeds import derive_seed
 from hs_jax.settings import Settings
@@ -34,12 +34,12 @@ class RolloutStream:
         settings: Settings,
         arena: Arena,
         learner: Learner,
-        engine: Engine,
+        pool: Pool,
         workdir: Workdir,
         show_activity: Callable[[str], None],
     ) -> None:
         self._settings, self._environment, self._learner = settings, arena.environment, learner
-        self._engine, self._workdir, self._show_activity = engine, workdir, show_activity
+        self._pool, self._workdir, self._show_activity = pool, workdir, show_activity
         self._scheduler = _make_scheduler(settings, arena)
         self.state = self._scheduler.initial_state()
 
@@ -79,7 +79,7 @@ class RolloutStream:
 
         async def run(spec: EpisodeSpec) -> Episode:
             nonlocal finished
-            episode = await run_episode(spec, self._engine)
+            episode = await self._pool.run(spec)
             finished += 1
             self._show_activity(f"episodes {finished}/{len(specs)}")
             return episode
