@@ -11,6 +11,7 @@ from hs_jax.evaluation.results import Cell
 from hs_jax.experiment.preflight import prepare_arena
 from hs_jax.experiment.workdir import RunRecord, Workdir
 from hs_jax.nano.teacher import FAMILIES, WORDING, Teacher
+from hs_jax.rollout.pool import LocalPool
 from hs_jax.trajectory import store
 
 
@@ -25,7 +26,7 @@ def demonstrate(folder: Path, count: int, harnesses: str = "train18", level: str
     with workdir.lock():
         workdir.check_same_run(run)
         workdir.write_record(run)
-        collect(cells, arena.environment, Teacher(flawed), folder, seed=0, retries=2)
+        collect(cells, arena.environment, LocalPool(Teacher(flawed)), folder, seed=0, retries=2)
         # They were stored as they finished. A fixed order makes what is built from them repeatable.
         (file,) = store.episode_files(folder)
         lines = sorted(store.whole_lines(file), key=lambda pair: pair[1]["task"])
