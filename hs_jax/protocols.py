@@ -20,6 +20,7 @@ class SampleRequest:
     stop_ids: frozenset[int]
     temperature: float
     seed: int
+    group: str = ""  # For routing only: requests of one group share a prefix.
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ def make_budget(template: ChatTemplate | None, settings: RolloutSettings) -> Tok
     return TokenBudget(settings, template.context_tokens if template else whole)
 
 
-def make_chat(engine: Any, template: ChatTemplate | None, budget: TokenBudget, seed: int) -> Chat:
+def make_chat(engine: Any, template: ChatTemplate | None, budget: TokenBudget, seed: int, group: str = "") -> Chat:
     """`engine` is an `Engine` if there is a template, and else a `TextEngine`."""
-    chat: Chat = RecordingChat(engine, template, budget, seed) if template else TextChat(engine, budget, seed)
+    chat: Chat = RecordingChat(engine, template, budget, seed, group) if template else TextChat(engine, budget, seed)
     return load_plugin(budget.settings.chat)(chat) if budget.settings.chat else chat

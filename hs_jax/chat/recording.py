@@ -18,12 +18,13 @@ from hs_jax.trajectory.tree import Call, CallRole, Tokens, token_ids, tokens_of
 
 
 class RecordingChat:
-    def __init__(self, engine: Engine, template: ChatTemplate, budget: TokenBudget, seed: int) -> None:
+    def __init__(self, engine: Engine, template: ChatTemplate, budget: TokenBudget, seed: int, group: str = "") -> None:
         self.calls: list[Call] = []
         self._engine = engine
         self._template = template
         self._budget = budget
         self._seed = seed
+        self._group = group
         self._numbers = itertools.count()
 
     async def complete(
@@ -39,6 +40,7 @@ class RecordingChat:
             stop_ids=self._template.stop_ids,
             temperature=self._budget.settings.temperature,
             seed=derive_seed(self._seed, "call", number),
+            group=self._group,
         )
         sample = await self._engine.generate(request)
         if not 0 < len(sample.ids) == len(sample.logprobs) <= request.max_new_tokens:

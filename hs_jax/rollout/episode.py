@@ -69,7 +69,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine) -> Episode
         harness = make_harness(spec.harness, environment.harnesses, environment.tools, task.tools)
         agent = harness if isinstance(harness, ExternalHarness) else None
         budget = make_budget(environment.template, environment.rollout)
-        chat = make_chat(clock, environment.template, budget, spec.seed)
+        chat = make_chat(clock, environment.template, budget, spec.seed, f"{spec.task} {spec.harness} {spec.step}")
         limits = agent.with_mounts(environment.sandbox) if agent else environment.sandbox
         async with make_sandbox(limits, task.workspace) as sandbox:
             before = await prepare_workspace(task, sandbox)

@@ -62,7 +62,7 @@ class Recorder:
             seed = derive_seed(self._settings.seed, "serve", self._stored_before, next(self._openings))
             budget = make_budget(self._template, self._settings.rollout)
             budget.use_as_one_window()
-            chat = make_chat(self._engine, self._template, budget, seed)
+            chat = make_chat(self._engine, self._template, budget, seed, group=str(seed))
             self._open[key] = _Open(Channel(chat, budget.window), seed, time.monotonic())
         return self._open[key].channel
 

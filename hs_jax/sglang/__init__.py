@@ -1,0 +1,1 @@
+"""Sampling on SGLang servers, and serving any engine as one."""
