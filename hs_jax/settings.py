@@ -110,6 +110,7 @@ class RolloutSettings:
     temperature: PositiveFloat = 1.0
     top_p: Annotated[float, AfterValidator(_whole_distribution)] = 1.0
     concurrency: PositiveInt = 64
+    ray: str = ""
     chat: str = ""
     max_dead_leaves: NonNegativeInt = 16
 

@@ -18,6 +18,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_COPIES: dict[str, str] = {}  # How a path begins, and how that of its copy does.
 
 
 class Readable(Protocol):
@@ -28,7 +29,18 @@ class Readable(Protocol):
 
 def user_path(text: str | os.PathLike[str]) -> Path:
     """With `~` expanded. Unlike `Path.expanduser`, it leaves an unknown user's name as it is."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111
+    return Path(os.path.expanduser(copy_of(os.fspath(text))))  # noqa: PTH111
+
+
+def read_from_copies(root: Path, home: str) -> None:
+    """For a worker on another machine: from now on the user's absolute paths lead to their copies under `root`."""
+    _COPIES.update({"/": f"{root}/", "~/": f"{root}{home}/"})
+
+
+def copy_of(text: str) -> str:
+    """`text` itself, unless it is the path of something that this worker has a copy of."""
+    copies = (start + text.removeprefix(prefix) for prefix, start in _COPIES.items() if text.startswith(prefix))
+    return next(filter(os.path.exists, copies), text)
 
 
 def cache_folder() -> Path:

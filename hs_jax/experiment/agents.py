@@ -40,7 +40,8 @@ def check_agents(agents: Sequence[ExternalHarness], environment: Environment, ta
     if missing := " ".join(agent.name for agent in agents if not is_installed(agent.definition.install)):
         raise UserError(f"Not installed: {missing}. Run: hs-jax harness install {missing}")
     memory, at_once = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), environment.rollout.concurrency
-    if any(agent.definition.install.npm for agent in agents) and at_once * _BYTES_PER_AGENT > memory:
+    large_and_here = any(agent.definition.install.npm for agent in agents) and not environment.rollout.ray
+    if large_and_here and at_once * _BYTES_PER_AGENT > memory:
         fitting = max(memory // _BYTES_PER_AGENT, 1)
         warn(f"{at_once} agent CLIs at once may not fit in memory. Try --config.rollout.concurrency={fitting}.")
     rollout = dataclasses.replace(environment.rollout, max_seconds=_START_SECONDS, chat="")

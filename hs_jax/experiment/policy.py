@@ -47,7 +47,7 @@ def acting_config_of(path: str) -> dict[str, Any]:
     """If `path` is a training workdir, the keys that decided how its episodes ran."""
     workdir = Workdir.holding_a_run(path)
     stored = flatten(workdir.read_record()["config"]) if workdir else {}
-    return {key: value for key, value in stored.items() if key.startswith(_ACTING)}
+    return {key: value for key, value in stored.items() if key.startswith(_ACTING) and key != "rollout.ray"}
 
 
 @contextlib.contextmanager

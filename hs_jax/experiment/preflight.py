@@ -17,6 +17,7 @@ from hs_jax.harness.tools.catalog import corpus_of
 from hs_jax.harness.wording import load_wording
 from hs_jax.plugins import load_plugin
 from hs_jax.rollout.episode import Environment
+from hs_jax.rollout.remote.connection import check_address
 from hs_jax.sandbox.doctor import require_sandbox
 from hs_jax.settings import Settings
 from hs_jax.tasks.builtin.suite import BuiltinSuite
@@ -44,6 +45,8 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
     """`tasks_key` is the config key that `suites` came from."""
     if not suites.strip(", "):
         raise UserError(f"{tasks_key} is not set. Add --config.{tasks_key}=...")
+    if settings.rollout.ray:
+        check_address(settings.rollout.ray)
     harnesses = parse_set(harness_set)
     made = [make_harness(name, settings.harnesses, settings.tools) for name in harnesses]
     for harness in made:

@@ -41,6 +41,7 @@ _NEVER_MATTER = (
     "model.remat",
     "optimizer.offload",
     "rollout.concurrency",
+    "rollout.ray",
     "tasks.train",
     "sft.data",
     "eval.",

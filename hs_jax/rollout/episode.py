@@ -17,6 +17,7 @@ from hs_jax.sandbox.factory import make_sandbox
 from hs_jax.settings import HarnessSettings, RolloutSettings, SandboxSettings, TaskSettings, ToolSettings
 from hs_jax.tasks.catalog import open_catalog
 from hs_jax.tasks.workspace import grade_workspace, prepare_workspace
+from hs_jax.textfiles import user_path
 from hs_jax.trajectory.episode import Episode, Status
 from hs_jax.trajectory.messages import Message
 from hs_jax.trajectory.pruning import count_dead_leaves, main_transcript, prune
@@ -43,7 +44,7 @@ class Environment:
 
     @property
     def template(self) -> ChatTemplate | None:
-        return load_template(self.model_folder, self.thinking) if self.model_folder else None
+        return load_template(user_path(self.model_folder), self.thinking) if self.model_folder else None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from hs_jax.protocols import Assignment, Engine, TextEngine
 from hs_jax.rollout.episode import Environment, EpisodeSpec, run_episode
+from hs_jax.rollout.remote.connection import connected
+from hs_jax.rollout.remote.relay import open_relay
 from hs_jax.seeds import derive_seed
 from hs_jax.settings import Settings
 from hs_jax.trajectory.episode import Episode
@@ -42,7 +44,14 @@ class LocalPool(NamedTuple):
 @contextlib.contextmanager
 def open_pool(settings: Settings, engine: Engine | TextEngine) -> Iterator[Pool]:
     """One serves a whole run, training and evaluation alike."""
-    yield LocalPool(engine)
+    if not settings.rollout.ray:
+        yield LocalPool(engine)
+        return
+    with connected(settings.rollout.ray) as host, open_relay(engine, host) as relay:
+        from hs_jax.rollout.remote.pool import RayPool  # Ray is an extra.
+
+        with contextlib.closing(RayPool(relay, settings.rollout.concurrency)) as pool:
+            yield pool
 
 
 def plan_episodes(
@@ -70,7 +79,7 @@ async def map_concurrently(
     # Enough threads for each episode to run a blocking agent in one, while its sandbox ends in another.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * limit))
     try:
-        with _warning_if_blocked():
+        with warning_if_blocked():
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(run(item)) for item in items]
     except ExceptionGroup as errors:
@@ -79,7 +88,7 @@ async def map_concurrently(
 
 
 @contextlib.contextmanager
-def _warning_if_blocked() -> Iterator[None]:
+def warning_if_blocked() -> Iterator[None]:
     """A blocking client that calls the episode's own endpoint would wait for ever, and without a word."""
     loop, done = asyncio.get_running_loop(), threading.Event()
 

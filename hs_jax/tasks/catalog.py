@@ -14,7 +14,7 @@ from hs_jax.tasks.checker import CheckerGrader
 from hs_jax.tasks.clawgym_folder import ENTRY, ClawGymFolder, task_folders
 from hs_jax.tasks.clawgym_jsonl import ClawGymJsonl
 from hs_jax.tasks.reply_hash import reply_hash
-from hs_jax.textfiles import user_path
+from hs_jax.textfiles import copy_of, user_path
 
 
 class Catalog:
@@ -65,7 +65,7 @@ def _open_suites(spec: str, settings: TaskSettings) -> list[Suite]:
     if "." not in kind:
         raise UserError(f"{spec}: no suite is named {kind}. Write a path, builtin:train or FILE.py:NAME.")
     name, _, argument = rest.partition(":")
-    return [call_plugin(f"{kind}:{name}", argument, needs=("name", "ids", "load"))]
+    return [call_plugin(f"{kind}:{name}", copy_of(argument), needs=("name", "ids", "load"))]
 
 
 def _open_clawgym(location: str, settings: TaskSettings) -> list[Suite]:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import re
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -84,6 +85,15 @@ def load_definition(name: str) -> Definition:
         return Definition.model_validate(_read(path, ()))
     except pydantic.ValidationError as error:
         raise UserError(f"{path} is not an agent's definition. {describe_problems(error)}.") from error
+
+
+def files_of(name: str, folder: Path) -> Iterator[Path]:
+    """The files of a valid definition, and what they mount."""
+    table = tomllib.loads(read_text(path := _file_of(name, folder)))
+    yield path
+    yield from (path.parent / user_path(str(source)) for source in table.get("mounts", {}).values())
+    if "extends" in table:
+        yield from files_of(str(table["extends"]), path.parent)
 
 
 def fill_in(text: str, values: dict[str, Any]) -> str:

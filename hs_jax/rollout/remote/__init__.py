@@ -1,0 +1,1 @@
+"""Running episodes on a Ray cluster. Start at `pool.py`."""
