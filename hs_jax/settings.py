@@ -110,6 +110,7 @@ class RolloutSettings:
     temperature: PositiveFloat = 1.0
     top_p: Annotated[float, AfterValidator(_whole_distribution)] = 1.0
     concurrency: PositiveInt = 64
+    ray: str = ""
     chat: str = ""
     max_dead_leaves: NonNegativeInt = 16
 
@@ -174,6 +175,7 @@ class OptimizerSettings:
 class TrainSettings:
     steps: PositiveInt = 300
     tasks_per_step: PositiveInt = 16
+    staleness: NonNegativeInt = 0
     minibatches: PositiveInt = 1
     epochs: PositiveInt = 1
     row_tokens: NonNegativeInt = 0

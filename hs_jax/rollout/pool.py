@@ -1,4 +1,4 @@
-"""Runs many episodes at once in this process."""
+"""Where episodes run, and how many run at once."""
 
 import asyncio
 import contextlib
@@ -7,11 +7,15 @@ import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
-from hs_jax.protocols import Assignment
-from hs_jax.rollout.episode import Environment, EpisodeSpec
+from hs_jax.protocols import Assignment, Engine, TextEngine
+from hs_jax.rollout.episode import Environment, EpisodeSpec, run_episode
+from hs_jax.rollout.remote.connection import connected
+from hs_jax.rollout.remote.relay import open_relay
 from hs_jax.seeds import derive_seed
+from hs_jax.settings import Settings
+from hs_jax.trajectory.episode import Episode
 
 BLOCKED_SECONDS = 30.0
 _BLOCKED = (
@@ -21,6 +25,33 @@ _BLOCKED = (
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+class Pool(Protocol):
+    async def run(self, spec: EpisodeSpec) -> Episode:
+        """From any thread's event loop, and cancellable. It sets no limit: `map_concurrently` does."""
+
+
+class LocalPool(NamedTuple):
+    """Runs an episode on its caller's event loop."""
+
+    engine: Engine | TextEngine
+
+    async def run(self, spec: EpisodeSpec) -> Episode:
+        return await run_episode(spec, self.engine)
+
+
+@contextlib.contextmanager
+def open_pool(settings: Settings, engine: Engine | TextEngine) -> Iterator[Pool]:
+    """One serves a whole run, training and evaluation alike."""
+    if not settings.rollout.ray:
+        yield LocalPool(engine)
+        return
+    with connected(settings.rollout.ray) as host, open_relay(engine, host) as relay:
+        from hs_jax.rollout.remote.pool import RayPool  # Ray is an extra.
+
+        with contextlib.closing(RayPool(relay, settings.rollout.concurrency)) as pool:
+            yield pool
 
 
 def plan_episodes(
@@ -36,10 +67,16 @@ def plan_episodes(
 
 
 async def map_concurrently(
-    work: Callable[[Item], Awaitable[Result]], items: Iterable[Item], limit: int
+    work: Callable[[Item], Awaitable[Result]],
+    items: Iterable[Item],
+    limit: int,
+    shared: asyncio.Semaphore | None = None,
 ) -> list[Result]:
-    """Results in the order of `items`. On a cancel or an error, all work has ended before this returns."""
-    slots = asyncio.Semaphore(limit)
+    """Results in the order of `items`. On a cancel or an error, all work has ended before this returns.
+
+    Calls that run side by side keep one limit by sharing a semaphore of that size.
+    """
+    slots = shared or asyncio.Semaphore(limit)
 
     async def run(item: Item) -> Result:
         async with slots:
@@ -48,7 +85,7 @@ async def map_concurrently(
     # Enough threads for each episode to run a blocking agent in one, while its sandbox ends in another.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * limit))
     try:
-        with _warning_if_blocked():
+        with warning_if_blocked():
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(run(item)) for item in items]
     except ExceptionGroup as errors:
@@ -57,7 +94,7 @@ async def map_concurrently(
 
 
 @contextlib.contextmanager
-def _warning_if_blocked() -> Iterator[None]:
+def warning_if_blocked() -> Iterator[None]:
     """A blocking client that calls the episode's own endpoint would wait for ever, and without a word."""
     loop, done = asyncio.get_running_loop(), threading.Event()
 

@@ -27,6 +27,8 @@ def warnings_for(rows: Sequence[Row], episodes: Sequence[Episode]) -> list[str]:
         warnings.append(
             f"Sampler and trainer disagree: their log-probabilities differ by {row['logprob_gap_mean']:.2f} on "
             "average. Check that the engine has the trainer's weights, temperature and vocabulary."
+            + " The weights may also move too far for this train.staleness."
+            * bool(row.get("staleness_max"))
         )
     streak = next((age for age, past in enumerate(reversed(rows)) if past["advantage_abs_mean"]), len(rows))
     if streak >= PATIENCE and (streak - PATIENCE) % REMIND_EVERY == 0:

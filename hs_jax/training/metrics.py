@@ -18,8 +18,11 @@ def episode_metrics(episodes: Sequence[Episode], advantages: Iterable[float]) ->
         if episode.reward is not None:
             by_group[episode.group].append(episode.reward)
     graded = [abs(a) for a, episode in zip(advantages, episodes, strict=True) if episode.grade]
+    ages = [e.step - 1 - call.tokens.weight_version for e in episodes for call in e.calls if call.tokens]
     return {
         **_summary(episodes),
+        "staleness_mean": _mean(ages),
+        "staleness_max": max(ages, default=None),
         "groups": len(by_group),
         "groups_all_fail": sum(max(rewards) <= 0 for rewards in by_group.values()),
         "groups_all_pass": sum(min(rewards) >= PASS for rewards in by_group.values()),

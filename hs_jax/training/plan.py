@@ -54,6 +54,12 @@ def plan_rl(settings: Settings) -> Plan:
             f"train.minibatches={settings.train.minibatches} is more than the {settings.train.tasks_per_step} groups "
             "of a step, and a group is never divided. Lower it, or raise train.tasks_per_step."
         )
+    embedded = not settings.engine.plugin
+    if settings.train.staleness and embedded and (settings.engine.tensor or settings.mesh.tensor) > 1:
+        raise UserError(
+            "With train.staleness, the embedded engine and the trainer would run collectives on the same devices at "
+            "once, which can deadlock. Set engine.tensor=1, or sample with sglang.servers."
+        )
     if settings.schedule.plugin:
         load_plugin(settings.schedule.plugin)
     arena = prepare_arena(settings, model, "tasks.train", settings.tasks.train, settings.harnesses.train)
@@ -69,7 +75,13 @@ def plan_rl(settings: Settings) -> Plan:
 def plan_sft(settings: Settings) -> Plan:
     settings, model = _with_model(settings)
     values = flatten(dataclasses.asdict(settings))
-    for key, neutral in {"loss.kl": 0, "loss.entropy": 0, "train.minibatches": 1, "train.epochs": 1}.items():
+    for key, neutral in {
+        "loss.kl": 0,
+        "loss.entropy": 0,
+        "train.staleness": 0,
+        "train.minibatches": 1,
+        "train.epochs": 1,
+    }.items():
         if values[key] != neutral:
             hint = " Passes over the data are sft.epochs." if key == "train.epochs" else ""
             raise UserError(f"{key} has no meaning in SFT. Set it to {neutral}.{hint}")

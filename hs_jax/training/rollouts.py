@@ -1,7 +1,8 @@
 """The stream of GRPO and PPO: schedule, sample, store, pack."""
 
-import asyncio
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from hs_jax.errors import UserError
@@ -10,9 +11,10 @@ from hs_jax.experiment.workdir import Workdir
 from hs_jax.learn.batch import Batch, grpo_batch, split_into_minibatches
 from hs_jax.learn.ppo import ppo_batches
 from hs_jax.plugins import call_plugin
-from hs_jax.protocols import Engine, Feedback, Scheduler
-from hs_jax.rollout.episode import EpisodeSpec, run_episode
-from hs_jax.rollout.pool import map_concurrently, plan_episodes
+from hs_jax.protocols import Assignment, Feedback, Scheduler
+from hs_jax.rollout.background import Background, wait_for
+from hs_jax.rollout.episode import EpisodeSpec
+from hs_jax.rollout.pool import Pool, plan_episodes
 from hs_jax.schedule.pipeline import RepeatingScheduler, task_batches
 from hs_jax.seeds import derive_seed
 from hs_jax.settings import Settings
@@ -24,48 +26,74 @@ from hs_jax.trajectory.episode import Episode, Status
 from hs_jax.trajectory.store import write_episodes
 
 _SCHEDULER = ("initial_state", "assign", "observe")
+_Started = tuple[tuple[Assignment, ...], Future[list[Episode]]]
 
 
 class RolloutStream:
-    """A step is sampled when the loop asks for it, so with the weights and feedback of the step before."""
+    """When the loop asks for step n, the weights are those of step n - 1, and sampling starts up to step n + staleness.
+
+    So no weights or feedback that a step uses are older than that. `state` holds the scheduler's state for each of
+    those steps, and a resume assigns them as before.
+    """
 
     def __init__(
         self,
         settings: Settings,
         arena: Arena,
         learner: Learner,
-        engine: Engine,
+        pool: Pool,
         workdir: Workdir,
         show_activity: Callable[[str], None],
     ) -> None:
         self._settings, self._environment, self._learner = settings, arena.environment, learner
-        self._engine, self._workdir, self._show_activity = engine, workdir, show_activity
+        self._pool, self._workdir, self._show_activity = pool, workdir, show_activity
         self._scheduler = _make_scheduler(settings, arena)
-        self.state = self._scheduler.initial_state()
+        self.state = [self._scheduler.initial_state()] * (settings.train.staleness + 1)
+        self._episodes_left: dict[int, int] = {}
+        self._awaited: int | None = None
 
-    def batches(self, first_step: int, last_step: int) -> Iterator[StepData]:
-        settings = self._settings
-        for step in range(first_step, last_step + 1):
-            watch = Stopwatch()
-            if not (assignments := tuple(self._scheduler.assign(step, self.state))):
-                raise UserError(f"schedule.plugin assigned nothing to step {step}.")
-            episodes = asyncio.run(self._collect(plan_episodes(assignments, step, settings.seed, self._environment)))
-            watch.lap("rollout")
-            write_episodes(self._workdir.episodes_of(step), episodes)
-            _stop_if_nothing_works(step, episodes)
-            watch.lap("store")
-            parts = split_into_minibatches(
-                episodes, settings.train.minibatches, derive_seed(settings.seed, "deal", step)
-            )
-            batches = self._pack(parts)
-            watch.lap("pack")
-            advantages = [advantage for batch in batches for advantage in batch.advantages]
-            metrics = episode_metrics([episode for part in parts for episode in part], advantages)
-            yield StepData(step, batches, metrics, watch, assignments, episodes)
+    def batches(self, first_step: int, last_step: int) -> Generator[StepData]:
+        settings, started = self._settings, dict[int, _Started]()
+        with contextlib.closing(Background(self._run, settings.rollout.concurrency)) as background:
+            for step in range(first_step, last_step + 1):
+                watch = Stopwatch()
+                for ahead, state in zip(range(step, last_step + 1), self.state, strict=False):
+                    if ahead not in started:
+                        started[ahead] = self._start(ahead, state, background)
+                assignments, batch = started.pop(step)
+                self._awaited = step
+                episodes = wait_for(batch)
+                self._awaited = None
+                watch.lap("rollout")
+                write_episodes(self._workdir.episodes_of(step), episodes)
+                _stop_if_nothing_works(step, episodes)
+                watch.lap("store")
+                seed = derive_seed(settings.seed, "minibatches", step)
+                parts = split_into_minibatches(episodes, settings.train.minibatches, seed)
+                batches = self._pack(parts)
+                watch.lap("pack")
+                advantages = [advantage for batch in batches for advantage in batch.advantages]
+                metrics = episode_metrics([episode for part in parts for episode in part], advantages)
+                yield StepData(step, batches, metrics, watch, assignments, episodes)
 
     def observe(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
-        self.state = self._scheduler.observe(self.state, Feedback(data.step, data.assignments, rows[-1]))
+        newest = self._scheduler.observe(self.state[-1], Feedback(data.step, data.assignments, rows[-1]))
+        self.state = [*self.state[1:], newest]
         return warnings_for(rows, data.episodes)
+
+    def _start(self, step: int, state: Any, background: Background) -> _Started:
+        if not (assignments := tuple(self._scheduler.assign(step, state))):
+            raise UserError(f"schedule.plugin assigned nothing to step {step}.")
+        specs = plan_episodes(assignments, step, self._settings.seed, self._environment)
+        self._episodes_left[step] = len(specs)
+        return assignments, background.start(specs)
+
+    async def _run(self, spec: EpisodeSpec) -> Episode:
+        episode = await self._pool.run(spec)
+        self._episodes_left[spec.step] -= 1
+        if spec.step == self._awaited:
+            self._show_activity(f"{self._episodes_left[spec.step]} episodes left")
+        return episode
 
     def _pack(self, minibatches: Sequence[Sequence[Episode]]) -> list[Batch]:
         settings, shape = self._settings, (self._learner.buckets, self._learner.rows_per_batch)
@@ -73,19 +101,6 @@ class RolloutStream:
             return ppo_batches(minibatches, self._learner.values, settings.loss, settings.ppo, *shape)
         skip, response_tokens = settings.train.skip_flat_groups, settings.rollout.max_response_tokens
         return [grpo_batch(episodes, settings.loss, *shape, skip, response_tokens) for episodes in minibatches]
-
-    async def _collect(self, specs: list[EpisodeSpec]) -> list[Episode]:
-        finished = 0
-
-        async def run(spec: EpisodeSpec) -> Episode:
-            nonlocal finished
-            episode = await run_episode(spec, self._engine)
-            finished += 1
-            self._show_activity(f"episodes {finished}/{len(specs)}")
-            return episode
-
-        self._show_activity(f"episodes 0/{len(specs)}")
-        return await map_concurrently(run, specs, self._settings.rollout.concurrency)
 
 
 def _make_scheduler(settings: Settings, arena: Arena) -> Scheduler:

@@ -1,7 +1,7 @@
 """What the training loop consumes: a stream of finished batches. RL and SFT each supply one."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -33,7 +33,8 @@ class StepData:
 class Stream(Protocol):
     state: Any  # JSON, which every checkpoint holds.
 
-    def batches(self, first_step: int, last_step: int) -> Iterator[StepData]: ...
+    def batches(self, first_step: int, last_step: int) -> Generator[StepData]:
+        """Closing it abandons the work on later steps."""
 
     def observe(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
         """Hears how a step went, from the metrics up to it. Returns warnings for the user."""

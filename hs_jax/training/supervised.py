@@ -1,6 +1,6 @@
 """SFT's stream: shuffle, tokenise, pack."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import jinja2
@@ -27,7 +27,7 @@ class SftStream:
         self._paths: dict[int, list[Path]] = {}
         self._warned = False
 
-    def batches(self, first_step: int, last_step: int) -> Iterator[StepData]:
+    def batches(self, first_step: int, last_step: int) -> Generator[StepData]:
         for step in range(first_step, last_step + 1):
             watch = Stopwatch()
             whole, paths = self._first_usable_batch(step - 1)
