@@ -119,7 +119,10 @@ class Sandbox(Protocol):
         """Runs a command, in the workspace by default. Calls may overlap, and cancelling one kills it."""
 
     async def listen(self, port: int) -> socket.socket:
-        """A socket, held by the host, that accepts connections to 127.0.0.1:`port` inside. Only agents need it."""
+        """A socket, held by the host, that accepts connections to 127.0.0.1:`port` inside. Only agents need it.
+
+        A sandbox that shares its ports takes a free one instead, which `getsockname` tells.
+        """
 
     async def stop_processes(self) -> None:
         """Returns once every process is gone, with the sandbox fit for grading even after a limit."""
@@ -223,6 +226,7 @@ class Task:
     workspace: str = "/root/workspace"
     metadata: Mapping[str, Any] = field(default_factory=dict)
     tools: tuple[Tool, ...] = ()  # Offered besides the harness's own.
+    image: str = ""  # A container image, in place of `sandbox.image`.
 
 
 class Grader(Protocol):

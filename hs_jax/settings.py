@@ -100,6 +100,10 @@ class RolloutSettings:
 
 @_section
 class SandboxSettings:
+    kind: Literal["bubblewrap", "podman", "docker"] = "bubblewrap"
+    image: str = ""
+    runtime: str = ""
+    network: bool = False
     memory_mb: Annotated[int, Field(ge=64)] = 2048
     disk_mb: PositiveInt = 256
     processes: Annotated[int, Field(ge=8)] = 128

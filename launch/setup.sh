@@ -28,14 +28,15 @@ find_python() {
   fail "hs_jax needs Python 3.11 or later. Install one, or name it: PYTHON=/path/to/python $0"
 }
 
-[[ $(uname) == Linux ]] || fail "Sandboxes need Linux. Use a Linux VM or WSL 2."
 python=$(find_python)
 
 missing=()
 command -v bwrap >/dev/null || missing+=(bubblewrap)
 [[ -x /usr/bin/python3 ]] || missing+=(python3) # Sandboxes see the system's Python, not ours.
 "$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
-if ((${#missing[@]})); then
+if [[ $(uname) != Linux ]]; then
+  echo "bubblewrap needs Linux. Here, sandboxes are Podman or Docker containers: see docs/sandbox.md." >&2
+elif ((${#missing[@]})); then
   install_system_packages "${missing[@]}" python3-yaml # Some ClawGym checkers import it; runs warn if it is absent.
 fi
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Sets up, then runs the static checks and the tests. Further arguments go to pytest.
 #   launch/test.sh           the default tests
-#   launch/test.sh --ci      also those that download SmolLM2 or three agent CLIs, or take longer; none may skip
+#   launch/test.sh --ci      also those that need SmolLM2, three agent CLIs or Podman, or take longer; none may skip
 #   launch/test.sh --ci --all-agents    the same, with all seven agent CLIs
 #   launch/test.sh --full    also all agents, fetched data and long runs, then the default tests on a second Python
 set -euo pipefail
@@ -18,9 +18,10 @@ launch/setup.sh test
 PATH=$(realpath "${VENV:-.venv}")/bin:$PATH
 ruff check .
 ruff format --check .
-shellcheck launch/*.sh .ci/run
+shellcheck launch/*.sh .ci/run tests/sandbox/*.sh
 mypy
 lint-imports
+[[ $tier == default ]] || tests/sandbox/make_image.sh
 [[ $tier == default ]] || hs-jax harness install claude-code codex pi
 if [[ $tier == full || " $* " == *" --all-agents "* ]]; then
   hs-jax harness install gemini-cli openclaw opencode qwen-code

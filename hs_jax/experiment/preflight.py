@@ -18,6 +18,7 @@ from hs_jax.harness.wording import load_wording
 from hs_jax.plugins import load_plugin
 from hs_jax.rollout.episode import Environment
 from hs_jax.sandbox.doctor import require_sandbox
+from hs_jax.sandbox.factory import image_digest, with_task_image
 from hs_jax.settings import Settings
 from hs_jax.tasks.builtin.suite import BuiltinSuite
 from hs_jax.tasks.catalog import Catalog, open_catalog
@@ -35,9 +36,19 @@ class Arena:
 
 def check_sandbox(settings: Settings, catalog: Catalog) -> None:
     advice = asyncio.run(require_sandbox(settings.sandbox))
-    if any(not isinstance(suite, BuiltinSuite) for suite, _ in catalog.entries.values()):  # Those need no extras.
-        for finding in advice:
+    needs_extras = any(not isinstance(suite, BuiltinSuite) for suite, _ in catalog.entries.values())
+    for finding in advice:
+        if needs_extras or finding.subject == "network":
             warn(f"{finding.subject}: {finding.detail}. {finding.fix}")
+
+
+def _check_images(settings: Settings, catalog: Catalog) -> dict[str, str]:
+    """The fingerprint of each image, once those of the tasks are known to start."""
+    of_tasks = {name: with_task_image(settings.sandbox, name) for name in sorted(catalog.images)}
+    for sandbox in of_tasks.values():
+        asyncio.run(require_sandbox(sandbox))
+    chosen = {"sandbox.image": settings.sandbox} | {f"the image {name}": own for name, own in of_tasks.items()}
+    return {key: image_digest(sandbox) for key, sandbox in chosen.items() if sandbox.image}
 
 
 def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suites: str, harness_set: str) -> Arena:
@@ -60,6 +71,7 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
     agents = [harness for harness in made if isinstance(harness, ExternalHarness)]
     fingerprints |= {agent.name: agent.definition.digest for agent in agents}
     check_sandbox(settings, catalog)
+    fingerprints |= _check_images(settings, catalog)
     if model:
         load_template(model.folder, settings.model.thinking)
 

@@ -71,7 +71,9 @@ def read_architecture(folder: Path) -> Architecture:
             layers=config["num_hidden_layers"],
             heads=heads,
             kv_heads=config.get("num_key_value_heads") or heads,
-            head_width=config["head_dim"] if kind == "qwen3" else config.get("head_dim") or config["hidden_size"] // heads,
+            head_width=config["head_dim"]
+            if kind == "qwen3"
+            else config.get("head_dim") or config["hidden_size"] // heads,
             norm_epsilon=config["rms_norm_eps"],
             rope_theta=theta,
             rope_scaling=scaling,

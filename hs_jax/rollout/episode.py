@@ -13,7 +13,7 @@ from hs_jax.harness.tools.catalog import extra_tools
 from hs_jax.protocols import Chat, Engine, Harness, LimitReachedError, Session, TextEngine
 from hs_jax.rollout.clock import ClockedEngine
 from hs_jax.rollout.proxied import EpisodeProxy, make_toolbox
-from hs_jax.sandbox.factory import make_sandbox
+from hs_jax.sandbox.factory import make_sandbox, with_task_image
 from hs_jax.settings import HarnessSettings, RolloutSettings, SandboxSettings, TaskSettings, ToolSettings
 from hs_jax.tasks.catalog import open_catalog
 from hs_jax.tasks.workspace import grade_workspace, prepare_workspace
@@ -70,12 +70,12 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine) -> Episode
         agent = harness if isinstance(harness, ExternalHarness) else None
         budget = make_budget(environment.template, environment.rollout)
         chat = make_chat(clock, environment.template, budget, spec.seed)
-        limits = agent.with_mounts(environment.sandbox) if agent else environment.sandbox
-        async with make_sandbox(limits, task.workspace) as sandbox:
+        limits = with_task_image(environment.sandbox, task.image)
+        async with make_sandbox(agent.with_mounts(limits) if agent else limits, task.workspace) as sandbox:
             before = await prepare_workspace(task, sandbox)
             tools = (*extra_tools(environment.tools.extra), *task.tools)
             toolbox = make_toolbox(tools, sandbox, environment.tools.max_output_chars)
-            async with (proxy := EpisodeProxy(harness, chat, budget, sandbox, toolbox)):
+            async with (proxy := EpisodeProxy(harness, chat, budget, sandbox, toolbox, limits.network)):
                 turns = environment.rollout.max_turns
                 session = Session(task.prompt, chat, sandbox, spec.seed, turns, proxy.endpoint, tools, transcript)
                 status, error = await _act(harness, session, proxy, clock)

@@ -20,18 +20,20 @@ from hs_jax.proxy.server import serving
 from hs_jax.proxy.wire import RefusalError
 from hs_jax.trajectory.episode import Status
 
-# Every sandbox has a network of its own, so these can be the same in all, and never make two prompts differ.
+# Without `sandbox.network` nothing else can reach a sandbox, so these are the same in all and no two prompts differ.
 _SANDBOX_PORT, _SANDBOX_KEY = 47801, "sandbox"
 
 
 class EpisodeProxy(contextlib.AsyncExitStack):
-    def __init__(self, harness: Harness, chat: Chat, budget: TokenBudget, sandbox: Sandbox, toolbox: Toolbox) -> None:
+    def __init__(
+        self, harness: Harness, chat: Chat, budget: TokenBudget, sandbox: Sandbox, toolbox: Toolbox, network: bool
+    ) -> None:
         super().__init__()
         agent = harness if isinstance(harness, ExternalHarness) else None
         patterns = agent.definition.role_patterns if agent else {}
         self._channel = Channel(chat, budget.window, budget.settings.max_turns, patterns, toolbox)
         self._budget, self._sandbox = budget, sandbox if agent else None
-        self._key = _SANDBOX_KEY if agent else secrets.token_urlsafe(24)
+        self._key = _SANDBOX_KEY if agent and not network else secrets.token_urlsafe(24)
         self._starting = asyncio.Lock()
         self.url = ""  # Empty until it has started.
 
@@ -65,7 +67,7 @@ class EpisodeProxy(contextlib.AsyncExitStack):
         return running.result()
 
     def _channel_of(self, key: str) -> Channel:
-        if not self._sandbox and not hmac.compare_digest(key.encode(errors="replace"), self._key.encode()):
+        if self._key != _SANDBOX_KEY and not hmac.compare_digest(key.encode(errors="replace"), self._key.encode()):
             raise RefusalError(401, "That is not this episode's key.")
         return self._channel
 

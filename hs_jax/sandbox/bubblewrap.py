@@ -1,207 +1,165 @@
-"""One bubblewrap sandbox for one episode, seen from the host.
+"""A sandbox made by bubblewrap, over the host's /usr or over an unpacked image."""
 
-The sandbox lives exactly as long as the socket to its supervisor is open, so it cannot outlast an episode, a
-cancel or a killed trainer. It has no file on the host.
-"""
-
-import asyncio
 import contextlib
-import itertools
-import marshal
+import hashlib
 import os
-import resource
-import socket
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO
 
-from hs_jax.errors import SandboxError
-from hs_jax.protocols import CommandResult, LimitReachedError
-from hs_jax.sandbox.layout import ENVIRONMENT, bubblewrap_command
-from hs_jax.sandbox.output import OutputPipe
+from hs_jax.errors import UserError
+from hs_jax.sandbox.layout import (
+    ENVIRONMENT,
+    SHARED_MEMORY_BYTES,
+    disk_bytes,
+    disks_for,
+    parse_mounts,
+    program,
+    supervisor_arguments,
+    thread_limit,
+)
+from hs_jax.sandbox.supervised import SupervisedSandbox
 from hs_jax.settings import SandboxSettings
-from hs_jax.trajectory.episode import Status
+from hs_jax.textfiles import user_path
 
-_PATIENCE_SECONDS = 60  # For the supervisor to answer, on however loaded a host.
-_KILLED = 137
-_MAX_BACKGROUND_PIPES = 16  # Each is a descriptor of ours, and all episodes draw on one limit.
-_DESCRIPTORS = 65_536
+PYTHON = "/usr/bin/python3"
+
+_NOBODY = "65534"
+_GENERATED_FILES = {
+    "/etc/passwd": b"root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534:nobody:/:/bin/false\n",
+    "/etc/group": b"root:x:0:\nnogroup:x:65534:\n",
+    "/etc/hosts": b"127.0.0.1 localhost sandbox\n::1 localhost\n",
+}
+_HOST_PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+_HOST_FILES = ("/etc/alternatives", "/etc/ld.so.cache", "/etc/os-release", "/etc/mime.types")
+_HOST_CERTIFICATES = ("/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust", "/etc/ca-certificates")
+_NOT_FROM_AN_IMAGE = ("/dev", "/proc", "/sys", "/root", "/tmp", "/etc/hosts", "/etc/resolv.conf")
 
 
-class BubblewrapSandbox:
-    def __init__(self, settings: SandboxSettings, workspace: str) -> None:
-        self.workspace = workspace
-        self._settings = settings
-        self._numbers = itertools.count(1)
-        self._exits: dict[int, asyncio.Future[int]] = {}
-        self._pipes: list[OutputPipe] = []
-        self._listeners: list[socket.socket] = []
-        self._limit: Status | None = None
-
-    async def __aenter__(self) -> "BubblewrapSandbox":
-        self._loop = asyncio.get_running_loop()
-        _raise_descriptor_limit()
-        with contextlib.ExitStack() as files:
-            try:
-                log = _memory_file(files, b"")
-                self._launch(log, files)
-            except OSError as error:
-                raise SandboxError(f"bubblewrap did not start: {error}") from error
-            try:
-                await self._await_supervisor(self._expect(0))
-            except BaseException:
-                await self.__aexit__()
-                raise
-            if self._limit:
-                await self.__aexit__()
-                reason = os.pread(log, 2000, 0).decode(errors="replace").strip()
-                raise SandboxError(reason or "The sandbox did not start in time.")
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        self._disconnect()
-        for pipe in self._pipes:
-            pipe.close()
-        for listener in self._listeners:
-            listener.close()
-        await asyncio.shield(self._loop.run_in_executor(None, self._wait_for_exit))
-
-    async def run(
-        self,
-        argv: Sequence[str],
-        *,
-        seconds: float | None,
-        stdin: bytes = b"",
-        cwd: str | None = None,
-        env: Mapping[str, str] | None = None,
-    ) -> CommandResult:
-        self._raise_at_limit()
-        number = next(self._numbers)
-        exited = self._expect(number)
-        stdout, stderr = OutputPipe(), OutputPipe()
-        self._pipes = [pipe for pipe in self._pipes if not pipe.closed] + [stdout, stderr]
-        for pipe in [pipe for pipe in self._pipes if not pipe.collecting][:-_MAX_BACKGROUND_PIPES]:
-            pipe.close()
-        with contextlib.ExitStack() as files:
-            files.callback(os.close, stdout.writer)
-            files.callback(os.close, stderr.writer)
-            request = marshal.dumps((list(argv), cwd or self.workspace, ENVIRONMENT | dict(env or {})), 4)
-            inputs = [_memory_file(files, request), _memory_file(files, stdin)]
-            self._send(b"run %d" % number, [*inputs, stdout.writer, stderr.writer])
-        try:
-            await asyncio.wait([exited], timeout=seconds)
-        finally:
-            if timed_out := not exited.done():
-                self._send(b"kill %d" % number)
-        await self._await_supervisor(exited)
-        self._raise_at_limit()
-        (out, out_clipped), (err, err_clipped) = stdout.take(), stderr.take()
-        return CommandResult(exited.result(), out, err, timed_out, out_clipped or err_clipped)
-
-    async def listen(self, port: int) -> socket.socket:
-        number = next(self._numbers)
-        descriptor = self._expect(number)
-        self._send(b"listen %d %d" % (number, port))
-        await self._await_supervisor(descriptor)
-        if self._limit is Status.SANDBOX_LOST or descriptor.result() < 0:
-            raise SandboxError(f"Port {port} could not be opened in the sandbox.")
-        self._listeners.append(socket.socket(fileno=descriptor.result()))
-        return self._listeners[-1]
-
-    async def stop_processes(self) -> None:
-        if self._limit is not Status.SANDBOX_LOST:
-            number = next(self._numbers)
-            stopped = self._expect(number)
-            self._send(b"stop %d" % number)
-            await self._await_supervisor(stopped)
-        if self._limit is Status.SANDBOX_LOST:
-            raise LimitReachedError(self._limit)
-        self._limit = None
-
-    def _launch(self, log: int, files: contextlib.ExitStack) -> None:
+class BubblewrapSandbox(SupervisedSandbox):
+    def _launch(self, link: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
+        self._shares_ports = self._settings.network
         inherited: list[int] = []
+        with contextlib.ExitStack() as files:
 
-        def pass_file(content: bytes) -> int:
-            inherited.append(_memory_file(files, content))
-            return inherited[-1]
+            def pass_file(content: bytes) -> int:
+                file = files.enter_context(os.fdopen(os.memfd_create("hs-jax"), "w+b"))
+                file.write(content)
+                file.seek(0)
+                inherited.append(file.fileno())
+                return file.fileno()
 
-        command = bubblewrap_command(self._settings, self.workspace, pass_file)
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with theirs:
+            command = _command(self._settings, self.workspace, pass_file)
             # The launcher's own environment would be readable inside, so it gets none. Its own session
             # keeps Ctrl-C from reaching it before the episode is cancelled.
-            self._process = subprocess.Popen(
-                command,
-                stdin=theirs.fileno(),
-                stdout=log,
-                stderr=log,
-                env={},
-                pass_fds=inherited,
-                start_new_session=True,
+            return subprocess.Popen(
+                command, stdin=link, stdout=link, stderr=log, env={}, pass_fds=inherited, start_new_session=True
             )
-        self._socket = ours
-        self._socket.setblocking(False)
-        self._loop.add_reader(self._socket, self._receive)
 
-    def _expect(self, number: int) -> asyncio.Future[int]:
-        self._exits[number] = self._loop.create_future()
-        return self._exits[number]
-
-    async def _await_supervisor(self, answer: asyncio.Future[int]) -> None:
-        if not answer.done():
-            await asyncio.wait([answer], timeout=_PATIENCE_SECONDS)
-        if not answer.done():
-            self._disconnect()
-
-    def _send(self, message: bytes, files: Sequence[int] = ()) -> None:
-        try:
-            socket.send_fds(self._socket, [message], files)
-        except OSError:
-            self._disconnect()
-
-    def _receive(self) -> None:
-        try:
-            message, attached, _, _ = socket.recv_fds(self._socket, 64, 1)
-        except OSError:
-            message, attached = b"", []
-        match message.decode().split():
-            case ["listening", number] if attached:
-                os.set_inheritable(attached[0], False)
-                self._exits.pop(int(number)).set_result(attached[0])
-            case ["exit", number, code]:
-                self._exits.pop(int(number)).set_result(int(code))
-            case ["limit", status]:
-                self._limit = self._limit or Status(status)
-            case _:
-                self._disconnect()
-
-    def _disconnect(self) -> None:
-        if self._limit is not Status.SANDBOX_LOST:
-            self._limit = Status.SANDBOX_LOST
-            self._loop.remove_reader(self._socket)
-            self._socket.close()
-        while self._exits:
-            self._exits.popitem()[1].set_result(_KILLED)
-
-    def _raise_at_limit(self) -> None:
-        if self._limit:
-            raise LimitReachedError(self._limit)
-
-    def _wait_for_exit(self) -> None:
+    def _wait_for_exit(self, process: subprocess.Popen[bytes]) -> None:
         """bubblewrap exits after the last process inside."""
         try:
-            self._process.wait(timeout=5)
+            process.wait(timeout=5)
         except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+            process.kill()
+            process.wait()
 
 
-def _raise_descriptor_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
+def counts_processes_per_sandbox() -> bool:
+    """Before Linux 5.14 the limit counts all that the user runs on the host."""
+    return [int(part) for part in os.uname().release.replace("-", ".").split(".")[:2]] >= [5, 14]
 
 
-def _memory_file(files: contextlib.ExitStack, content: bytes) -> int:
-    file = files.enter_context(os.fdopen(os.memfd_create("hs-jax"), "w+b"))
-    file.write(content)
-    file.seek(0)
-    return file.fileno()
+def folder_digest(image: str) -> str:
+    """Of the names, links and contents in an unpacked image. Owners and times differ between copies."""
+    root, digest = _image_folder(image), hashlib.sha256()
+    for path in sorted(root.rglob("*")):
+        digest.update(ascii(str(path.relative_to(root))).encode())
+        with contextlib.suppress(PermissionError):  # Then no sandbox can read it either.
+            if path.is_symlink():
+                digest.update(bytes(path.readlink()))
+            elif path.is_file():
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _command(settings: SandboxSettings, workspace: str, pass_file: Callable[[bytes], int]) -> list[str]:
+    """`pass_file` turns content into a descriptor that the command will inherit."""
+    mounts, disks = parse_mounts(settings.mounts), disks_for(workspace)
+    image = _image_folder(settings.image) if settings.image else None
+    sources = [source for source, _ in mounts] + ([str(image)] if image else [])
+    launcher, reachable = _as_nobody(sources) if os.geteuid() == 0 else ([], sources)
+
+    command = [*launcher, program("bwrap"), "--unshare-all", "--unshare-user", "--disable-userns"]
+    command += ["--die-with-parent", "--new-session", "--as-pid-1", "--cap-drop", "ALL"]
+    command += ["--uid", "0", "--gid", "0", "--hostname", "sandbox", "--chdir", "/"]
+    if image:
+        covered = [*_NOT_FROM_AN_IMAGE, *disks, *(target for _, target in mounts)]
+        command += _image_files(image, Path(reachable[-1]), Path("/"), list(map(Path, covered)))
+    else:
+        command += _host_files(settings.network)
+    for path in ["/etc/hosts"] if image else _GENERATED_FILES:
+        command += ["--perms", "0644", "--file", str(pass_file(_GENERATED_FILES[path])), path]
+    if settings.network:
+        command += ["--share-net", "--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"]
+    command += ["--proc", "/proc", "--dev", "/dev", "--size", str(SHARED_MEMORY_BYTES), "--tmpfs", "/dev/shm"]
+    for disk in disks:
+        command += ["--size", str(disk_bytes(settings)), "--tmpfs", disk]
+    for source, (_, target) in zip(reachable, mounts, strict=False):
+        command += ["--ro-bind", source, target]
+    command += ["--remount-ro", "/dev", "--remount-ro", "/", "--setenv", "PATH", ENVIRONMENT["PATH"]]
+    threads = thread_limit(settings) if counts_processes_per_sandbox() else 0
+    return [*command, "python3" if image else PYTHON, *supervisor_arguments(settings, workspace, threads)]
+
+
+def _host_files(network: bool) -> list[str]:
+    options = ["--symlink", PYTHON, "/opt/sandbox/bin/python"]
+    for top in map(Path, _HOST_PROGRAMS):
+        link = top.is_symlink()
+        options += ["--symlink", str(top.readlink()), str(top)] if link else ["--ro-bind-try", str(top), str(top)]
+    for path in _HOST_FILES + (_HOST_CERTIFICATES if network else ()):
+        options += ["--ro-bind-try", path, path]
+    return options
+
+
+def _image_files(folder: Path, reachable: Path, inside: Path, covered: Sequence[Path]) -> list[str]:
+    """A read-only folder has no room for a new mount point, so one on the way to any is bound entry by entry."""
+    options = []
+    for entry in sorted(folder.iterdir()):
+        source, target = reachable / entry.name, inside / entry.name
+        if target in covered:
+            continue
+        if entry.is_symlink():
+            options += ["--symlink", str(entry.readlink()), str(target)]
+        elif entry.is_dir() and any(path.is_relative_to(target) for path in covered):
+            options += ["--dir", str(target), *_image_files(entry, source, target, covered)]
+        else:
+            options += ["--ro-bind", str(source), str(target)]
+    return options
+
+
+def _image_folder(image: str) -> Path:
+    folder = user_path(image).resolve()
+    if not (folder / "usr").is_dir():
+        raise UserError(
+            f"sandbox.image: {image} is not a folder with a root filesystem. Unpack the image as docs/sandbox.md "
+            "shows, or set sandbox.kind to podman or docker."
+        )
+    return folder
+
+
+def _as_nobody(sources: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The launcher that gives up root, and where `nobody` can reach each source.
+
+    Even without capabilities the host's root owns /dev/null and all of /usr, and no process limit binds it.
+    """
+    launcher = [program("setpriv"), "--reuid", _NOBODY, "--regid", _NOBODY, "--clear-groups"]
+    if not sources:
+        return launcher, []
+    # A source may lie under a private folder, so root first binds each in the open, in a namespace of its own.
+    staging = [program("bwrap"), "--die-with-parent", "--dev-bind", "/", "/", "--tmpfs", "/tmp"]
+    for index, source in enumerate(sources):
+        staging += ["--ro-bind", source, f"/tmp/{index}"]
+    return staging + launcher, [f"/tmp/{index}" for index in range(len(sources))]

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from hs_jax.sandbox.factory import make_sandbox
+from hs_jax.sandbox.factory import image_digest, make_sandbox
 from hs_jax.settings import SandboxSettings
 
 _PROBE = """
@@ -20,4 +20,5 @@ print(json.dumps({
 async def take_inventory(settings: SandboxSettings) -> dict[str, Any]:
     async with make_sandbox(settings, "/root/workspace") as sandbox:
         result = await sandbox.run(["python3", "-c", _PROBE], seconds=60)
-    return json.loads(result.stdout) if result.exit_code == 0 else {"python": None, "packages": {}, "programs": []}
+    found = json.loads(result.stdout) if result.exit_code == 0 else {"python": None, "packages": {}, "programs": []}
+    return found | ({"image": image_digest(settings)} if settings.image else {})

@@ -1,9 +1,8 @@
-"""Process 1 of a sandbox: starts commands, reports their exits, and enforces the limits.
+"""Process 1 of a sandbox: runs commands, relays connections to the host, and enforces the limits.
 
 It runs on the sandbox's own Python (3.8 or later), so it uses the standard library alone, and only modules
-that import in no time. The host sends requests over the socket on standard input, each with the command's
-streams attached, so no output passes through here. When the socket closes this process exits, and the kernel
-kills everything else.
+that import in no time. It talks to the host in frames over standard input and output, which is all that crosses
+into a container engine's virtual machine. When its input ends it exits, and the kernel kills everything else.
 """
 
 import _socket
@@ -15,106 +14,249 @@ import select
 import signal
 import struct
 import sys
+import time
 
 POLL_SECONDS = 0.05
 MAX_FILES = 100_000  # Empty files take no room on a tmpfs, only kernel memory.
 RESERVE_BYTES = 4 << 20
+KEPT_BYTES = 4 << 20  # At each end of an output.
+MAX_OUTPUT_BYTES = 256 << 20  # Past this the pipe is closed, which ends a writer that would never stop.
+MAX_UNREAD_BYTES = 32 << 20  # Of all relayed connections, in each direction.
+CHUNK = 1 << 16
+KILLED = 137
 PR_SET_DUMPABLE = 4
 
+# The verbs of frames. Those of the host, those of the supervisor, and those that both use for a connection.
+INPUT, RUN, KILL, STOP, LISTEN, ANSWER, LIMIT, OPEN, DATA, CLOSE = range(10)
+HEADER = struct.Struct("!BII")  # The verb, the number of a request or connection, and the length of the body.
+EXIT = struct.Struct("!i?I")  # The code, whether output is clipped, and the length of stdout. Both outputs follow.
 
-class Supervisor:
-    def __init__(self, memory_bytes: int, processes: int, disks: "list[str]") -> None:
-        self.host = _socket.socket(fileno=0)
-        self.memory_bytes = memory_bytes
-        self.processes = processes
-        self.commands: "dict[int, int]" = {}  # Process id to request number.
-        self.has_children = False
-        # Room held back on each disk, so that the grader can work on one that the agent has filled.
-        self.reserves = [os.open(disk, os.O_TMPFILE | os.O_RDWR) for disk in disks]
-        for reserve in self.reserves:
-            os.posix_fallocate(reserve, 0, RESERVE_BYTES)
 
-    def serve(self) -> None:
-        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        self.host.send(b"exit 0 0")
-        while True:
-            ready = select.select([0, woken], [], [], POLL_SECONDS if self.has_children else None)[0]
-            if woken in ready:
-                os.read(woken, 4096)
-            if 0 in ready and not self.handle_request():
-                return
-            # Exits are collected first and reported last, so the host hears of a limit before its effects.
-            exits = self.reap(os.WNOHANG)
-            limit = self.limit_passed()
-            if limit:
-                self.host.send(b"limit " + limit)
-                exits += self.kill_everything()
-            self.report(exits)
+def frame(verb: int, number: int, body: bytes = b"") -> bytes:
+    return HEADER.pack(verb, number, len(body)) + body
 
-    def handle_request(self) -> bool:
-        message, attached, _, _ = self.host.recvmsg(64, _socket.CMSG_SPACE(16), _socket.MSG_CMSG_CLOEXEC)
-        if not message:
+
+def take_frame(received: bytearray) -> "tuple[int, int, bytes] | None":
+    """Removes and returns the first frame, if it is complete."""
+    if len(received) < HEADER.size:
+        return None
+    verb, number, length = HEADER.unpack_from(received)
+    if length > 4 * KEPT_BYTES + EXIT.size:
+        raise ValueError("That is not a frame.")
+    if len(received) < HEADER.size + length:
+        return None
+    body = bytes(received[HEADER.size : HEADER.size + length])
+    del received[: HEADER.size + length]
+    return verb, number, body
+
+
+class Output:
+    """Keeps the start and the end of what is written to `writer`, which the caller closes."""
+
+    def __init__(self) -> None:
+        self.reader, self.writer = os.pipe()
+        self.head, self.tail = bytearray(), bytearray()
+        self.total = 0
+        self.collecting = self.open = True
+        os.set_blocking(self.reader, False)
+
+    def read(self) -> bool:
+        data = read_some(self.reader) if self.open else None
+        if data is None:
             return False
-        verb, number = message.split()[0], int(message.split()[1])
-        if verb == b"run":
-            self.start(number, struct.unpack("4i", attached[0][2]))
-        elif verb == b"listen":
-            self.listen(number, int(message.split()[2]))
-        elif verb == b"kill":
-            for pid in [pid for pid, owner in self.commands.items() if owner == number]:
-                kill(pid)  # It may not have made its process group yet.
-                kill(-pid)
-        else:
-            exits = self.kill_everything()
-            while self.reserves:
-                os.close(self.reserves.pop())
-            self.report([*exits, (number, 0)])
+        self.total += len(data)
+        if self.collecting:
+            room = KEPT_BYTES - len(self.head)
+            self.head += data[:room]
+            self.tail += data[room:]
+            del self.tail[:-KEPT_BYTES]
+        if not data or self.total > MAX_OUTPUT_BYTES:
+            self.open = False
+            os.close(self.reader)
         return True
 
+    def take(self) -> bytes:
+        """A background child may still hold the pipe. What it writes later is read and dropped."""
+        for _ in range(32):  # More than a pipe can hold.
+            if not self.read():
+                break
+        output = bytes(self.head + self.tail)
+        self.collecting, self.head, self.tail = False, bytearray(), bytearray()
+        return output
+
+
+class Relay:
+    """Carries the connections that are made to a port of the sandbox to the host, and back."""
+
+    def __init__(self, outbox: bytearray) -> None:
+        self.outbox = outbox
+        self.listeners: "dict[int, _socket.socket]" = {}  # By request number.
+        self.connections: "dict[int, tuple[int, bytearray]]" = {}  # The descriptor, and what it has yet to read.
+        self.closing: "set[int]" = set()
+        self.count = 0
+
     def listen(self, number: int, port: int) -> None:
-        """A socket stays in the network where it was made, so the host can serve this one without a relay."""
         listener = _socket.socket()
         try:
             listener.bind(("127.0.0.1", port))
             listener.listen(128)
-            attached = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener.fileno()))]
-            self.host.sendmsg([b"listening %d" % number], attached)
         except OSError:
-            self.report([(number, -1)])
-        finally:
             listener.close()
+            self.outbox += frame(ANSWER, number)
+            return
+        listener.setblocking(False)
+        self.listeners[number] = listener
+        self.outbox += frame(ANSWER, number, b"%d" % listener.getsockname()[1])
 
-    def start(self, number: int, files: "tuple[int, ...]") -> None:
-        pid = os.fork()
-        if pid == 0:
-            self.become_command(*files)
-        self.commands[pid] = number
-        self.has_children = True
+    def interests(self) -> "list[tuple[int, int]]":
+        reading = select.POLLIN if len(self.outbox) < 16 * CHUNK else 0  # Clients wait for a host that is behind.
+        wanted = [(listener.fileno(), reading) for listener in self.listeners.values()]
+        wanted += [(file, reading | (select.POLLOUT if unread else 0)) for file, unread in self.connections.values()]
+        return wanted
+
+    def from_host(self, verb: int, number: int, body: bytes) -> None:
+        if number in self.connections:
+            self.connections[number][1].extend(body)
+            if verb == CLOSE:
+                self.closing.add(number)
+            if sum(len(unread) for _, unread in self.connections.values()) > MAX_UNREAD_BYTES:
+                self.close(number)
+
+    def advance(self, ready: "dict[int, int]") -> None:
+        for number, (file, unread) in list(self.connections.items()):
+            data = read_some(file) if ready.get(file, 0) & ~select.POLLOUT else None
+            if data:
+                self.outbox += frame(DATA, number, data)
+            if data == b"" or not write_some(file, unread) or (number in self.closing and not unread):
+                self.close(number)
+        for number, listener in self.listeners.items():
+            if listener.fileno() in ready:
+                self.accept(number, listener)
+
+    def accept(self, number: int, listener: _socket.socket) -> None:
+        try:
+            file, _ = listener._accept()  # type: ignore[attr-defined]
+        except OSError:
+            return
+        os.set_blocking(file, False)
+        self.count += 1
+        self.connections[self.count] = file, bytearray()
+        self.outbox += frame(OPEN, self.count, b"%d" % number)
+
+    def close(self, number: int) -> None:
+        os.close(self.connections.pop(number)[0])
+        self.closing.discard(number)
+        self.outbox += frame(CLOSE, number)
+
+
+class Supervisor:
+    def __init__(self, memory_bytes: int, processes: int, threads: int, disks: "list[str]") -> None:
+        self.memory_bytes, self.processes, self.threads = memory_bytes, processes, threads
+        self.inbox, self.outbox = bytearray(), bytearray(frame(ANSWER, 0))
+        self.relay = Relay(self.outbox)
+        self.next_input = os.memfd_create("stdin")
+        self.commands: "dict[int, tuple[int, Output, Output]]" = {}  # By process id, with the request's number.
+        self.outputs: "list[Output]" = []
+        self.has_children = False
+        # Room held back on each disk, so that the grader can work on one that the agent has filled.
+        self.reserves = [reserve_room(disk) for disk in disks]
+
+    def serve(self) -> None:
+        woken, wake = os.pipe()
+        for file in (0, 1, woken, wake):
+            os.set_blocking(file, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        checked = 0.0
+        while write_some(1, self.outbox):
+            ready = self.wait(woken)
+            if woken in ready:
+                read_some(woken)
+            for output in self.outputs:
+                if output.reader in ready:
+                    output.read()
+            if 0 in ready and not self.handle_requests():
+                return
+            self.relay.advance(ready)
+            # Exits are collected first and reported last, so the host hears of a limit before its effects.
+            exits = self.reap(os.WNOHANG)
+            if woken in ready or exits or time.monotonic() - checked >= POLL_SECONDS:
+                limit, checked = self.limit_passed(), time.monotonic()
+                if limit:
+                    self.stop_at(limit)
+            self.report(exits)
+
+    def wait(self, woken: int) -> "dict[int, int]":
+        self.outputs = [output for output in self.outputs if output.open]
+        poll = select.poll()
+        for file in (0, woken, *(output.reader for output in self.outputs)):
+            poll.register(file, select.POLLIN)
+        if self.outbox:
+            poll.register(1, select.POLLOUT)
+        for file, events in self.relay.interests():
+            poll.register(file, events)
+        return dict(poll.poll(1000 * POLL_SECONDS if self.has_children else None))
+
+    def handle_requests(self) -> bool:
+        data = read_some(0)
+        self.inbox += data or b""
+        while request := take_frame(self.inbox):
+            verb, number, body = request
+            if verb == INPUT:
+                os.write(self.next_input, body)
+            elif verb == RUN:
+                self.start(number, *marshal.loads(body))
+            elif verb == KILL:
+                for pid in [pid for pid, command in self.commands.items() if command[0] == number]:
+                    kill(pid)  # It may not have made its process group yet.
+                    kill(-pid)
+            elif verb == STOP:
+                self.kill_everything()
+                while self.reserves:
+                    os.close(self.reserves.pop())
+                self.outbox += frame(ANSWER, number)
+            elif verb == LISTEN:
+                self.relay.listen(number, int(body))
+            else:
+                self.relay.from_host(verb, number, body)
+        return data != b""
+
+    def start(self, number: int, argv: "list[str]", cwd: str, environment: "dict[str, str]") -> None:
+        stdin, self.next_input = self.next_input, os.memfd_create("stdin")
+        os.lseek(stdin, 0, os.SEEK_SET)
+        stdout, stderr = Output(), Output()
+        self.outputs += [stdout, stderr]
+        files = stdin, stdout.writer, stderr.writer
+        try:
+            pid = os.fork() or self.become_command(argv, cwd, environment, files)
+            self.commands[pid] = number, stdout, stderr
+            self.has_children = True
+        except BlockingIOError:  # A container's limit on threads binds this process too.
+            self.stop_at(b"process_limit")
+            self.outbox += frame(ANSWER, number, EXIT.pack(KILLED, False, 0))
         for file in files:
             os.close(file)
 
-    def become_command(self, request: int, stdin: int, stdout: int, stderr: int) -> None:
+    def become_command(self, argv: "list[str]", cwd: str, env: "dict[str, str]", files: "tuple[int, ...]") -> int:
         try:
-            for target, file in enumerate((stdin, stdout, stderr)):
+            for target, file in enumerate(files):
                 os.dup2(file, target)
-            argv, cwd, environment = marshal.loads(os.read(request, os.fstat(request).st_size))
             os.setsid()
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored_by_python, signal.SIG_DFL)
             lower_limit(resource.RLIMIT_CORE, 0)
             lower_limit(resource.RLIMIT_DATA, self.memory_bytes)
-            if counts_processes_per_sandbox():
-                lower_limit(resource.RLIMIT_NPROC, 4 * self.processes)  # It counts threads too.
+            if self.threads:
+                lower_limit(resource.RLIMIT_NPROC, self.threads)
             os.chdir(cwd)
-            os.execvpe(argv[0], argv, environment)
+            os.execvpe(argv[0], argv, env)
         except (OSError, ValueError) as error:
             os.write(2, f"cannot start the command: {error}\n".encode(errors="replace"))
         finally:
             os._exit(126)
 
     def reap(self, options: int) -> "list[tuple[int, int]]":
+        """The process id and the exit code of each command that has ended."""
         exits: "list[tuple[int, int]]" = []
         try:
             while True:
@@ -122,19 +264,25 @@ class Supervisor:
                 if pid == 0:
                     return exits
                 if pid in self.commands:
-                    code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-                    exits.append((self.commands.pop(pid), code))
+                    exits.append((pid, 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)))
         except ChildProcessError:
             self.has_children = False
             return exits
 
-    def kill_everything(self) -> "list[tuple[int, int]]":
-        kill(-1)
-        return self.reap(0)
-
     def report(self, exits: "list[tuple[int, int]]") -> None:
-        for number, code in exits:
-            self.host.send(b"exit %d %d" % (number, code))
+        for pid, code in exits:
+            number, stdout, stderr = self.commands.pop(pid)
+            out, err = stdout.take(), stderr.take()
+            clipped = len(out) + len(err) < stdout.total + stderr.total
+            self.outbox += frame(ANSWER, number, EXIT.pack(code, clipped, len(out)) + out + err)
+
+    def stop_at(self, limit: bytes) -> None:
+        self.outbox += frame(LIMIT, 0, limit)
+        self.kill_everything()
+
+    def kill_everything(self) -> None:
+        kill(-1)
+        self.report(self.reap(0))
 
     def limit_passed(self) -> bytes:
         pids = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
@@ -148,6 +296,33 @@ class Supervisor:
         return b""
 
 
+def read_some(file: int) -> "bytes | None":
+    """None if there is nothing yet, and empty at the end."""
+    try:
+        return os.read(file, CHUNK)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""
+
+
+def write_some(file: int, pending: bytearray) -> bool:
+    """Removes what it could write. False if the reader is gone."""
+    try:
+        if pending:
+            del pending[: os.write(file, pending[: 4 * CHUNK])]
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return True
+
+
+def reserve_room(disk: str) -> int:
+    file = os.open(f"{disk}/.reserve", os.O_CREAT | os.O_RDWR)
+    os.unlink(f"{disk}/.reserve")
+    os.posix_fallocate(file, 0, RESERVE_BYTES)
+    return file
+
+
 def private_memory(pid: str) -> int:
     try:
         with open(f"/proc/{pid}/statm", "rb") as file:
@@ -155,11 +330,6 @@ def private_memory(pid: str) -> int:
     except (OSError, ValueError):
         return 0
     return (resident - shared) * resource.getpagesize()
-
-
-def counts_processes_per_sandbox() -> bool:
-    """Before Linux 5.14 the limit counts all that the user runs on the host."""
-    return [int(part) for part in os.uname().release.replace("-", ".").split(".")[:2]] >= [5, 14]
 
 
 def lower_limit(kind: int, value: int) -> None:
@@ -182,5 +352,8 @@ if __name__ == "__main__":
     # signals to a process 1 that has no handler.
     ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    Supervisor(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]).serve()
+    os.umask(0o022)
+    memory_bytes, processes, threads, workspace, *disks = sys.argv[1:]
+    os.makedirs(workspace, exist_ok=True)
+    Supervisor(int(memory_bytes), int(processes), int(threads), disks).serve()
     os._exit(0)

@@ -21,6 +21,7 @@ class Catalog:
     def __init__(self, specs: str, settings: TaskSettings) -> None:
         self._grader = _grader_named(settings.grader) if settings.grader else None
         self.entries: dict[str, tuple[Suite, str]] = {}
+        self.images: set[str] = set()  # Those that the tasks name. `fingerprint` fills it in.
         for spec in split_list(specs):
             found = [(suite, task_id) for suite in _open_suites(spec, settings) for task_id in suite.ids()]
             if not found:
@@ -37,11 +38,14 @@ class Catalog:
 
     def fingerprint(self) -> str:
         """Loads every task, so a broken one is found now, and digests what they hold."""
-        digest = hashlib.sha256()
+        digest, self.images = hashlib.sha256(), set()
         for key in self.entries:
             task = self.load(key)
             command = task.grader.command if isinstance(task.grader, CheckerGrader) else ""
             digest.update(ascii((key, task.prompt, command, json.dumps(dict(task.metadata), default=_kind))).encode())
+            if task.image:
+                self.images.add(task.image)
+                digest.update(ascii(task.image).encode())
             for file in (*task.files, *task.grader_files):
                 digest.update(ascii((file.path, file.executable, len(file.content))).encode() + file.content)
         return digest.hexdigest()

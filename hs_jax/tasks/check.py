@@ -6,7 +6,7 @@ from typing import Literal
 
 from hs_jax.errors import SandboxError, UserError
 from hs_jax.protocols import LimitReachedError, Sandbox, Task
-from hs_jax.sandbox.factory import make_sandbox
+from hs_jax.sandbox.factory import make_sandbox, with_task_image
 from hs_jax.sandbox.files import put_files
 from hs_jax.settings import Settings
 from hs_jax.tasks.catalog import Catalog
@@ -46,7 +46,7 @@ async def check_task(catalog: Catalog, key: str, settings: Settings) -> TaskChec
 
 
 async def _attempt(task: Task, settings: Settings, solve: bool) -> tuple[Grade, str]:
-    async with make_sandbox(settings.sandbox, task.workspace) as sandbox:
+    async with make_sandbox(with_task_image(settings.sandbox, task.image), task.workspace) as sandbox:
         before = await prepare_workspace(task, sandbox)
         log = await _run_solution(task, sandbox, settings.rollout.max_seconds) if solve else ""
         grade, _ = await grade_workspace(task, sandbox, [], before)

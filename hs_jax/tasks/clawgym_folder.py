@@ -23,6 +23,7 @@ class _Entry(pydantic.BaseModel):
     user_query: str = pydantic.Field(min_length=1)
     metadata: dict[str, Any] | None = None
     input_mount_dir: str | None = None
+    sandbox_image: str | None = None
 
 
 def task_folders(split: Path) -> list[Path]:
@@ -56,7 +57,8 @@ class ClawGymFolder:
         if solution and not any(file.path == "solve.sh" for file in solution):
             raise UserError(f"{folder / 'solution'} has no solve.sh.")
         grader = self._grader({file.path: file.content for file in grader_files}, folder)
-        return Task(task_id, entry.user_query, grader, inputs, grader_files, solution, WORKSPACE, entry.metadata or {})
+        metadata, image = entry.metadata or {}, entry.sandbox_image or ""
+        return Task(task_id, entry.user_query, grader, inputs, grader_files, solution, WORKSPACE, metadata, image=image)
 
     def _grader(self, files: dict[str, bytes], folder: Path) -> CheckerGrader:
         formula, seconds = self._settings.score_formula, self._settings.grader_seconds

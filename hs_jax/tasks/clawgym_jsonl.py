@@ -29,6 +29,7 @@ class _Row(pydantic.BaseModel):
     rules: Any = pydantic.Field(None, validation_alias=pydantic.AliasChoices("rules", "rule"))
     macro_category: str | None = None
     solution: str | None = None
+    sandbox_image: str | None = None
 
 
 class ClawGymJsonl:
@@ -62,9 +63,10 @@ class ClawGymJsonl:
         grader = CheckerGrader(command, self._settings.score_formula, self._settings.grader_seconds, True)
         solution = (self._file("solve.sh", row.solution),) if row.solution else ()
         metadata = {"category": row.macro_category or "", "grading_type": "automated"}
+        image = row.sandbox_image or ""
         if row.rules:
             metadata["rule"] = row.rules
-        return Task(task_id, row.prompt, grader, inputs, hidden, solution, WORKSPACE, metadata)
+        return Task(task_id, row.prompt, grader, inputs, hidden, solution, WORKSPACE, metadata, image=image)
 
     def _file(self, path: str, content: str) -> File:
         return File(path, content.encode(errors="replace"), modified=self._modified)

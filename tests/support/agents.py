@@ -13,7 +13,8 @@ _TINY_AGENT = """
 import json, os, subprocess, sys, urllib.request
 
 def post(path, body):
-    request = urllib.request.Request(os.environ["URL"] + path, json.dumps(body).encode())
+    headers = {"x-api-key": os.environ["KEY"]}
+    request = urllib.request.Request(os.environ["URL"] + path, json.dumps(body).encode(), headers)
     return json.load(urllib.request.urlopen(request))
 
 messages = [{"role": "user", "content": sys.argv[1]}]
@@ -48,7 +49,7 @@ def write_tiny_agent(folder):
     (folder / "tiny.py").chmod(0o644)
     (folder / "tiny.toml").write_text(
         f"command = {json.dumps(['python3', '/opt/tiny.py', '{{ prompt }}'])}\n"
-        'environment.URL = "{{ url }}"\n'
+        'environment = { URL = "{{ url }}", KEY = "{{ key }}" }\n'
         'mounts."/opt/tiny.py" = "tiny.py"\n'
         'canonical = { tools = { bash = "execute_bash" }, parameters = { cmd = "command" } }\n'
     )

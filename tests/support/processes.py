@@ -25,3 +25,15 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
+
+
+def children():
+    found = set()
+    for path in Path("/proc/self/task").glob("*/children"):
+        with contextlib.suppress(OSError):  # A thread has just ended.
+            found.update(path.read_text().split())
+    return found
+
+
+def count_descriptors():
+    return len(list(Path("/proc/self/fd").iterdir()))

@@ -17,7 +17,7 @@ from hs_jax.settings import SandboxSettings
 from hs_jax.trajectory.episode import Status
 from hs_jax.trajectory.messages import Message, ToolCall
 
-# The sandbox has no network. These only spare an agent the wait for one.
+# These spare an agent the wait for a network, and under `sandbox.network` keep it from calling out by itself.
 _OFFLINE = {
     "DO_NOT_TRACK": "1",
     "AWS_EC2_METADATA_DISABLED": "true",

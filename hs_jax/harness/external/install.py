@@ -34,6 +34,11 @@ def is_installed(packages: Packages) -> bool:
 
 def install(packages: Packages) -> Path:
     """An installation that was cut short is started again."""
+    if platform.system() != "Linux":
+        raise UserError(
+            f"Packages installed on {platform.system()} would not run in a Linux container. Put the agent in "
+            "sandbox.image, and give it a definition without [install] (docs/agents.md)."
+        )
     folder = folder_of(packages)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
