@@ -103,19 +103,21 @@ def ask_engine(engine: str, *arguments: str) -> str:
 
 
 def _command(settings: SandboxSettings, workspace: str, name: str, image: Image) -> list[str]:
-    podman, disks = settings.kind == "podman", disks_for(workspace)
+    podman, gvisor, disks = settings.kind == "podman", "runsc" in settings.runtime, disks_for(workspace)
     memory = (settings.memory_mb << 20) + len(disks) * disk_bytes(settings) + SHARED_MEMORY_BYTES + _HEADROOM_BYTES
 
     command = [program(settings.kind), "run", "--rm", "--interactive", "--pull=never", f"--name={name}"]
     command += ["--log-driver=none", "--no-healthcheck", "--init=false", "--sig-proxy=false"]
     command += ["--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"]
     command += ["--user=0:0", "--hostname=sandbox", "--workdir=/", f"--shm-size={SHARED_MEMORY_BYTES}"]
+    command += [f"--memory={memory}", f"--memory-swap={memory}"]
     # RLIMIT_NPROC would not bind root, and would count all the containers of any other user together.
-    command += [f"--pids-limit={thread_limit(settings)}", f"--memory={memory}", f"--memory-swap={memory}"]
+    # Under gVisor this would count the runtime's own threads, and the limit on memory covers its processes.
+    command += [] if gvisor else [f"--pids-limit={thread_limit(settings)}"]
     command += [] if settings.network else ["--network=none"]
     command += [f"--runtime={settings.runtime}"] if settings.runtime else []
     command += [*_PODMAN_OPTIONS, *_within_our_limits()] if podman else []
-    if podman and settings.runtime.endswith("runsc") and not settings.network:
+    if podman and gvisor and not settings.network:
         command += ["--runtime-flag=network=none"]  # gVisor has a network stack, and so a switch, of its own.
     for disk in disks:
         command += [f"--tmpfs={disk}:exec,mode=755,size={disk_bytes(settings)}" + ",notmpcopyup" * podman]

@@ -96,6 +96,8 @@ async def _sandbox_findings(sandbox: Sandbox, install: Callable[[str], str]) -> 
     findings = [Finding("sandbox", f"starts, with {await output_of('python3 --version')}")]
     if missing := await output_of("for p in bash tar find; do command -v $p >/dev/null || echo $p; done"):
         findings.append(Finding("programs", f"missing: {', '.join(missing.split())}", install("bash tar findutils")))
+    if not await output_of("ls -ld /tmp"):  # As under the gVisor of Debian 12, which would quietly lower every score.
+        findings.append(Finding("runtime", "ls fails in the sandbox", "Install a newer release of sandbox.runtime."))
     for subject, (command, package, reason) in _OPTIONAL.items():
         version = await output_of(command)
         fix = "" if version else install(package)

@@ -349,9 +349,10 @@ if __name__ == "__main__":
     if os.getpid() != 1:  # Anywhere else, kill(-1) would reach every process of the user.
         sys.exit("The supervisor runs only as process 1 of a sandbox.")
     # Commands run as the same user. This closes ptrace and /proc/1/fd to them, and the kernel drops their
-    # signals to a process 1 that has no handler.
+    # signals to a process 1 that has no handler. gVisor does not, so a careless `pkill python` needs one.
     ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for usual in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(usual, lambda *_: None)
     os.umask(0o022)
     memory_bytes, processes, threads, workspace, *disks = sys.argv[1:]
     os.makedirs(workspace, exist_ok=True)

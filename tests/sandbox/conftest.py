@@ -1,6 +1,7 @@
 """The kinds of sandbox. Each test that takes `settings` or `sandbox` runs on all of them."""
 
 import dataclasses
+import os
 import shutil
 import subprocess
 
@@ -15,7 +16,7 @@ from tests.support.containers import IMAGE, podman
 def container():
     if not shutil.which("podman") or not podman("images", "--quiet", IMAGE):
         pytest.skip("run: tests/sandbox/make_image.sh")
-    return SandboxSettings(kind="podman", image=IMAGE, runtime="runc")
+    return SandboxSettings(kind="podman", image=IMAGE, runtime=os.environ.get("HS_JAX_TEST_RUNTIME", "runc"))
 
 
 @pytest.fixture(scope="session")

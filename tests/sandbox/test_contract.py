@@ -1,9 +1,11 @@
 """What every kind of sandbox promises."""
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -261,7 +263,9 @@ async def main():
 async def test_a_sandbox_killed_from_outside_is_lost_and_removed(settings):
     mark = unique_seconds()
     async with make_sandbox(settings, f"/{mark}") as sandbox:
-        sandbox._process.kill()
+        for pid in processes_with(f"/{mark}"):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         with pytest.raises(LimitReachedError, match=Status.SANDBOX_LOST):
             await sandbox.run(["sleep", mark], seconds=30)
     wait_until(lambda: not (processes_with(mark) or processes_with(f"/{mark}") or containers_with(settings, mark)))
