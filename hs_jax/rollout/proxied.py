@@ -6,6 +6,7 @@ import functools
 import hmac
 import secrets
 import socket
+import weakref
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
@@ -43,7 +44,9 @@ class EpisodeProxy(contextlib.AsyncExitStack):
                 self._budget.use_as_one_window()
                 inside = self._sandbox
                 listener = await inside.listen(_SANDBOX_PORT) if inside else socket.create_server(("127.0.0.1", 0))
-                await self.enter_async_context(serving(self.enter_context(listener), self._channel_of))
+                # aiohttp caches its last 1,024 handlers, which must not keep whole episodes in memory.
+                channel_of = functools.partial(EpisodeProxy._channel_of, weakref.proxy(self))
+                await self.enter_async_context(serving(self.enter_context(listener), channel_of))
                 self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         window = self._budget.window
         return Endpoint(self.url, self._key, window, min(self._budget.settings.max_new_tokens, window))

@@ -142,9 +142,9 @@ def _image_files(folder: Path, reachable: Path, inside: Path, covered: Sequence[
 
 def _image_folder(image: str) -> Path:
     folder = user_path(image).resolve()
-    if not (folder / "usr").is_dir():
+    if not (folder / "usr").is_dir() or folder == Path("/"):
         raise UserError(
-            f"sandbox.image: {image} is not a folder with a root filesystem. Unpack the image as docs/sandbox.md "
+            f"sandbox.image: {image} is not a folder with an unpacked image. Unpack one as docs/sandbox.md "
             "shows, or set sandbox.kind to podman or docker."
         )
     return folder

@@ -11,6 +11,7 @@ import platform
 import resource
 import secrets
 import subprocess
+import time
 from typing import IO, NamedTuple, Self
 
 from hs_jax.errors import SandboxError, UserError
@@ -67,6 +68,10 @@ class ContainerSandbox(SupervisedSandbox):
         process.wait()
         with contextlib.suppress(SandboxError):  # Most often it is gone already.
             ask_engine(self._settings.kind, "rm", "--force", "--volumes", self._name)
+        deadline = time.monotonic() + _ENGINE_SECONDS
+        with contextlib.suppress(SandboxError):  # Docker refuses to remove one that it is still removing by itself.
+            while ask_engine(self._settings.kind, "container", "inspect", self._name) and time.monotonic() < deadline:
+                time.sleep(0.1)
 
 
 @functools.cache

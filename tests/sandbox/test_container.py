@@ -13,7 +13,9 @@ from hs_jax.sandbox.doctor import require_sandbox
 from hs_jax.sandbox.factory import make_sandbox
 from hs_jax.sandbox.inventory import take_inventory
 from hs_jax.sandbox.layout import ENVIRONMENT
+from tests.support import agents
 from tests.support.containers import IMAGE, overrides_for, podman, shell
+from tests.support.models import write_model
 from tests.support.processes import unique_seconds
 from tests.support.scripted import bash, observations, play, settings_with
 from tests.support.tasks import write_task
@@ -68,6 +70,17 @@ async def test_a_task_runs_in_its_own_image(container, build, tiny_model, tmp_pa
     script = [bash("echo $OWN | tee answer.txt"), "Done."]
     episode = await play(tiny_model, task, script, overrides=overrides_for(container))
     assert (episode.reward, observations(episode)[0].strip()) == (1, "42")
+
+
+@pytest.mark.parametrize("agent", ["claude-code", "pi"])
+async def test_a_real_agent_solves_a_task(container, agent, tmp_path):
+    agents.require(agent)
+    (tmp_path / "model").mkdir()
+    model = write_model(tmp_path / "model", max_position_embeddings=262_144)
+    overrides = overrides_for(container) | {"rollout.max_response_tokens": 200_000, "rollout.max_new_tokens": 4096}
+    script = [agents.shell(agent, "echo 42 > answer.txt"), "Done."]
+    episode = await play(model, write_task(tmp_path / "task"), script, agent, overrides)
+    assert (episode.status, episode.reward, episode.error) == ("completed", 1, "")
 
 
 async def test_an_agent_keeps_the_path_of_the_image(container, build):

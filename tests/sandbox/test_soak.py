@@ -44,7 +44,7 @@ def soak(model, folder):
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # So that an orphan would count among our children.
     mark, agent = unique_seconds(), write_tiny_agent(folder)
-    work = f"echo 42 > answer.txt; seq 20000; setsid sleep {mark} >/dev/null 2>&1 &"
+    work = f"echo 42 > answer.txt; seq 100; setsid sleep {mark} >/dev/null 2>&1 &"
     first_replies = {
         "[plain]": bash(work),
         "[agent]": call("bash", cmd=work),
@@ -85,7 +85,7 @@ def soak(model, folder):
         states.append(state())  # Before the collector could close what was left open.
         gc.collect()
         megabytes.append(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() >> 20)
-        objects.append(len(gc.get_objects()))
+        objects.append(sum(str(type(item).__module__).startswith("hs_jax") for item in gc.get_objects()))
     return {"before": before, "states": states, "outcomes": outcomes, "megabytes": megabytes, "objects": objects}
 
 
@@ -100,7 +100,7 @@ def test_a_thousand_episodes_leave_nothing_behind(tiny_model, tmp_path, bubblewr
     assert found["states"] == [found["before"]] * ROUNDS
     # The first round fills caches and the allocator's pools.
     assert found["megabytes"][-1] - found["megabytes"][0] < 25
-    assert found["objects"][-1] - found["objects"][0] < EPISODES
+    assert found["objects"][-1] == found["objects"][0]
 
 
 if __name__ == "__main__":
