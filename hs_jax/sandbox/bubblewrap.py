@@ -38,7 +38,7 @@ _NOT_FROM_AN_IMAGE = ("/dev", "/proc", "/sys", "/root", "/tmp", "/etc/hosts", "/
 
 
 class BubblewrapSandbox(SupervisedSandbox):
-    def _launch(self, link: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
+    def _launch(self, stdin: int, stdout: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
         self._shares_ports = self._settings.network
         inherited: list[int] = []
         with contextlib.ExitStack() as files:
@@ -54,7 +54,7 @@ class BubblewrapSandbox(SupervisedSandbox):
             # The launcher's own environment would be readable inside, so it gets none. Its own session
             # keeps Ctrl-C from reaching it before the episode is cancelled.
             return subprocess.Popen(
-                command, stdin=link, stdout=link, stderr=log, env={}, pass_fds=inherited, start_new_session=True
+                command, stdin=stdin, stdout=stdout, stderr=log, env={}, pass_fds=inherited, start_new_session=True
             )
 
     def _wait_for_exit(self, process: subprocess.Popen[bytes]) -> None:

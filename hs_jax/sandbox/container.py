@@ -54,10 +54,10 @@ class ContainerSandbox(SupervisedSandbox):
         self._environment = ENVIRONMENT | self._image.environment
         return await super().__aenter__()
 
-    def _launch(self, link: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
+    def _launch(self, stdin: int, stdout: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
         command = _command(self._settings, self.workspace, self._name, self._image)
         # In a session of its own the client outlives Ctrl-C and a killed trainer, and so removes its container.
-        return subprocess.Popen(command, stdin=link, stdout=link, stderr=log, start_new_session=True)
+        return subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=log, start_new_session=True)
 
     def _wait_for_exit(self, process: subprocess.Popen[bytes]) -> None:
         """A client killed while it starts a container would leave it half made, so it is given time."""

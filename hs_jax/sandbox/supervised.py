@@ -1,6 +1,6 @@
 """One sandbox for one episode, seen from the host. The kinds differ only in how they start the supervisor.
 
-A sandbox lives exactly as long as the socket to its supervisor is open, so it cannot outlast an episode, a
+A sandbox lives exactly as long as its supervisor's input is open, so it cannot outlast an episode, a
 cancel or a killed trainer.
 """
 
@@ -46,26 +46,30 @@ class SupervisedSandbox(abc.ABC):
         self._limit: Status | None = None
 
     @abc.abstractmethod
-    def _launch(self, link: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
-        """Starts `supervisor_arguments`, with `link` as standard input and output."""
+    def _launch(self, stdin: int, stdout: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
+        """Starts a Python with `supervisor_arguments` and these streams."""
 
     @abc.abstractmethod
     def _wait_for_exit(self, process: subprocess.Popen[bytes]) -> None:
-        """Called in a thread once the link is closed. Returns when nothing of the sandbox is left."""
+        """Called in a thread once the streams are closed. Returns when nothing of the sandbox is left."""
 
     async def __aenter__(self) -> Self:
         _raise_descriptor_limit()
         with contextlib.ExitStack() as files:
             try:
                 log = files.enter_context(tempfile.TemporaryFile())
-                ours, theirs = map(files.enter_context, socket.socketpair())
-                self._process = self._launch(theirs.fileno(), log)
+                # One pair would not do: closed with output unread it is reset, which Podman takes for no end of input.
+                requests, stdin = map(files.enter_context, socket.socketpair())
+                replies, stdout = map(files.enter_context, socket.socketpair())
+                self._process = self._launch(stdin.fileno(), stdout.fileno(), log)
             except OSError as error:
                 raise SandboxError(f"{self._settings.kind} did not start: {error}") from error
-            theirs.close()
-            self._link = Stream(socket.socket(fileno=ours.detach()), self._receive)
+            stdin.close()
+            stdout.close()
+            self._requests = Stream(socket.socket(fileno=requests.detach()), lambda _: self._disconnect())
+            self._replies = Stream(socket.socket(fileno=replies.detach()), self._receive)
             try:
-                self._link.send(SUPERVISOR_SOURCE)
+                self._requests.send(SUPERVISOR_SOURCE)
                 await self._answer(self._expect(0), self._start_seconds)
             except BaseException:
                 await self.__aexit__()
@@ -127,7 +131,7 @@ class SupervisedSandbox(abc.ABC):
         self._limit = None
 
     def _send(self, verb: int, number: int, body: bytes = b"") -> None:
-        self._link.send(wire.frame(verb, number, body))
+        self._requests.send(wire.frame(verb, number, body))
 
     def _ask(self, verb: int, body: bytes = b"") -> tuple[int, asyncio.Future[bytes]]:
         number = next(self._numbers)
@@ -185,7 +189,8 @@ class SupervisedSandbox(abc.ABC):
 
     def _disconnect(self) -> None:
         self._limit = Status.SANDBOX_LOST
-        self._link.close()
+        self._requests.close()
+        self._replies.close()
         while self._connections:
             self._connections.popitem()[1].close()
         while self._answers:

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -241,6 +242,17 @@ async def test_a_cancel_at_any_moment_leaves_nothing(settings):
         assert (processes_with(mark), processes_with(f"/{mark}"), containers_with(settings, mark)) == ([], [], [])
         assert children() <= before[0]
         assert count_descriptors() <= before[1]
+
+
+async def test_it_ends_with_an_answer_still_unread(settings):
+    mark = unique_seconds()
+    async with asyncio.timeout(120), make_sandbox(settings, f"/{mark}") as sandbox:
+        running = asyncio.create_task(sandbox.run(["true"], seconds=30))
+        await asyncio.sleep(0)
+        time.sleep(0.5)  # The answer arrives while the loop cannot read it.
+    with pytest.raises(LimitReachedError):
+        await running
+    assert (processes_with(f"/{mark}"), containers_with(settings, mark)) == ([], [])
 
 
 @pytest.mark.parametrize("moment", ["starting", "running"])
