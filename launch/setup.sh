@@ -47,19 +47,21 @@ install_tools() {
   fail "That failed. Install Python 3.11 or later (name it with PYTHON=/path/to/python) and bubblewrap 0.8 or later."
 }
 
-[[ $(uname) == Linux ]] || fail "Sandboxes need Linux. Use a Linux VM or WSL 2."
 python=$(find_python)
 
 missing=()
 command -v bwrap >/dev/null || missing+=(bubblewrap)
 [[ -x /usr/bin/python3 ]] || missing+=(python3) # Sandboxes see the system's Python, not ours.
 "${python:-/usr/bin/python3}" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
-if ((${#missing[@]})); then
+if [[ $(uname) != Linux ]]; then
+  echo "bubblewrap needs Linux. Here, sandboxes are Podman or Docker containers: see docs/sandbox.md." >&2
+  [[ $python ]] || fail "Install Python 3.11 or later, or name it: PYTHON=/path/to/python $0"
+elif ((${#missing[@]})); then
   install_system_packages "${missing[@]}" python3-yaml # Some ClawGym checkers import it; runs warn if it is absent.
 fi
 
 old_bubblewrap=
-[[ $(bwrap --help) == *--disable-userns* ]] || old_bubblewrap=1
+[[ $(uname) != Linux || $(bwrap --help) == *--disable-userns* ]] || old_bubblewrap=1
 [[ $python && -z $old_bubblewrap ]] || install_tools
 python=${python:-$tools/env/bin/python}
 
