@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
+from hs_jax.bucket import is_url
 from hs_jax.chat.budget import longest_sequence
 from hs_jax.chat.template import load_template
 from hs_jax.errors import UserError
@@ -61,6 +62,8 @@ def use_compile_cache(workdir: Workdir) -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         compilation_cache.set_cache_dir(workdir.compiled)
         compilation_cache.reset_cache()
+        if is_url(workdir.compiled):  # XLA's own caches, which JAX puts beside its own, cannot open a bucket.
+            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def make_engine(settings: Settings, model: Model) -> TrainingEngine:

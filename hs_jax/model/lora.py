@@ -1,6 +1,6 @@
 """LoRA (arXiv 2106.09685): a weight is W + (alpha / rank) B A, and only A and B are trained.
 
-The sum is formed before it is used, in the trainer as for the sampler and the export, so all three round alike.
+The sum is formed before it is used, so the trainer rounds it to the compute dtype just as the sampler must.
 """
 
 from collections.abc import Mapping

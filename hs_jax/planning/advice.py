@@ -51,14 +51,12 @@ def suggestions(work: Workload, parts: dict[str, int]) -> list[str]:
 
 
 def _steps(work: Workload) -> Iterator[Changes]:
-    settings, a = work.settings, work.architecture
+    settings = work.settings
     yield {"model.remat": "layers"}
     yield {"optimizer.offload": True}
     yield {"mesh.sequence": 2 * settings.mesh.sequence} | ({"mesh.fsdp": 0} if settings.mesh.fsdp else {})
     yield {"mesh.data": 1} | ({"mesh.fsdp": 0} if settings.mesh.fsdp else {})
-    on_a_host = min(work.hardware.chips, 4 if work.hardware.chip.platform == "tpu" else 8)
-    if (tensor := 2 * (settings.engine.tensor or settings.mesh.tensor)) <= on_a_host and a.kv_heads % tensor == 0:
-        yield {"engine.tensor": tensor}
+    yield {"engine.tensor": 2 * (settings.engine.tensor or settings.mesh.tensor)}
 
 
 def _changed(work: Workload, changes: Changes) -> Workload:

@@ -14,6 +14,7 @@ from hs_jax.model.sharding import rows_per_batch
 from hs_jax.model.weights import weight_table
 from hs_jax.planning.hardware import GIB
 from hs_jax.planning.workload import Workload
+from hs_jax.sampler.engine import check_engine_devices
 
 
 def parameters(a: Architecture, *, active: bool = False) -> int:
@@ -54,8 +55,10 @@ def memory_parts(work: Workload, working: int | None = None) -> dict[str, int]:
         "working": max(working, 2 * gradients * settings.optimizer.offload),
     }
     if not settings.engine.plugin:
+        tensor = settings.engine.tensor or settings.mesh.tensor
+        check_engine_devices(tensor, work.architecture, work.hardware.chips_on_a_host)
         sampler = parameters(work.architecture) * dtype.itemsize + int(settings.engine.cache_gb * GIB)
-        parts["sampler"] = sampler // (settings.engine.tensor or settings.mesh.tensor)
+        parts["sampler"] = sampler // tensor
     return parts
 
 

@@ -16,7 +16,7 @@ class Chip(NamedTuple):
 
 
 def _gpus(gib: float, flops: float) -> Chip:
-    # JAX gets the share that our launch scripts give it; NCCL and the CUDA context need the rest.
+    # JAX gets the share that a training run asks for; NCCL and the CUDA context need the rest.
     return Chip("gpu", int(0.9 * gib * GIB), flops, {count: str(count) for count in (1, 2, 4, *range(8, 257, 8))})
 
 
@@ -49,6 +49,10 @@ class Hardware(NamedTuple):
     @property
     def chips(self) -> int:
         return math.prod(map(int, self.layout.split("x")))
+
+    @property
+    def chips_on_a_host(self) -> int:
+        return self.chips if self.chips <= 8 else 4 if self.chip.platform == "tpu" else 8
 
     @property
     def larger(self) -> list["Hardware"]:

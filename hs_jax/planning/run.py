@@ -14,11 +14,11 @@ from hs_jax.settings import Settings
 
 def plan(settings: Settings, hardware: Hardware) -> dict[str, Any]:
     work = workload_of(settings, hardware)
-    mesh, found = work.mesh, {}
+    parts, mesh, found = memory_parts(work), work.mesh, {}  # The estimate first, since it finds mistakes at once.
     if hardware.chip.platform == "tpu" and has_tpu_compiler():
         say(f"Compiling the update for {hardware}. This can take a few minutes.")
         found = compile_offline(work)
-    parts = memory_parts(work, found.get("working"))
+        parts = memory_parts(work, found["working"])
     fits = found.get("compiles", True) and sum(parts.values()) <= hardware.chip.hbm_bytes
     flops = micro_batch_flops(work)
     return {

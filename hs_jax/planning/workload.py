@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from jax.sharding import AbstractMesh
 
-from hs_jax.chat.budget import longest_sequence
 from hs_jax.experiment.models import locate_model
 from hs_jax.learn.packing import bucket_sizes
 from hs_jax.model.architecture import Architecture, read_architecture
@@ -13,6 +12,7 @@ from hs_jax.model.sharding import mesh_shape
 from hs_jax.planning.hardware import Hardware
 from hs_jax.settings import Settings
 from hs_jax.textfiles import read_json
+from hs_jax.training.plan import longest_row
 
 _SHAPES = Path(__file__).parent / "shapes"  # Of the paper's models, so that its configs can be planned offline.
 
@@ -25,8 +25,7 @@ class Workload(NamedTuple):
 
     @property
     def row_tokens(self) -> int:
-        longest = longest_sequence(self.settings.rollout, self.context_tokens)
-        return bucket_sizes(self.settings.train.row_tokens or longest)[-1]
+        return bucket_sizes(longest_row(self.settings, self.context_tokens))[-1]
 
     @property
     def mesh(self) -> AbstractMesh:

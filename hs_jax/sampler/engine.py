@@ -20,6 +20,14 @@ from hs_jax.sampler.runner import Runner
 from hs_jax.settings import EngineSettings, MeshSettings
 
 
+def check_engine_devices(tensor: int, architecture: Architecture, on_this_host: int) -> None:
+    if tensor > on_this_host or architecture.kv_heads % tensor:
+        raise UserError(
+            f"The engine cannot run on {tensor} devices. Set engine.tensor to a number that divides the model's "
+            f"{architecture.kv_heads} KV heads, and is at most a host's {on_this_host} devices."
+        )
+
+
 class JaxEngine:
     """Samples on the first `tensor` devices of this process. Only its thread touches the batcher and runner."""
 
@@ -33,11 +41,7 @@ class JaxEngine:
         max_tokens: int,
         tensor: int = 1,
     ) -> None:
-        if tensor > jax.local_device_count() or architecture.kv_heads % tensor:
-            raise UserError(
-                f"The engine cannot run on {tensor} devices. Set engine.tensor to a number that divides the model's "
-                f"{architecture.kv_heads} KV heads, and is at most this host's {jax.local_device_count()} devices."
-            )
+        check_engine_devices(tensor, architecture, jax.local_device_count())
         mesh = make_mesh(MeshSettings(tensor=tensor), architecture, jax.local_devices()[:tensor])
         self.computed_tokens = 0
         self._settings = settings

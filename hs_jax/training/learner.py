@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hs_jax.chat.budget import longest_sequence
 from hs_jax.chat.template import load_template
 from hs_jax.experiment.checkpoints import Checkpoints
 from hs_jax.experiment.loading import architecture_of, load_weights, use_compile_cache
@@ -24,9 +23,9 @@ from hs_jax.model.gather import gather_to_host
 from hs_jax.model.kernels import Kernels
 from hs_jax.model.sharding import make_mesh, rows_per_batch
 from hs_jax.model.weights import LORA_B
-from hs_jax.model_files import find_model
 from hs_jax.settings import Settings
 from hs_jax.training.hosts import is_leader, on_every_host, wait_for_all_hosts
+from hs_jax.training.plan import longest_row
 from hs_jax.training.updates import make_updates
 
 
@@ -46,25 +45,22 @@ class Learner:
         architecture, template = architecture_of(self._model), load_template(self._model.folder)
         self._mesh = make_mesh(settings.mesh, architecture, jax.devices())
         self._updates = make_updates(settings, architecture, self._mesh, kernels, template.vocabulary_size, supervised)
-        row_tokens = settings.train.row_tokens or longest_sequence(settings.rollout, template.context_tokens)
-        self.buckets, self.rows_per_batch = bucket_sizes(row_tokens), rows_per_batch(self._mesh)
+        self.buckets = bucket_sizes(longest_row(settings, template.context_tokens))
+        self.rows_per_batch = rows_per_batch(self._mesh)
 
     @on_every_host
     def start(self, step: int) -> Any:
         """From the checkpoint of `step`, whose stream state it returns, or for step 0 from the model."""
         settings = self._settings
-        if not (step or self._model.workdir):
-            find_model(self._model.path, weights=True)
-        wait_for_all_hosts()  # One may download for longer than Orbax would wait.
         self._checkpoints = Checkpoints(self._workdir.checkpoints, settings.checkpoint)
         if settings.loss.kl and not settings.lora.rank:
-            self._initial = load_weights(self._model, self._mesh, self._dtype)
+            self._initial = self._untrained(self._dtype)
         like = {role: update.state for role, update in self._updates.items()}
         if step:
             self._states, stream_state = self._checkpoints.restore(step, like)
             return stream_state
         for role, state in like.items():
-            base = load_weights(self._model, self._mesh, self._dtype if settings.lora.rank else jnp.float32)
+            base = self._untrained(self._dtype if settings.lora.rank else jnp.float32)
             self._states[role] = initial_state(base, state, settings.seed)
         return None
 
@@ -88,7 +84,7 @@ class Learner:
     @on_every_host
     def policy_for_sampling(self, *, untrained: bool = False) -> Decoder | None:
         """Plain weights that process 0 can read alone. They are valid until the next update."""
-        decoder = load_weights(self._model, self._mesh, self._dtype) if untrained else self._states["policy"].params
+        decoder = self._untrained(self._dtype) if untrained else self._states["policy"].params
         decoder = without_adapters(decoder, self._dtype)
         return gather_to_host(decoder, self._dtype, is_leader()) if jax.process_count() > 1 else decoder
 
@@ -101,6 +97,11 @@ class Learner:
         """Waits for the checkpoint in progress."""
         if self._checkpoints:
             self._checkpoints.close()
+
+    def _untrained(self, dtype: jnp.dtype | type) -> Decoder:
+        decoder = load_weights(self._model, self._mesh, dtype)
+        wait_for_all_hosts()  # One may download for longer than a collective or Orbax would wait.
+        return decoder
 
     def _reference(self) -> Decoder | None:
         if not (self._settings.loss.kl and self._settings.lora.rank):

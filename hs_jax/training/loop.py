@@ -10,8 +10,9 @@ from hs_jax.experiment.loading import choose_kernels, make_engine
 from hs_jax.experiment.preflight import Arena
 from hs_jax.experiment.terminal import say, warn
 from hs_jax.experiment.workdir import Workdir
+from hs_jax.learn.measures import Metrics
 from hs_jax.model_files import copy_description
-from hs_jax.protocols import Engine, TrainingEngine
+from hs_jax.protocols import Engine
 from hs_jax.training.display import Display
 from hs_jax.training.heldout import evaluate_if_due, lacks_episodes
 from hs_jax.training.hosts import a_follower_was_told_to_stop
@@ -28,7 +29,7 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
     """Trains from the last checkpoint, or from the start, to `train.steps`."""
     settings, last_step = plan.settings, plan.settings.train.steps
     with contextlib.ExitStack() as stack:
-        stop_if_asked = stack.enter_context(deferred_sigterm(a_follower_was_told_to_stop))
+        stop = stack.enter_context(deferred_sigterm(a_follower_was_told_to_stop))
         learner = stack.enter_context(contextlib.closing(_prepared_learner(plan, workdir)))
         samples = isinstance(plan.source, Arena) or plan.evaluator
         engine = stack.enter_context(contextlib.closing(make_engine(settings, plan.model))) if samples else None
@@ -57,12 +58,17 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
 
         try:
             for data in stream.batches(trained + 1, last_step):
-                stop_if_asked()
-                _train_step(data, learner, engine, stream, log, display)
-                trained = data.step
+                stop.honour()
+                display.activity("update")
+                update_metrics, trained = learner.train(data.step, data.batches), data.step
+                data.watch.lap("update")
+                if engine and not stop.asked:  # The checkpoint needs what time is left.
+                    engine.publish(learner.policy_for_sampling(), trained)
+                    data.watch.lap("publish")
+                _report(data, update_metrics, stream, log, display)
                 if trained % settings.checkpoint.every == 0 or trained == last_step:
                     saved = save(trained)
-                stop_if_asked()
+                stop.honour()
                 log.add(trained, evaluate_if_due(plan, workdir, engine, trained))  # Last: a stop loses no training.
         except Terminated:
             say(f"Told to stop. Keeping step {trained}; run this again to go on.")
@@ -71,15 +77,7 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
             raise
 
 
-def _train_step(
-    data: StepData, learner: Learner, engine: TrainingEngine | None, stream: Stream, log: MetricsLog, display: Display
-) -> None:
-    display.activity("update")
-    update_metrics = learner.train(data.step, data.batches)
-    data.watch.lap("update")
-    if engine:
-        engine.publish(learner.policy_for_sampling(), data.step)
-        data.watch.lap("publish")
+def _report(data: StepData, update_metrics: Metrics, stream: Stream, log: MetricsLog, display: Display) -> None:
     row = {"step": data.step, **data.metrics, **update_metrics, "seconds": data.watch.laps}
     display.step_done(row)
     log.write(row)

@@ -47,6 +47,16 @@ class Plan:
         return RunRecord(command, self.settings, fingerprints, self.trained_under)
 
 
+def longest_row(settings: Settings, context_tokens: int) -> int:
+    longest = longest_sequence(settings.rollout, context_tokens)
+    if 0 < settings.train.row_tokens < longest:
+        raise UserError(
+            f"train.row_tokens={settings.train.row_tokens} cannot hold a sequence of {longest} tokens. "
+            "Raise it, set it to 0, or lower rollout.max_prompt_tokens and rollout.max_response_tokens."
+        )
+    return settings.train.row_tokens or longest
+
+
 def plan_rl(settings: Settings) -> Plan:
     settings, model = _with_model(settings)
     if settings.train.minibatches > settings.train.tasks_per_step:
@@ -97,11 +107,7 @@ def _checked(settings: Settings, model: Model, source: Arena | Examples) -> Plan
     if settings.eval.every and not settings.eval.tasks:
         raise UserError("eval.every is set, but eval.tasks is not. Add --config.eval.tasks=...")
     plan = Plan(settings, model, source, Evaluator(settings, model) if settings.eval.tasks else None)
-    if 0 < settings.train.row_tokens < plan.longest_sequence:
-        raise UserError(
-            f"train.row_tokens={settings.train.row_tokens} cannot hold a sequence of {plan.longest_sequence} tokens. "
-            "Raise it, set it to 0, or lower rollout.max_prompt_tokens and rollout.max_response_tokens."
-        )
+    longest_row(settings, plan.template.context_tokens)
     return plan
 
 

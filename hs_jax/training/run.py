@@ -27,6 +27,7 @@ def sft(config: ConfigDict, workdir: str | os.PathLike[str]) -> None:
 
 
 def _run(settings: Settings, workdir: str | os.PathLike[str], make_plan: Callable[[Settings], Plan]) -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")  # Of a GPU, as `hs-jax plan` assumes.
     if (cluster := read_cluster()) is None:
         _lead(Workdir(workdir), make_plan(settings))
         return

@@ -12,39 +12,38 @@ class Terminated(SystemExit):
         super().__init__(128 + signal.SIGTERM)
 
 
-@contextlib.contextmanager
-def deferred_sigterm(asked_elsewhere: Callable[[], bool]) -> Iterator[Callable[[], None]]:
-    """Gives a function that raises `Terminated` if a stop was asked for.
+class StopRequest:
+    asked = _raised = False
 
-    Episodes can be run again, so a running event loop raises it by itself, which cancels them.
-    """
-    asked, raised, done = False, False, threading.Event()
-
-    def stop_if_asked() -> None:
-        nonlocal raised
-        if asked and not raised:
-            raised = True  # Only once, so that cleaning up is not interrupted.
+    def honour(self) -> None:
+        if self.asked and not self._raised:
+            self._raised = True  # Only once, so that cleaning up is not interrupted.
             raise Terminated
 
+
+@contextlib.contextmanager
+def deferred_sigterm(asked_elsewhere: Callable[[], bool]) -> Iterator[StopRequest]:
+    """Episodes can be run again, so an event loop that waits for them honours the request by itself."""
+    stop, done = StopRequest(), threading.Event()
+
     def on_signal(*_: object) -> None:
-        nonlocal asked
-        asked = True
+        stop.asked = True
         with contextlib.suppress(RuntimeError):
-            asyncio.get_running_loop().call_soon_threadsafe(stop_if_asked)
+            asyncio.get_running_loop().call_soon_threadsafe(stop.honour)
 
     def remind(main: int) -> None:
         while not done.wait(1):
-            if asked or asked_elsewhere():
+            if stop.asked or asked_elsewhere():
                 signal.pthread_kill(main, signal.SIGTERM)
 
     if threading.current_thread() is not threading.main_thread():  # Only that one may handle signals.
-        yield stop_if_asked
+        yield stop
         return
     previous = signal.signal(signal.SIGTERM, on_signal)
     reminder = threading.Thread(target=remind, args=(threading.get_ident(),), name="sigterm", daemon=True)
     reminder.start()
     try:
-        yield stop_if_asked
+        yield stop
     finally:
         done.set()
         reminder.join()

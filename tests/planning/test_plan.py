@@ -107,6 +107,7 @@ def test_gpus_get_a_labelled_estimate_and_suggestions_that_fit(capsys):
         (["--topology=tpu"], "is not known"),
         (["--topology=v5p-24"], "must be one of 8, 16"),
         (["--topology=v5p-32", "--config.mesh.fsdp=32"], "there are 16 device"),
+        (["--topology=v5p-32", "--config.train.row_tokens=4096"], "cannot hold a sequence"),
     ],
 )
 def test_mistakes_are_told_before_anything_compiles(capsys, flags, message):
