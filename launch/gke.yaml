@@ -8,6 +8,10 @@
 #   RUN launch/setup.sh tpu
 #   ENV PATH=/hs-jax/.venv/bin:$PATH
 #
+# For SGLang, run servers on another node pool (docs/sglang.md), and mount one folder in their pods and in these, with
+# the Cloud Storage FUSE CSI driver, say. Replace sglang.chips=0 with --config.sglang.servers=URL,URL and
+# --config.sglang.exports=FOLDER, and give both sides the key `token` of the secret `hs-jax`.
+#
 # Sandboxes: bubblewrap starts inside the container of pod 0. A default container may neither make user namespaces nor
 # mount /proc, hence `privileged`, which needs a Standard cluster. Episodes still run as `nobody`, without capabilities
 # or network. Check with: kubectl exec POD -- hs-jax doctor
@@ -54,6 +58,7 @@ spec:
                   command: [hs-jax, train]
                   args:
                     - --config=qwen3_4b_grpo
+                    - --config.sglang.chips=0 # The embedded engine.
                     - --config.tasks.train=TASKS
                     - --workdir=gs://BUCKET/run
                   env: # GKE sets libtpu's own variables. Set none of them here or in the image.
@@ -68,6 +73,9 @@ spec:
                     - name: HF_TOKEN
                       valueFrom:
                         secretKeyRef: {name: huggingface, key: token, optional: true}
+                    - name: HS_JAX_TOKEN
+                      valueFrom:
+                        secretKeyRef: {name: hs-jax, key: token, optional: true}
                     - name: PYTHONUNBUFFERED
                       value: "1"
                   securityContext:

@@ -1,6 +1,10 @@
 #!/usr/bin/env bash
 # A template for a GPU cluster, one process per node. NOT RUN under Slurm or on a GPU. From a checkout that all nodes see:
-#   sbatch --nodes=4 launch/slurm.sbatch train --config=qwen3_4b_grpo --config.tasks.train=TASKS --workdir=/shared/run
+#   sbatch --nodes=4 launch/slurm.sbatch train --config=qwen3_4b_grpo --config.sglang.chips=0 \
+#     --config.tasks.train=TASKS --workdir=/shared/run
+#
+# The trainer takes every GPU of the job, and samples with the embedded engine. For SGLang, run servers in another job
+# (docs/sglang.md), export HS_JAX_TOKEN, and give --config.sglang.servers=URL,URL in place of sglang.chips=0.
 #
 # Sandboxes: bubblewrap starts as you, directly on the first node, and needs no root. That node must have bubblewrap 0.8
 # or later, /usr/bin/python3 and unprivileged user namespaces. Check with: srun .venv/bin/hs-jax doctor
@@ -27,6 +31,7 @@ PATH=$(realpath "${VENV:-.venv}")/bin:$PATH
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 export HS_JAX_COORDINATOR=$address:8476 HS_JAX_PROCESSES=$SLURM_JOB_NUM_NODES PYTHONUNBUFFERED=1
+export XLA_PYTHON_CLIENT_MEM_FRACTION=${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9} # As `hs-jax plan` assumes.
 
 # srun returns the highest status, which may be that of a process it killed, so each process notes its own.
 notes=$(mktemp -d "$PWD/.slurm-XXXXXX")

@@ -18,7 +18,7 @@ launch/setup.sh test
 PATH=$(realpath "${VENV:-.venv}")/bin:$PATH
 ruff check .
 ruff format --check .
-shellcheck launch/*.sh launch/*.sbatch .ci/run tests/sandbox/*.sh
+shellcheck --check-sourced launch/*.sh launch/host/*.sh launch/*.sbatch .ci/run tests/sandbox/*.sh
 mypy
 lint-imports
 [[ $tier == default ]] || tests/sandbox/make_image.sh
