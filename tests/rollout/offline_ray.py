@@ -1,6 +1,7 @@
 """The pool on a real cluster of two nodes, neither of which can see the files of these tests."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import os
@@ -22,8 +23,9 @@ from tests.support.agents import write_tiny_agent
 from tests.support.cluster import ADDRESS, ROOT, Cluster, packets_without_a_route, stop_node
 from tests.support.endpoint import completion, serving
 from tests.support.processes import processes_with, unique_seconds, wait_until
-from tests.support.runs import HS_JAX
+from tests.support.runs import HS_JAX, flags, metrics, short_run
 from tests.support.scripted import ScriptedEngine, bash, call, episode_spec, settings_with
+from tests.support.sglang import ServerProcess
 from tests.support.tasks import write_task
 
 PROBE = """
@@ -63,6 +65,25 @@ class Lines:
         return self.lines
     def load(self, line):
         return hs_jax.Task(line, line, grade)
+"""
+
+# In step 2 each episode notes its worker, and waits between its two turns until it is told to go on.
+GATED = """
+import asyncio, os, pathlib
+import hs_jax
+
+class TwoTurns:
+    async def run(self, session):
+        gate, messages = pathlib.Path("{gate}"), [hs_jax.Message("user", session.prompt)]
+        messages += [(await session.chat.complete(messages)).message, hs_jax.Message("user", "Go on.")]
+        if gated := session.chat.calls[0].tokens.weight_version == 1:
+            (gate / f"{{session.seed}}.{{os.getpid()}}.began").touch()
+            while not (gate / "open").exists():
+                await asyncio.sleep(0.05)
+        await session.chat.complete(messages)
+        if gated:
+            (gate / f"{{session.seed}}.{{os.getpid()}}.ended").touch()
+        return hs_jax.Status.COMPLETED
 """
 
 
@@ -212,8 +233,10 @@ class TestOnePool:
 
     async def test_a_node_may_join_and_die(self, cluster, pool, probe):
         late = cluster.start_node("late")
-        assert {one["node"] for one in seen_by(await run_all(pool, probe, range(3)))} == {"head", "second", "late"}
+        workers = {one["node"]: one["pid"] for one in seen_by(await run_all(pool, probe, range(3)))}
+        assert workers.keys() == {"head", "second", "late"}
         stop_node(late)
+        os.kill(workers["late"], signal.SIGKILL)
         assert "late" not in {one["node"] for one in seen_by(await run_all(pool, probe, range(3)))}
 
     async def test_unfit_nodes_are_set_aside(self, cluster, pool, probe, caplog):
@@ -272,3 +295,47 @@ def test_an_endpoint_is_evaluated_and_a_killed_driver_leaves_no_sandbox(cluster,
     assert [episode.reward for episode in hs_jax.read_episodes(tmp_path / "eval")] == [1, 1]
     assert {request["authorization"] for request in requests} == {"Bearer only-the-driver-has-it"}
     assert (refused.returncode, "cannot join the cluster" in refused.stderr) == (2, True), refused.stderr
+
+
+def test_killing_a_server_and_a_worker_in_mid_step_loses_nothing(cluster, tiny_model, tmp_path):
+    (gate := cluster.folder / "gate").mkdir()
+    (tmp_path / "gated.py").write_text(GATED.format(gate=gate))
+    for name in ("one", "two"):
+        write_task(tmp_path / "suite" / name, f"Task {name}.")
+
+    def marks(kind):
+        return {tuple(map(int, path.stem.split("."))) for path in gate.glob(f"*.{kind}")}
+
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(ServerProcess(tiny_model, kind)) for kind in ("torch", "jax")]
+        changes = {
+            "sglang.servers": ",".join(server.wait_until_up().url for server in servers),
+            "rollout.ray": ADDRESS,
+            "harnesses.train": f"{tmp_path / 'gated.py'}:TwoTurns",
+            "train.steps": 3,
+        }
+        options = ["--config=base", *flags(short_run(tiny_model, tmp_path / "suite", changes))]
+        driver = stack.enter_context(subprocess.Popen([*HS_JAX, "train", *options, f"--workdir={tmp_path / 'run'}"]))
+        stack.callback(driver.kill)
+        wait_until(lambda: len(marks("began")) == 4 or driver.poll() is not None, seconds=600)
+
+        # Each server is the home of one group. One of them now gets its requests and never answers.
+        servers[0].process.send_signal(signal.SIGSTOP)
+        (gate / "open").touch()
+        wait_until(lambda: len(marks("ended")) >= 2)
+        seed, worker = min(marks("began") - marks("ended"))
+        os.kill(worker, signal.SIGKILL)
+        servers[0].kill()
+        assert driver.wait() == 0
+
+    assert [pid != worker for ended, pid in marks("ended") if ended == seed] == [True]
+    rows, episodes = metrics(tmp_path / "run"), list(hs_jax.read_episodes(tmp_path / "run"))
+    print([(row["gradient_norm"], row["logprob_gap_max"], row["logprob_gap_tokens"]) for row in rows])
+    assert [(row["step"], row["statuses"]) for row in rows] == [(step, {"completed": 4}) for step in (1, 2, 3)]
+    assert {len(episode.calls) for episode in episodes} == {2}
+    for row in rows:
+        tokens = [call.tokens for episode in episodes if episode.step == row["step"] for call in episode.calls]
+        assert {one.weight_version for one in tokens} == {row["step"] - 1}
+        assert row["logprob_gap_tokens"] == sum(len(one.sampled) for one in tokens)
+        assert row["gradient_norm"] > 0
+        assert row["logprob_gap_max"] < 1e-3
