@@ -133,6 +133,13 @@ class EngineSettings:
 
 
 @_section
+class SglangSettings:
+    servers: str = ""
+    exports: str = ""
+    seconds: PositiveFloat = 1800.0
+
+
+@_section
 class LossSettings:
     algorithm: Literal["grpo", "dr_grpo", "ppo"] = "grpo"
     clip_low: Fraction = 0.2
@@ -228,6 +235,7 @@ class Settings:
     rollout: RolloutSettings = RolloutSettings()
     sandbox: SandboxSettings = SandboxSettings()
     engine: EngineSettings = EngineSettings()
+    sglang: SglangSettings = SglangSettings()
     loss: LossSettings = LossSettings()
     ppo: PpoSettings = PpoSettings()
     optimizer: OptimizerSettings = OptimizerSettings()

@@ -37,6 +37,8 @@ def pytest_collection_modifyitems(config, items):
         later.append("all_agents")
     if jax.default_backend() == "cpu":
         later.append("accelerator")
+    if "sglang" not in config.getoption("markexpr"):
+        later.append("sglang")
     left_out = [item for item in items if any(map(item.get_closest_marker, later))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

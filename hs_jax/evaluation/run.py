@@ -23,7 +23,7 @@ def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, A
     )
     with folder.lock():
         folder.check_same_run(run)
-        with open_engine(settings, model) as engine:
+        with open_engine(settings, model, folder) as engine:
             folder.write_record(run)
             say(f"Evaluating {model.path if model else settings.endpoint.model} on {len(evaluator.tasks)} tasks.")
             return evaluator.run(engine, folder.path, model.step if model else 0)

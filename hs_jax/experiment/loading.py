@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
+from hs_jax.bucket import is_url
 from hs_jax.chat.budget import longest_sequence
 from hs_jax.chat.template import load_template
 from hs_jax.errors import UserError
@@ -18,14 +20,21 @@ from hs_jax.experiment.workdir import Workdir
 from hs_jax.learn.state import abstract_state
 from hs_jax.model.architecture import Architecture, read_architecture, with_lora
 from hs_jax.model.decoder import Decoder, compute_dtype, without_adapters
-from hs_jax.model.huggingface import load_decoder
+from hs_jax.model.huggingface import load_decoder, save_model
 from hs_jax.model.kernels import PORTABLE, Kernels, checked_kernels, fused_kernels
 from hs_jax.model.sharding import make_mesh
 from hs_jax.model_files import find_model
 from hs_jax.plugins import call_plugin
 from hs_jax.protocols import TrainingEngine
 from hs_jax.sampler.engine import JaxEngine
-from hs_jax.settings import LoraSettings, MeshSettings, ModelSettings, Settings
+from hs_jax.settings import LoraSettings, MeshSettings, ModelSettings, Settings, split_list
+from hs_jax.sglang.client import TOKEN_VARIABLE, SglangClient
+from hs_jax.sglang.exports import Exports
+from hs_jax.sglang.fleet import Fleet
+from hs_jax.sglang.probe import PROBE_TEXT, Probe, Scorer
+from hs_jax.sglang.replica import Terms
+from hs_jax.textfiles import user_path
+from hs_jax.trajectory.messages import Message
 
 
 def architecture_of(model: Model) -> Architecture:
@@ -63,8 +72,10 @@ def use_compile_cache(workdir: Workdir) -> None:
         compilation_cache.reset_cache()
 
 
-def make_engine(settings: Settings, model: Model) -> TrainingEngine:
-    """It has no weights until some are published."""
+def make_engine(settings: Settings, model: Model, workdir: Workdir, score: Scorer | None = None) -> TrainingEngine:
+    """It has no weights until some are published. `score` is the trainer's, by which servers are probed."""
+    if settings.sglang.servers:
+        return _make_fleet(settings, model, workdir, score)
     if settings.engine.plugin:
         return call_plugin(settings.engine.plugin, model.folder, needs=("generate", "publish", "close"))
     template = load_template(model.folder, settings.model.thinking)
@@ -76,6 +87,31 @@ def make_engine(settings: Settings, model: Model) -> TrainingEngine:
         max_tokens=longest_sequence(settings.rollout, template.context_tokens),
         tensor=settings.engine.tensor or settings.mesh.tensor,
     )
+
+
+def _make_fleet(settings: Settings, model: Model, workdir: Workdir, score: Scorer | None) -> Fleet:
+    sglang, template = settings.sglang, load_template(model.folder, settings.model.thinking)
+    urls = dict.fromkeys(url.rstrip("/") for url in split_list(sglang.servers))
+    if settings.engine.plugin or not urls:
+        raise UserError("sglang.servers must name one or more URLs, and cannot be set together with engine.plugin.")
+    if is_url(sglang.exports or str(workdir)):
+        raise UserError(
+            f"The servers cannot load weights from {sglang.exports or workdir}. Set sglang.exports to a folder that "
+            "they and this machine see at the same path, such as a gcsfuse mount of the bucket."
+        )
+
+    def save(decoder: Decoder, out: Path) -> None:
+        save_model(decoder.named_weights(), model.folder, out, compute_dtype(settings.model.dtype))
+
+    folder = user_path(sglang.exports).absolute() if sglang.exports else workdir.path / "exports"
+    terms = Terms(
+        max_tokens=longest_sequence(settings.rollout, template.context_tokens),
+        spare_ids=range(template.vocabulary_size, architecture_of(model).vocabulary),
+        probe=Probe(template.opening([Message("user", PROBE_TEXT)], ()), score),
+        seconds=sglang.seconds,
+    )
+    clients = [SglangClient(url, os.environ.get(TOKEN_VARIABLE, "")) for url in urls]
+    return Fleet(clients, Exports(folder, str(workdir), save), terms, warn)
 
 
 def load_on_host(model: Model, dtype: jnp.dtype | type = jnp.float32) -> Decoder:

@@ -39,8 +39,10 @@ def locate_policy(settings: Settings) -> tuple[Settings, Model | None]:
     return dataclasses.replace(settings, model=dataclasses.replace(settings.model, step=model.step)), model
 
 
-def open_engine(settings: Settings, model: Model | None) -> contextlib.AbstractContextManager[Engine | TextEngine]:
-    return _local_engine(settings, model) if model else contextlib.nullcontext(_endpoint(settings))
+def open_engine(
+    settings: Settings, model: Model | None, workdir: Workdir
+) -> contextlib.AbstractContextManager[Engine | TextEngine]:
+    return _local_engine(settings, model, workdir) if model else contextlib.nullcontext(_endpoint(settings))
 
 
 def acting_config_of(path: str) -> dict[str, Any]:
@@ -51,11 +53,11 @@ def acting_config_of(path: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _local_engine(settings: Settings, model: Model) -> Iterator[Engine | TextEngine]:
+def _local_engine(settings: Settings, model: Model, workdir: Workdir) -> Iterator[Engine | TextEngine]:
     from hs_jax.experiment.loading import load_on_host, make_engine  # An audit of an endpoint needs no JAX.
     from hs_jax.model.decoder import compute_dtype
 
-    with contextlib.closing(make_engine(settings, model)) as engine:
+    with contextlib.closing(make_engine(settings, model, workdir)) as engine:
         engine.publish(load_on_host(model, compute_dtype(settings.model.dtype)), model.step)
         yield engine
 

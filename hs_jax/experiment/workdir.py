@@ -37,6 +37,7 @@ _NEVER_MATTER = (
     "engine.cache_gb",
     "engine.max_batch",
     "engine.tensor",
+    "sglang.",
     "model.kernels",
     "model.remat",
     "optimizer.offload",

@@ -8,17 +8,34 @@ import jax
 import numpy as np
 
 from hs_jax.learn.batch import Batch
+from hs_jax.learn.forward import Policy, score_rows
 from hs_jax.learn.measures import Metrics, Trained, critic_metrics, gap_metrics, packing_metrics, policy_metrics
-from hs_jax.learn.rows import Rows
+from hs_jax.learn.packing import pack
+from hs_jax.learn.paths import Path
+from hs_jax.learn.rows import Rows, blank_targets
 from hs_jax.learn.state import Gradients, TrainState, shardings_of, zeros_like
 from hs_jax.learn.update import Update
 from hs_jax.model.decoder import Decoder
+from hs_jax.model.sharding import rows_per_batch, sharding_for
 
 
 def score(update: Update, params: Decoder, rows: Rows) -> Any:
     """Waits, so that only one micro-batch's activations are alive at a time."""
     plain = rows._replace(old_logprob=None, reference_logprob=None)  # One program serves every caller.
     return jax.device_get(update.score(params, update.place(plain)))
+
+
+def sequence_logprobs(
+    params: Decoder, tokens: Sequence[int], update: Update, policy: Policy, length: int
+) -> list[float]:
+    """Of each token after the first, in a row of `length`, and under `policy` in place of the update's own."""
+    ids, count = np.array(tokens, np.int32), len(tokens) - 1
+    targets = blank_targets(count)._replace(
+        source=np.arange(count, dtype=np.int32), token=ids[1:], weight=np.ones(count, np.float32)
+    )
+    (rows,) = pack([Path(ids[:-1], targets)], [length], rows_per_batch(policy.mesh)).micro_batches
+    scores = jax.jit(score_rows, static_argnums=2, out_shardings=sharding_for(policy.mesh, (), ()))
+    return jax.device_get(scores(params, update.place(rows), policy).logprob)[0, :count].tolist()
 
 
 def with_logprobs(batch: Batch, column: str, update: Update, params: Decoder) -> Batch:

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import json
-import shutil
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from hs_jax.errors import UserError
 from hs_jax.model.architecture import Architecture, read_architecture
@@ -23,7 +24,7 @@ from hs_jax.model.weights import Weight, weight_table
 from hs_jax.model_files import WEIGHT_INDEX, copy_description
 from hs_jax.textfiles import read_json
 
-SHARD_BYTES = 4 << 30
+SHARD_BYTES = 1 << 30
 
 
 def load_decoder(folder: Path, mesh: Mesh, dtype: DTypeLike = np.float32) -> Decoder:
@@ -50,30 +51,48 @@ def load_decoder(folder: Path, mesh: Mesh, dtype: DTypeLike = np.float32) -> Dec
 
 
 def save_model(weights: Mapping[str, Any], description: Path, out: Path, dtype: DTypeLike = np.float32) -> None:
-    """Writes `Decoder.named_weights()`, beside the config and tokenizer of the folder `description`."""
-    shards: list[dict[str, np.ndarray]] = [{}]
-    for name, weight in weight_table(read_architecture(description)).items():
-        array = np.asarray(weights[name]).astype(dtype, copy=False)
-        for place, key in np.ndenumerate(_tensor_names(weight)):
-            tensor = array[place]
-            if shards[-1] and sum(held.nbytes for held in shards[-1].values()) + tensor.nbytes > SHARD_BYTES:
-                shards.append({})
-            shards[-1][key] = np.ascontiguousarray(tensor)
+    """Writes `Decoder.named_weights()`, beside the config and tokenizer of the folder `description`.
+
+    Only one shard is in memory at a time, and no file is renamed.
+    """
+    table = weight_table(read_architecture(description))
+    sizes = {
+        key: math.prod(weight.shape[weight.stacked :]) * np.dtype(dtype).itemsize
+        for weight in table.values()
+        for key in _tensor_names(weight).flat
+    }
+    counts, room = [], 0  # How many tensors each shard holds.
+    for size in sizes.values():
+        if size > room:
+            counts.append(0)
+            room = SHARD_BYTES
+        counts[-1] += 1
+        room -= size
 
     copy_description(description, out)
     config = read_json(description / "config.json")
     config |= {key: np.dtype(dtype).name for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
+    tensors = (tensor for name, weight in table.items() for tensor in _unstacked(weights[name], weight, dtype))
     files: dict[str, str] = {}
-    for number, shard in enumerate(shards, start=1):
-        file = "model.safetensors" if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        save_file(shard, out / file, metadata={"format": "pt"})
-        shutil.copymode(out / "config.json", out / file)  # safetensors would leave it private to its owner.
+    for number, count in enumerate(counts, start=1):
+        file = "model.safetensors" if len(counts) == 1 else f"model-{number:05d}-of-{len(counts):05d}.safetensors"
+        shard = dict(itertools.islice(tensors, count))
+        (out / file).write_bytes(save(shard, metadata={"format": "pt"}))  # `save_file` would rename.
         files |= dict.fromkeys(shard, file)
-    if len(shards) > 1:
-        size = sum(tensor.nbytes for shard in shards for tensor in shard.values())
-        (out / WEIGHT_INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}))
+    if len(counts) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+        (out / WEIGHT_INDEX).write_text(json.dumps(index))
+
+
+def _unstacked(array: Any, weight: Weight, dtype: DTypeLike) -> Iterator[tuple[str, np.ndarray]]:
+    """Fetched a layer at a time, since JAX keeps the host's copy for as long as an array lives."""
+    names = _tensor_names(weight)
+    for layer in np.ndindex(names.shape[:1]):
+        part = np.asarray(array[layer].astype(dtype))
+        for place, key in np.ndenumerate(names[*layer, ...]):
+            yield key, np.ascontiguousarray(part[place])
 
 
 def _tensor_names(weight: Weight) -> np.ndarray:

@@ -25,7 +25,7 @@ def serve(settings: Settings, workdir: str, port: int) -> None:
     run = RunRecord("serve", settings, {"model.path": model.fingerprint()} if model else {})
     with _bind(port) as listener, folder.lock():
         folder.check_same_run(run)
-        with open_engine(settings, model) as engine:
+        with open_engine(settings, model, folder) as engine:
             folder.write_record(run)
             recorder = Recorder(engine, template, settings, folder.episodes, _announce)
             try:

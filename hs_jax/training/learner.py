@@ -14,11 +14,12 @@ from hs_jax.experiment.loading import architecture_of, load_weights, use_compile
 from hs_jax.experiment.models import locate_model
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.learn.batch import Batch
+from hs_jax.learn.forward import Policy
 from hs_jax.learn.measures import Metrics
 from hs_jax.learn.packing import bucket_sizes
 from hs_jax.learn.rows import Rows
 from hs_jax.learn.state import TrainState, initial_state, zeros_like
-from hs_jax.learn.step import critic_step, idle_step, policy_step, score
+from hs_jax.learn.step import critic_step, idle_step, policy_step, score, sequence_logprobs
 from hs_jax.model.decoder import Decoder, compute_dtype, without_adapters
 from hs_jax.model.gather import gather_to_host
 from hs_jax.model.kernels import Kernels
@@ -37,6 +38,7 @@ class Learner:
         self._states: dict[str, TrainState] = {}
         self._checkpoints: Checkpoints | None = None
         self._initial: Decoder | None = None
+        self._samples_untrained = False
 
     @on_every_host
     def prepare(self, settings: Settings, workdir: Workdir, kernels: Kernels, supervised: bool) -> None:
@@ -46,6 +48,7 @@ class Learner:
         architecture, template = architecture_of(self._model), load_template(self._model.folder)
         self._mesh = make_mesh(settings.mesh, architecture, jax.devices())
         self._updates = make_updates(settings, architecture, self._mesh, kernels, template.vocabulary_size, supervised)
+        self._plain = Policy(self._mesh, self._dtype, "none", 1.0, architecture.vocabulary, kernels)
         row_tokens = settings.train.row_tokens or longest_sequence(settings.rollout, template.context_tokens)
         self.buckets, self.rows_per_batch = bucket_sizes(row_tokens), rows_per_batch(self._mesh)
 
@@ -88,9 +91,14 @@ class Learner:
     @on_every_host
     def policy_for_sampling(self, *, untrained: bool = False) -> Decoder | None:
         """Plain weights that process 0 can read alone. They are valid until the next update."""
-        decoder = load_weights(self._model, self._mesh, self._dtype) if untrained else self._states["policy"].params
-        decoder = without_adapters(decoder, self._dtype)
+        self._samples_untrained = untrained
+        decoder = without_adapters(self._sampled_policy(), self._dtype)
         return gather_to_host(decoder, self._dtype, is_leader()) if jax.process_count() > 1 else decoder
+
+    @on_every_host
+    def score_sequence(self, tokens: Sequence[int]) -> list[float]:
+        """Under the last `policy_for_sampling`, at temperature 1 and over the whole head."""
+        return sequence_logprobs(self._sampled_policy(), tokens, self._updates["policy"], self._plain, self.buckets[0])
 
     @on_every_host
     def save(self, step: int, stream_state: Any) -> None:
@@ -101,6 +109,11 @@ class Learner:
         """Waits for the checkpoint in progress."""
         if self._checkpoints:
             self._checkpoints.close()
+
+    def _sampled_policy(self) -> Decoder:
+        if self._samples_untrained:
+            return load_weights(self._model, self._mesh, self._dtype)
+        return self._states["policy"].params
 
     def _reference(self) -> Decoder | None:
         if not (self._settings.loss.kl and self._settings.lora.rank):

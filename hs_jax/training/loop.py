@@ -31,7 +31,8 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
         stop_if_asked = stack.enter_context(deferred_sigterm(a_follower_was_told_to_stop))
         learner = stack.enter_context(contextlib.closing(_prepared_learner(plan, workdir)))
         samples = isinstance(plan.source, Arena) or plan.evaluator
-        engine = stack.enter_context(contextlib.closing(make_engine(settings, plan.model))) if samples else None
+        engine = make_engine(settings, plan.model, workdir, learner.score_sequence) if samples else None
+        stack.callback(engine.close if engine else lambda: None)
 
         saved = trained = max(workdir.kept_steps(), default=0)
         _begin(plan, workdir, trained)

@@ -33,7 +33,11 @@ def run_offline(file, scratch):
     assert result.returncode == 0
 
 
+def is_offline():
+    return _MARK in os.environ
+
+
 def check_offline():
-    assert _MARK in os.environ, "start this with run_offline"
+    assert is_offline(), "start this with run_offline"
     routes = Path("/proc/self/net/route").read_text().splitlines()[1:]
     assert all(route.startswith("lo\t") for route in routes)

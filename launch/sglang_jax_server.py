@@ -1,0 +1,208 @@
+"""SGLang-JAX, with what training needs: new weights from disk, and their version in every reply.
+
+    python sglang_jax_server.py --model-path MODEL --port 30000 [any flag of sgl_jax.launch_server]
+
+Run it with SGLang-JAX's own Python; it needs nothing of hs_jax. It reaches into private names, so install the commit
+that it was tested with: cddbf6f1cc33cbdd453bd8f36ff7051cf46ca176 of github.com/sgl-project/sglang-jax.
+"""
+
+import asyncio
+import copy
+import dataclasses
+import hmac
+import ipaddress
+import json
+import os
+import secrets
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+from fastapi.responses import JSONResponse
+from flax import nnx
+from sgl_jax.srt.entrypoints import http_server
+from sgl_jax.srt.hf_transformers_utils import get_config, get_tokenizer
+from sgl_jax.srt.layers.attention.native_backend import NativeAttention
+from sgl_jax.srt.layers.sampler import Sampler
+from sgl_jax.srt.managers import scheduler_output_processor_mixin, tokenizer_manager
+from sgl_jax.srt.managers.io_struct import ContinueGenerationReqInput, PauseGenerationReqInput
+from sgl_jax.srt.server_args import ServerArgs
+
+COMMIT_MARKER = "committed.json"
+VISIBLE_SECONDS = 10  # A shared folder may show another machine's files late.
+
+
+@dataclasses.dataclass
+class Update:
+    model_path: str
+    weight_version: str = "default"
+
+
+class Manager(tokenizer_manager.TokenizerManager):
+    weight_version = "default"
+
+    async def _wait_one_response(self, *arguments: Any) -> AsyncIterator[dict]:
+        version = self.weight_version  # An update first ends every request, so this holds for all its tokens.
+        async for reply in super()._wait_one_response(*arguments):
+            reply["meta_info"]["weight_version"] = version
+            yield reply
+
+    def _handle_abort_req(self, aborted: Any) -> None:
+        """Upstream never forgets a request that was aborted in the queue, and a pause then waits for it for ever."""
+        if aborted.rid in self.rid_to_state:
+            super()._handle_abort_req(aborted)
+            del self.rid_to_state[aborted.rid]
+
+    def _validate_one_request(self, request: Any, ids: list[int]) -> None:
+        if not ids or min(ids) < 0 or max(ids) >= self.model_config.vocab_size:
+            raise ValueError(f"A prompt must be one or more ids below {self.model_config.vocab_size}.")
+        super()._validate_one_request(request, ids)
+
+
+def sample_only_tokens(valid_ids: int) -> None:
+    """Upstream ignores `logit_bias`, so the head's spare rows are masked here. The softmax is then in float32."""
+    sample = Sampler.__call__
+
+    def masked(self: Sampler, output: Any, *arguments: Any, **keywords: Any) -> Any:
+        logits = output.next_token_logits.astype(jnp.float32)
+        logits += jnp.where(jnp.arange(logits.shape[-1]) < valid_ids, 0, -1e9)
+        return sample(self, dataclasses.replace(output, next_token_logits=logits), *arguments, **keywords)
+
+    Sampler.__call__ = masked
+
+
+def allow_narrow_heads() -> None:
+    """The cache pads heads to 128, and the CPU's attention returns the padding too."""
+    attend = NativeAttention.__call__
+
+    def cut(self: NativeAttention, q: Any, k: Any, v: Any, layer: Any, *arguments: Any, **keywords: Any) -> Any:
+        out, cache = attend(self, q, k, v, layer, *arguments, **keywords)
+        return out.reshape(len(out), layer.q_head_num, -1)[..., : layer.head_dim].reshape(len(out), -1), cache
+
+    NativeAttention.__call__ = cut
+
+
+def rope_in_the_old_form(model: str) -> dict:
+    """Upstream overlooks `rope_parameters`, as transformers 5 writes them, and would use a default base."""
+    if not (rope := getattr(get_config(model, trust_remote_code=False), "rope_parameters", None)):
+        return {}
+    return {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
+
+
+def is_committed(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / COMMIT_MARKER).read_text())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+def swap_weights(runner: Any, folder: Path) -> None:
+    """The old weights stay until the new ones are whole, so both must fit."""
+    config = copy.copy(runner.model_config)
+    config.model_path = str(folder)
+    model = runner.model_loader.load_model(model_config=config)
+    leaves = []
+    for (path, new), old in zip(jax.tree.leaves_with_path(nnx.state(model)), runner.model_state_leaves, strict=True):
+        missing = isinstance(new, jax.ShapeDtypeStruct)
+        if missing and old.size == 0:  # A slot that this model never fills.
+            new = old
+        elif missing or (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise ValueError(f"{jax.tree_util.keystr(path)} is missing, or has another shape or type")
+        leaves.append(new)
+    runner.model, runner.model_state_leaves = model, jax.block_until_ready(leaves)
+
+
+def add_routes(manager: Manager, scheduler: Any) -> None:
+    """Under the names that PyTorch SGLang has for them."""
+    app, one_at_a_time = http_server.app, asyncio.Lock()
+
+    @app.get("/model_info")
+    async def model_info() -> dict:
+        return await http_server.get_model_info() | {"weight_version": manager.weight_version}
+
+    @app.get("/server_info")
+    async def server_info() -> dict:
+        return {"max_req_input_len": scheduler.max_req_input_len}
+
+    @app.post("/update_weights_from_disk")
+    async def update_weights_from_disk(update: Update) -> JSONResponse:
+        folder = Path(update.model_path)
+        for _ in range(VISIBLE_SECONDS):
+            if await asyncio.to_thread(is_committed, folder):
+                break
+            await asyncio.sleep(1)
+        else:
+            return JSONResponse({"success": False, "message": f"{folder} holds no finished export."}, 400)
+        async with one_at_a_time:
+            was_paused = manager.is_pause
+            await manager.pause_generation(PauseGenerationReqInput(mode="abort"))
+            try:
+                while not (await manager.flush_cache()).success:  # It succeeds only once the scheduler is idle.
+                    manager.abort_request(abort_all=True)
+                    await asyncio.sleep(0.05)
+                await asyncio.to_thread(swap_weights, scheduler.tp_worker.get_model_runner(), folder)
+                manager.weight_version = update.weight_version
+            except Exception as error:
+                return JSONResponse({"success": False, "message": f"Cannot load {folder}: {error!r}"}, 400)
+            finally:
+                if not was_paused:
+                    await manager.continue_generation(ContinueGenerationReqInput())
+        return JSONResponse({"success": True, "message": f"Weight version {update.weight_version}."})
+
+
+def require_token(app: Any, token: str) -> Any:
+    async def guarded(scope: dict, receive: Any, send: Any) -> None:
+        given = dict(scope.get("headers", ())).get(b"authorization", b"")
+        free = scope["type"] == "lifespan" or scope["path"] == "/health"
+        allowed = free or hmac.compare_digest(given, f"Bearer {token}".encode())
+        await (app if allowed else JSONResponse({"error": "Unauthorized"}, 401))(scope, receive, send)
+
+    return guarded
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def main() -> None:
+    # Upstream gives every server the seed 42, so replicas would sample alike. A later flag overrides this one.
+    forced = [f"--random-seed={secrets.randbelow(2**30)}", "--enable-single-process", "--skip-server-warmup"]
+    options = ServerArgs.from_cli([*forced, *sys.argv[1:]])
+    token, options.api_key = options.api_key or os.environ.get("HS_JAX_TOKEN", ""), None  # Options are logged.
+    if not (token or is_loopback(options.host)):
+        sys.exit(f"--host={options.host} is beyond loopback, so it needs a token. Set $HS_JAX_TOKEN.")
+    if options.nnodes > 1:
+        sys.exit("An update reaches one host only. Start a server on each host, without --nnodes.")
+    if token:
+        http_server.app.add_middleware(require_token, token=token)
+
+    scheduler_output_processor_mixin.DEFAULT_FORCE_STREAM_INTERVAL = sys.maxsize  # Each interim send repeats rows.
+    sample_only_tokens(max(get_tokenizer(options.tokenizer_path).get_vocab().values()) + 1)
+    allow_narrow_heads()
+    overrides = rope_in_the_old_form(options.model_path) | json.loads(options.json_model_override_args)
+    options.json_model_override_args = json.dumps(overrides)
+    sys.modules["sgl_jax.srt.entrypoints.engine"].TokenizerManager = Manager
+    start = http_server._launch_subprocesses_or_threads
+
+    def start_and_keep_the_scheduler(**keywords: Any) -> tuple:
+        manager, templates, info = start(**keywords)
+        scheduler = info["scheduler"]
+        for part in (scheduler, scheduler.tp_worker, getattr(scheduler.tp_worker, "worker", scheduler)):
+            part.parent_process = psutil.Process()  # A crash signals this one, which was whoever started the server.
+        add_routes(manager, scheduler)
+        return manager, templates, info
+
+    http_server._launch_subprocesses_or_threads = start_and_keep_the_scheduler
+    http_server.launch(options)
+
+
+if __name__ == "__main__":
+    main()
