@@ -15,6 +15,7 @@ import json
 import os
 import secrets
 import sys
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,17 @@ def allow_narrow_heads() -> None:
         return out.reshape(len(out), layer.q_head_num, -1)[..., : layer.head_dim].reshape(len(out), -1), cache
 
     NativeAttention.__call__ = cut
+
+
+def rest_when_idle(scheduler: Any) -> None:
+    """Its loop would spin, and hold the interpreter's lock against the thread that loads new weights."""
+    on_idle = scheduler.on_idle
+
+    def rest() -> None:
+        on_idle()
+        time.sleep(0.005)
+
+    scheduler.on_idle = rest
 
 
 def rope_in_the_old_form(model: str) -> dict:
@@ -197,6 +209,7 @@ def main() -> None:
         scheduler = info["scheduler"]
         for part in (scheduler, scheduler.tp_worker, getattr(scheduler.tp_worker, "worker", scheduler)):
             part.parent_process = psutil.Process()  # A crash signals this one, which was whoever started the server.
+        rest_when_idle(scheduler)
         add_routes(manager, scheduler)
         return manager, templates, info
 

@@ -135,7 +135,8 @@ class Fleet:
                     self._warn(f"{server.url} was out, and now serves.")
                 self._announce()
                 await _unless_woken(server, server.watch(release))
-            except ServerError as error:
+            except Exception as raised:  # Whatever it is, an update must not wait for this server.
+                error = raised if isinstance(raised, ServerError) else ServerError(f"{server.url}: {raised!r}")
                 if type(error) is not type(server.problem):
                     self._warn(f"A server is left out until it recovers. {error}")
                 server.drop(error)

@@ -15,7 +15,7 @@ from hs_jax.sglang.probe import Probe
 
 CHECK_SECONDS = 5.0
 ANSWER_SECONDS = 30.0  # For calls that do no work. SGLang's own health check gives up after 20.
-_MISSED_CHECKS = 3
+_MISSED_CHECKS = 6  # A server also misses them while it compiles.
 _FLUSH_TRIES = 20
 _ADVICE = {
     401: f"Set ${TOKEN_VARIABLE} to the server's --api-key.",

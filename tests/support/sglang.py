@@ -235,7 +235,12 @@ class ServerProcess:
                 *(f"--port={port}", f"--context-length={context}", f"--max-total-tokens={context + 200}"),
                 *("--device=cpu", "--dtype=float32", "--attention-backend=native", "--page-size=1"),
                 *("--max-running-requests=4", "--precompile-bs-paddings=4", "--disable-precompile"),
-                *("--chunked-prefill-size=512", "--precompile-token-paddings=512", "--log-level=warning"),
+                *(
+                    "--chunked-prefill-size=512",
+                    "--precompile-token-paddings=512",
+                    "--log-level=info",
+                    "--decode-log-interval=10",
+                ),
             ]
 
     def __enter__(self):
