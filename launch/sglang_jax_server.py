@@ -46,6 +46,20 @@ class Update:
 class Manager(tokenizer_manager.TokenizerManager):
     weight_version = "default"
 
+    async def _tokenize_one_request(self, request: Any) -> Any:
+        """A batch crashes, or mixes up its rows, if its requests differ in which log-probabilities they ask for.
+
+        So all get those of their output, even a health check, and one that asks for more waits for those that do not.
+        """
+        request.return_logprob = True
+        tokenized = await super()._tokenize_one_request(request)
+        while self.is_pause or any(
+            bool(other.obj.return_output_logprob_only) != bool(request.return_output_logprob_only)
+            for other in self.rid_to_state.values()
+        ):
+            await asyncio.sleep(0.01)
+        return tokenized
+
     async def _wait_one_response(self, *arguments: Any) -> AsyncIterator[dict]:
         version = self.weight_version  # An update first ends every request, so this holds for all its tokens.
         async for reply in super()._wait_one_response(*arguments):

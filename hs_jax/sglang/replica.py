@@ -66,14 +66,16 @@ class Replica:
         return sample
 
     async def admit(self, release: Release) -> None:
-        """Loads `release` unless the server still holds it, and probes the result."""
+        """Loads `release` unless the server still holds it. What was loaded, or was out, is probed."""
         self.loading = release
         try:
             if not self._greeted:
                 await self._greet()
             if await self._label() != release.label or self._loaded is not release:
                 await self._load(release)
-            await self._probe(release)
+                await self._probe(release)
+            elif self.problem:
+                await self._probe(release)
         except RefusedError as error:
             raise UnfitError(f"{error} {_ADVICE.get(error.status, '')}".strip()) from error
         finally:

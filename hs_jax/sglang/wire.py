@@ -81,6 +81,7 @@ def request_body(request: SampleRequest, rid: str, banned: range = range(0)) -> 
         "input_ids": request.prompt,
         "sampling_params": sampling | ({"logit_bias": dict.fromkeys(map(str, banned), _NEVER)} if banned else {}),
         "return_logprob": True,
+        "return_text_in_logprobs": False,
         "routing_key": request.group,
         "hs_jax_seed": request.seed,  # All its bits, for a gateway. SGLang ignores keys that it does not know.
     }

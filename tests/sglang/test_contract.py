@@ -28,7 +28,9 @@ from tests.support.sglang import KINDS, REAL_PYTHON, ServerProcess
 from tests.support.tasks import write_task
 
 TOKEN, PROMPT, GAP = "a secret", tuple(range(300, 340)), 1e-3
-LIMITS = {"rollout.max_prompt_tokens": 3584, "rollout.max_response_tokens": 512}
+END = 1002  # The tiny model's end token, at which a server stops of itself.
+CONTEXT = 1032  # Short, because on a CPU each of SGLang-JAX's steps attends over its whole cache.
+LIMITS = {"rollout.max_prompt_tokens": 960, "rollout.max_response_tokens": 64, "harnesses.wording": "terse"}
 
 
 @pytest.mark.sglang
@@ -48,7 +50,7 @@ def kind(request):
 
 @pytest.fixture(scope="module")
 def server(kind, tiny_model):
-    with ServerProcess(tiny_model, kind, token=TOKEN) as running:
+    with ServerProcess(tiny_model, kind, token=TOKEN, context=CONTEXT) as running:
         yield running.wait_until_up()
 
 
@@ -70,7 +72,7 @@ def train(server, tiny_model, tmp_path, bubblewrap):
         write_task(tmp_path / "suite" / f"task{number}", f"Write {number}.")
 
     def run(changes):
-        fixed = {"sglang.servers": server.url, "harnesses.train": "base", "optimizer.learning_rate": 3e-3}
+        fixed = {"sglang.servers": server.url, "harnesses.train": "base", "optimizer.learning_rate": 3e-3, **LIMITS}
         with using_devices(1):
             config = hs_jax.load_config("base", short_run(tiny_model, tmp_path / "suite", fixed | changes))
             hs_jax.train(config, tmp_path / "run")
@@ -89,7 +91,7 @@ def weights_of(folder):
 
 
 def ask(new=8, stop=(), temperature=0.6, seed=0):
-    return SampleRequest(PROMPT, new, frozenset(stop), temperature, seed)
+    return SampleRequest(PROMPT, new, frozenset([END, *stop]), temperature, seed)
 
 
 def assert_sampled_from(folder, sample, temperature=0.6):
@@ -104,11 +106,21 @@ def assert_on_policy(workdir, steps):
     assert all(row["logprob_gap_max"] < GAP for row in rows), "the samples are off policy"
 
 
-async def test_a_long_reply_has_pytorchs_log_probabilities_at_its_temperature(fleet, tiny_model, template):
-    samples = await asyncio.gather(*(fleet.generate(ask(105, template.stop_ids, seed=seed)) for seed in range(2)))
+async def test_a_long_reply_has_pytorchs_log_probabilities_at_its_temperature(fleet, tiny_model):
+    samples = await asyncio.gather(*(fleet.generate(ask(105, seed=seed)) for seed in range(2)))
     assert max(len(sample.ids) for sample in samples) > 50
     assert samples[0].ids != samples[1].ids
     for sample in samples:
+        assert_sampled_from(tiny_model, sample)
+
+
+async def test_health_checks_and_probes_may_share_the_server_with_samples(fleet, server, tiny_model):
+    client, one = SglangClient(server.url, TOKEN), {"max_new_tokens": 1, "temperature": 1.0}
+    plain = {"input_ids": PROMPT, "sampling_params": one}
+    others = [plain, plain | {"return_logprob": True, "logprob_start_len": 0}] * 2
+    samples = asyncio.gather(*(fleet.generate(ask(2, seed=seed)) for seed in range(6)))
+    await asyncio.gather(*(client.call("/generate", body | {"rid": f"r{n}"}) for n, body in enumerate(others)))
+    for sample in await samples:
         assert_sampled_from(tiny_model, sample)
 
 
@@ -126,9 +138,9 @@ async def test_after_an_update_nothing_is_left_of_the_old_weights(fleet, tiny_mo
     assert_sampled_from(other_model, sample)
 
 
-async def test_an_update_with_more_requests_in_flight_than_slots(fleet, tiny_model, other_model, template):
+async def test_an_update_with_more_requests_in_flight_than_slots(fleet, tiny_model, other_model):
     weights = weights_of(other_model)
-    tasks = [asyncio.create_task(fleet.generate(ask(60, template.stop_ids, seed=seed))) for seed in range(12)]
+    tasks = [asyncio.create_task(fleet.generate(ask(30, seed=seed))) for seed in range(12)]
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     await asyncio.to_thread(fleet.publish, weights, 1)
     samples = await asyncio.gather(*tasks)
@@ -203,7 +215,12 @@ def test_lora_adapters_reach_the_server_also_after_a_resume(train):
 
 def test_an_evaluation_samples_on_the_server(server, other_model, tmp_path, bubblewrap):
     write_task(tmp_path / "suite" / "task", "Write 1.")
-    changes = {"sglang.servers": server.url, "eval.tasks": str(tmp_path / "suite"), "harnesses.heldout": "base"}
+    changes = {
+        "sglang.servers": server.url,
+        "eval.tasks": str(tmp_path / "suite"),
+        "harnesses.heldout": "base",
+        **LIMITS,
+    }
     before = server.version()
     hs_jax.evaluate(hs_jax.load_config("base", short_run(other_model, tmp_path / "suite", changes)), tmp_path / "eval")
     assert '"reward": null' not in (tmp_path / "eval" / "results.jsonl").read_text()
@@ -218,6 +235,9 @@ def test_a_server_of_another_shape_is_refused_at_the_start(server, tmp_path):
 
 async def test_a_mixture_of_experts_is_updated(kind, tmp_path):
     first, second = (write_moe(tmp_path / str(seed), seed=seed) for seed in range(2))
-    with ServerProcess(first, kind, token=TOKEN) as server, fleet_of(server.wait_until_up(), first, tmp_path) as engine:
+    with (
+        ServerProcess(first, kind, token=TOKEN, context=CONTEXT) as server,
+        fleet_of(server.wait_until_up(), first, tmp_path) as engine,
+    ):
         engine.publish(weights_of(second), 1)
         assert_sampled_from(second, await engine.generate(ask()))

@@ -232,14 +232,13 @@ class ServerProcess:
             check_offline()
             self._command = [
                 *(os.environ[REAL_PYTHON], ROOT / "launch" / "sglang_jax_server.py", f"--model-path={model}"),
-                *(f"--port={port}", f"--context-length={context}", f"--max-total-tokens={context + 200}"),
+                *(f"--port={port}", f"--context-length={context}", f"--max-total-tokens={4 * context}"),
                 *("--device=cpu", "--dtype=float32", "--attention-backend=native", "--page-size=1"),
                 *("--max-running-requests=4", "--precompile-bs-paddings=4", "--disable-precompile"),
                 *(
                     "--chunked-prefill-size=512",
                     "--precompile-token-paddings=512",
-                    "--log-level=info",
-                    "--decode-log-interval=10",
+                    "--log-level=warning",
                 ),
             ]
 
