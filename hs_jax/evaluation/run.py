@@ -24,7 +24,7 @@ def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, A
     )
     with folder.lock():
         folder.check_same_run(run)
-        with open_engine(settings, model) as engine, open_pool(settings, engine) as pool:
+        with open_engine(settings, model, folder) as engine, open_pool(settings, engine) as pool:
             folder.write_record(run)
             say(f"Evaluating {model.path if model else settings.endpoint.model} on {len(evaluator.tasks)} tasks.")
             return evaluator.run(pool, folder.path, model.step if model else 0)
