@@ -61,11 +61,14 @@ def _validate(values: Mapping[str, Any]) -> Settings:
     try:
         return _SETTINGS.validate_python(nested)
     except pydantic.ValidationError as error:
-        problems = (
-            f"{'.'.join(map(str, e['loc']))}={e['input']!r}: {e['msg'].removeprefix('Value error, ')}."
-            for e in error.errors()
-        )
-        raise UserError("\n".join(problems)) from error
+        raise UserError("\n".join(map(_describe, error.errors()))) from error
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    """A rule over a whole section names its own keys."""
+    key, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+    whole_section = problem["type"] == "value_error" and "." not in key
+    return f"{message}." if whole_section else f"{key}={problem['input']!r}: {message}."
 
 
 def _config_file(name: str) -> Path:

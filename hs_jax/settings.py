@@ -142,6 +142,12 @@ class SglangSettings:
     servers: str = ""
     exports: str = ""
     seconds: PositiveFloat = 1800.0
+    chips: NonNegativeInt = 0
+    tensor: PositiveInt = 1
+
+    def __post_init__(self) -> None:
+        if self.chips % self.tensor:
+            raise ValueError(f"sglang.tensor={self.tensor} must divide sglang.chips={self.chips}")
 
 
 @_section

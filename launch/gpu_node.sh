@@ -61,7 +61,7 @@ learn_share() {
   share=$("$venv/bin/python" -m hs_jax.cli.share "${arguments[@]}")
   read_share <<<"$share"
   ((chips)) || return 0
-  require_sglang
+  require_sglang ''
   ((chips < ${#gpus[@]})) ||
     refuse "sglang.chips=$chips leaves the trainer none of the ${#gpus[@]} GPUs. Lower it; 0 is the embedded engine."
   [[ $exports != gs://* ]] || refuse "sglang.exports must be a folder. Or leave it out."

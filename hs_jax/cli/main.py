@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        words, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
+        words, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
         arguments = _parser().parse_args(words)
         if overrides and "config" not in arguments:
             raise UserError(f"This command takes no config, so {_OVERRIDE}{next(iter(overrides))} has no meaning.")
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
 
 
-def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     words, overrides = [], {}
     remaining = iter(argv)
     for word in remaining:

@@ -58,6 +58,12 @@ def longest_row(settings: Settings, context_tokens: int) -> int:
 
 
 def plan_rl(settings: Settings) -> Plan:
+    if settings.sglang.chips and not settings.sglang.servers:
+        raise UserError(
+            f"This config samples on SGLang (sglang.chips={settings.sglang.chips}), but no server is named. Start it "
+            "with launch/tpu.sh or launch/gpu_node.sh, which start the servers. Or run your own, and add "
+            "--config.sglang.servers=URL,URL. Or use the embedded engine: --config.sglang.chips=0."
+        )
     settings, model = _with_model(settings)
     if settings.train.minibatches > settings.train.tasks_per_step:
         raise UserError(

@@ -5,6 +5,7 @@ set -euo pipefail
 stamp=$HOME/hs-jax/sglang-setup
 
 if [[ $2 && $(cat "$stamp" 2>/dev/null) != "$(cksum <<<"$2")" ]]; then
+  launch/setup.sh tpu # For its Python 3.12, which SGLang-JAX needs and the VM lacks. It also waits out apt's locks.
   bash -ec "$2"
   cksum <<<"$2" >"$stamp"
 fi

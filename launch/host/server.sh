@@ -53,10 +53,10 @@ start() {
 
 # A server has nothing to save, and any child that it leaves would hold on to the chips.
 end() {
-  [[ $kind == python ]] || "${docker[@]}" rm --force "$container" >/dev/null 2>&1 || true
-  [[ $pid ]] || return 0
-  kill -KILL -- "$pid" "-$pid" 2>/dev/null || true
-  [[ $kind != python ]] || wait "$pid" 2>/dev/null || true
+  {
+    [[ -z $pid ]] || kill -KILL -- "$pid" "-$pid" || true
+    if [[ $kind == image ]]; then "${docker[@]}" rm --force "$container" || true; else wait || true; fi
+  } >/dev/null 2>&1
   pid=''
 }
 

@@ -75,7 +75,7 @@ choose_runtime() {
   [[ $type ]] || refuse "Give --type=TYPE, such as v5p-32."
   [[ -z $runtime ]] || return 0
   case $type in
-    v[234]-*) runtime=tpu-ubuntu2204-base ;;
+    v[234]-*) runtime='tpu-ubuntu2204-base' ;;
     v5litepod-*) runtime=v2-alpha-tpuv5-lite ;;
     v5p-*) runtime=v2-alpha-tpuv5 ;;
     v6e-*) runtime=v2-alpha-tpuv6e ;;
@@ -118,16 +118,16 @@ given() {
 }
 
 # This machine may have no Python, so this reads a key off the overrides, or else off the text of the config and of
-# those that it builds on. It serves only to refuse early and for --dry-run: worker 0 has the last word.
+# those that it builds on, with ? for an expression. It only refuses early and serves --dry-run: worker 0 decides.
 guess() {
-  local config value
+  local config value literal='^([0-9]+|"[^"]*")$'
   given ".$1" >/dev/null && { given ".$1"; return; }
   config=$(given '') || return 0
   for _ in 1 2 3 4 5; do
     [[ $config == *.py ]] || config=configs/$config.py
     [[ -f $config ]] || return 0
-    value=$(sed -n "s/^    config\.$1 = \"\{0,1\}\([^\"#]*\).*/\1/p" "$config" | tail -n 1)
-    [[ -z $value ]] || { echo "${value%% *}"; return; }
+    value=$(sed -n "s/  #.*//; s/^ *config\.$1 = //p" "$config" | tail -n 1)
+    [[ -z $value ]] || { if [[ $value =~ $literal ]]; then echo "${value//\"/}"; else echo '?'; fi; return; }
     config=$(sed -n 's/.*load_config("\([^"]*\)").*/\1/p' "$config" | tail -n 1)
   done
 }
@@ -136,6 +136,6 @@ check_guessed_share() {
   chips=$(guess sglang.chips) tensor=$(guess sglang.tensor) exports=$(guess sglang.exports)
   case $chips in '' | 0* | *[!0-9]*) chips=0 ;; esac
   case $tensor in '' | 0* | *[!0-9]*) tensor=1 ;; esac
-  [[ -z $(guess sglang.servers) ]] || chips=0
+  [[ -z $(guess sglang.servers) && $exports != '?' ]] || chips=0
   ((chips == 0)) || check_share
 }

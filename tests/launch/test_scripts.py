@@ -37,6 +37,7 @@ def test_setup_waits_for_a_lock_but_not_for_a_dead_source(run, tmp_path, error, 
 )
 def test_slurm_restarts_by_exit_status(run, tmp_path, status, starts, requeued):
     report = "$HS_JAX_COORDINATOR $HS_JAX_PROCESS_ID/$HS_JAX_PROCESSES ${JAX_PLATFORMS:-unset} $2"
+    report += " $XLA_PYTHON_CLIENT_MEM_FRACTION"
     programs = {
         "launch/setup.sh": "",
         ".venv/bin/hs-jax": f'echo "{report}"; exit {status}',
@@ -46,4 +47,4 @@ def test_slurm_restarts_by_exit_status(run, tmp_path, status, starts, requeued):
     slurm = {"SLURM_JOB_NODELIST": "a,b", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "4"}
     result = run("launch/slurm.sbatch", "train", "it's $a *", programs=programs, JAX_PLATFORMS="cpu", **slurm)
     assert result.returncode == status, result.stderr
-    assert result.stdout.splitlines() == ["a-ib:8476 1/2 unset it's $a *"] * starts + ["requeue 7"] * requeued
+    assert result.stdout.splitlines() == ["a-ib:8476 1/2 unset it's $a * 0.9"] * starts + ["requeue 7"] * requeued

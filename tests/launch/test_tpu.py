@@ -11,6 +11,7 @@ import pytest
 from tests.support import gcloud
 from tests.support.pod import ROOT, Pod, write_script
 from tests.support.processes import wait_until
+from tests.support.programs import command_lines
 
 OFFLINE = ["JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY", "TPU_WORKER_HOSTNAMES", "TPU_WORKER_ID", "TPU_ACCELERATOR_TYPE"]
 OFFLINE += ["TPU_LIBRARY_PATH", "ALLOW_MULTIPLE_LIBTPU_LOAD"]
@@ -94,14 +95,6 @@ def test_a_launch_delivers_arguments_files_and_secrets_and_nothing_else(pod, pla
     assert pod.processes() == []
 
 
-def command_lines():
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        try:
-            yield path.read_bytes()
-        except OSError:
-            continue
-
-
 def test_run_passes_any_command_and_returns_its_failure_without_a_restart(pod, tmp_path):
     script = 'printf "%s\\0" "$@" >>"$SHARED/$HS_JAX_PROCESS_ID"; exit $((HS_JAX_PROCESS_ID * 7))'
     status, output = pod.run("run", "--", "bash", "-c", script, "-", *AWKWARD, "--", "--dry-run")
@@ -164,7 +157,7 @@ def test_stop_and_down_let_the_job_save_and_are_not_undone_by_an_attached_launch
         assert pod.run(command)[0] == 0
         assert launch.wait() == 1, launch.output
         assert (tmp_path / "worker-0.saved").read_text().split() == ["checkpoint"] * count
-    assert (starts(tmp_path), len(pod.calls("create")), pod.state["resource"]) == ([2, 2], 1, None)
+    assert (starts(tmp_path), len(pod.calls("create")), pod.state["resources"]) == ([2, 2], 1, {})
     assert pod.run("down")[0] == 0
 
 
@@ -193,7 +186,7 @@ def test_a_failed_request_gives_its_reason(pod):
 
 
 def test_a_tpu_of_another_type_is_left_alone(pod):
-    pod.play(resource={"name": "pod", "type": "v4-8", "states": ["ACTIVE"]})
+    pod.play(resources={"pod": {"type": "v4-8", "states": ["ACTIVE"], "addresses": ["127.0.0.1"]}})
     status, output = pod.run("train", WORKDIR)
     assert status == 2 and "is a v4-8" in output
     assert pod.calls("ssh") == pod.calls("delete") == []

@@ -51,6 +51,10 @@ def processes_in(folder):
     return found
 
 
+def vms_of(folder, name):
+    return folder / "vms" / name
+
+
 def destroy_vms(folder):
     import shutil
 
@@ -58,7 +62,7 @@ def destroy_vms(folder):
         for pid in pids:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-    shutil.rmtree(folder / "vms", ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def parse(words):
@@ -79,9 +83,9 @@ def print_values(flags, fields):
     print("\t".join(fields[key] for key in flags["--format"].removeprefix("value(").removesuffix(")").split(",")))
 
 
-def resource_fields(resource):
+def resource_fields(name, resource):
     return {
-        "name.basename()": resource["name"],
+        "name.basename()": name,
         "state.state": resource["states"][0],
         "state.stateInitiator": resource.get("initiator", ""),
         "state.failedData.error.message": "There is no more capacity in the zone.",
@@ -89,39 +93,49 @@ def resource_fields(resource):
     }
 
 
+def create(state, name, kind):
+    """A server has one host, and a new address every time."""
+    addresses = state["addresses"]
+    if "-sglang-" in name:
+        addresses = [f"127.0.1.{sum(call[3] == 'create' for call in state['calls'])}"]
+    return {"type": kind, "states": state["queue"], "addresses": addresses}
+
+
 def answer(folder, state, command, name, flags):
-    resource = state["resource"]
+    resources = state["resources"]
+    resource = resources.get(name)
     if state["offline"]:
         state["offline"] -= 1
         sys.exit("ERROR: gcloud crashed (ConnectionError)")
     if command == "queued-resources list":
-        print_values(flags, resource_fields({"name": "someone-elses", "states": ["ACTIVE"], "type": "v4-8"}))
-        if resource:
-            print_values(flags, resource_fields(resource))
+        for other in ["someone-elses", "other-pod-sglang-0"]:
+            print_values(flags, resource_fields(other, {"states": ["ACTIVE"], "type": "v4-8"}))
+        for name, resource in resources.items():
+            print_values(flags, resource_fields(name, resource))
             resource["states"] = resource["states"][1:] or resource["states"]
     elif command == "queued-resources create":
         if resource:
             sys.exit("ERROR: ALREADY_EXISTS")
-        state["resource"] = {"name": name, "type": flags["--accelerator-type"], "states": state["queue"]}
-    elif not resource or resource["name"] != name:
+        resources[name] = create(state, name, flags["--accelerator-type"])
+    elif not resource:
         sys.exit("ERROR: NOT_FOUND")
     elif command == "queued-resources describe":
-        print_values(flags, resource_fields(resource))
+        print_values(flags, resource_fields(name, resource))
     elif command == "queued-resources delete":
         if resource["states"][0] == "ACTIVE" and "--force" not in flags:
             sys.exit("ERROR: FAILED_PRECONDITION")
-        state["resource"] = None
-        destroy_vms(folder)
+        del resources[name]
+        destroy_vms(vms_of(folder, name))
     elif resource["states"][0] != "ACTIVE":
         sys.exit("ERROR: NOT_FOUND")
     elif command == "tpu-vm describe":
-        print_values(flags, {"state": "READY", "networkEndpoints[].ipAddress": ";".join(state["addresses"])})
-    elif int(flags["--worker"]) not in range(len(state["addresses"])):
+        print_values(flags, {"state": "READY", "networkEndpoints[].ipAddress": ";".join(resource["addresses"])})
+    elif int(flags["--worker"]) not in range(len(resource["addresses"])):
         sys.exit("ERROR: Invalid value for [--worker]")
 
 
-def ssh(folder, flags, variables, drop):
-    home = folder / "vms" / flags["--worker"]
+def ssh(folder, name, flags, variables, drop):
+    home = vms_of(folder, name) / flags["--worker"]
     home.mkdir(parents=True, exist_ok=True)
     os.chdir(home)
     print(f"SSH: Attempting to connect to worker {flags['--worker']}...", file=sys.stderr, flush=True)
@@ -146,7 +160,7 @@ def main(words):
         if drop:
             state["drops"].remove(drop)
     if command == "tpu-vm ssh":
-        ssh(folder, flags, state["variables"], drop)
+        ssh(folder, name, flags, state["variables"], drop)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ from tests.support.processes import wait_until
 ROOT = Path(__file__).parents[2]
 OPTIONS = ["--name=pod", "--zone=us-east5-a", "--type=v5p-16"]
 TOOLS = (
-    "bash bwrap cat chmod cksum cp date dd dirname env flock grep gzip ln mkdir mktemp mv printenv realpath rm sed seq "
-    "setpriv setsid sh sleep tail tar touch tr uname wc"
+    "bash bwrap cat chmod cksum cp date dd dirname env flock grep gzip ln mkdir mktemp mv od printenv realpath rm sed "
+    "seq setpriv setsid sh sleep sort tail tar touch tr uname uniq wc"
 )
 HS_JAX = "import sys\nfrom hs_jax.cli.main import main\nsys.exit(main())"
 
@@ -33,6 +33,10 @@ def write_script(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!/usr/bin/env bash\n{text}\n")
     path.chmod(0o755)
+
+
+def print_share(share):
+    return "\n".join(shlex.join(["echo", f"share.{key}={value}"]) for key, value in share.items())
 
 
 def link_tools(folder, tools=TOOLS):
@@ -88,13 +92,15 @@ class Pod:
         )
         write_script(self.checkout / "fake-bin/python", f'PYTHONPATH=$HOME/hs-jax/code exec {python} "$@"')
         write_script(self.checkout / "fake-bin/hs-jax", hs_jax or f'exec python -c "{HS_JAX}" "$@"')
-        if not hs_jax:
+        if hs_jax:
+            self.share(chips=0)
+        else:
             for name in ["hs_jax", "configs", "sandboxes", "tests", "pyproject.toml"]:
                 (self.checkout / name).symlink_to(ROOT / name)
             variables = {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1", "LANG": "C.UTF-8", **(variables or {})}
 
         state = {"addresses": ["127.0.0.1"] * workers, "variables": variables or {}, "queue": ["ACTIVE"]}
-        state |= {"resource": None, "offline": 0, "drops": [], "calls": [], "seen_variables": []}
+        state |= {"resources": {}, "offline": 0, "drops": [], "calls": [], "seen_variables": []}
         (self.cloud / "state.json").write_text(json.dumps(state))
         self.port = free_port()
         self.environment = {"PATH": str(self.cloud / "bin"), "FAKE_CLOUD": str(self.cloud), "TMPDIR": str(self.cloud)}
@@ -106,7 +112,11 @@ class Pod:
     def __exit__(self, *_):
         for launch in self.launches:
             launch.close()
-        gcloud.destroy_vms(self.cloud)
+        gcloud.destroy_vms(self.cloud / "vms")
+
+    def share(self, **share):
+        """What worker 0 answers in place of `hs_jax.cli.share`."""
+        write_script(self.checkout / "fake-bin/python", print_share(share))
 
     def start(self, command, *arguments, **environment):
         """Set HS_JAX_TEST_BASH to run the launcher under another bash, such as 3.2."""
@@ -128,8 +138,8 @@ class Pod:
         launch = self.start(command, *arguments, **environment)
         return launch.wait(), launch.output
 
-    def home(self, worker):
-        return self.cloud / "vms" / str(worker)
+    def home(self, worker, name="pod"):
+        return gcloud.vms_of(self.cloud, name) / str(worker)
 
     def pid(self, worker):
         """The id of the job's process on a worker, once there is one."""
@@ -149,11 +159,11 @@ class Pod:
     def kill(self, worker, sign=signal.SIGKILL):
         os.kill(self.pid(worker), sign)
 
-    def preempt(self):
+    def preempt(self, name="pod"):
         """Ends every process and wipes every disk."""
         with gcloud.cloud_state(self.cloud) as state:
-            state["resource"] |= {"states": ["SUSPENDING", "SUSPENDED"], "initiator": "SERVICE"}
-            gcloud.destroy_vms(self.cloud)
+            state["resources"][name] |= {"states": ["SUSPENDING", "SUSPENDED"], "initiator": "SERVICE"}
+            gcloud.destroy_vms(gcloud.vms_of(self.cloud, name))
 
     def play(self, **events):
         """drops: texts, each dropping the next ssh command that has it. offline: how many calls fail from now on.

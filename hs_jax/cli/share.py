@@ -1,0 +1,70 @@
+"""For the launch scripts: what to start beside `hs-jax train`, which takes the same arguments. Imports no JAX."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from hs_jax.bucket import is_url
+from hs_jax.chat.budget import longest_sequence
+from hs_jax.cli.main import split_overrides
+from hs_jax.config import load_config, settings_of
+from hs_jax.errors import UserError
+from hs_jax.experiment.models import locate_model
+from hs_jax.settings import Settings
+from hs_jax.textfiles import read_json, user_path
+
+_MARGIN_TOKENS = 8  # A server keeps a few positions of its context to itself.
+
+
+def share_of(settings: Settings, workdir: str) -> dict[str, object]:
+    sglang = settings.sglang
+    chips = 0 if sglang.servers else sglang.chips  # Servers that are named are the user's to run.
+    share: dict[str, object] = {"chips": chips, "tensor": sglang.tensor}
+    return share | (_for_servers(settings, workdir) if chips else {})
+
+
+def wants_ray(settings: Settings, overrides: Sequence[str]) -> bool:
+    """Only beside servers: with the embedded engine, sampling is on one host too. An empty override opts out."""
+    chosen = settings.rollout.ray or "rollout.ray" in overrides
+    return bool(settings.sglang.chips or settings.sglang.servers) and not chosen
+
+
+def _for_servers(settings: Settings, workdir: str) -> dict[str, object]:
+    if settings.engine.plugin:
+        raise UserError("engine.plugin replaces the SGLang servers. Add --config.sglang.chips=0.")
+    model = locate_model(settings.model)
+    if model.workdir:
+        raise UserError(
+            f"SGLang cannot start from the workdir {model.path}. Run `hs-jax export {model.path} OUT`, and set "
+            "model.path to OUT."
+        )
+    if not (positions := read_json(model.folder / "config.json").get("max_position_embeddings")):
+        raise UserError(f"model.path: {model.folder / 'config.json'} lacks max_position_embeddings.")
+    exports = settings.sglang.exports or ("" if is_url(workdir) else f"{workdir}/exports")
+    return {
+        "model": model.folder if model.path == "nano" or user_path(model.path).is_dir() else model.path,
+        "dtype": "bfloat16" if settings.model.dtype == "auto" else settings.model.dtype,
+        "context": longest_sequence(settings.rollout, positions) + _MARGIN_TOKENS,
+        "exports": user_path(exports) if exports and not is_url(exports) else exports,
+    }
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--config", default="base")
+    parser.add_argument("--workdir", required=True)
+    try:
+        words, overrides = split_overrides(argv)
+        arguments = parser.parse_args(words)
+        settings = settings_of(load_config(arguments.config, overrides))
+        share = share_of(settings, arguments.workdir)
+    except UserError as error:
+        print(f"hs-jax: {error}", file=sys.stderr)
+        return 2
+    for key, value in (share | {"wants_ray": "1" * wants_ray(settings, list(overrides))}).items():
+        print(f"share.{key}={value}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
