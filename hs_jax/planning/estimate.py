@@ -16,6 +16,8 @@ from hs_jax.planning.hardware import GIB
 from hs_jax.planning.workload import Workload
 from hs_jax.sampler.engine import check_engine_devices
 
+_SLACK = 1.25  # For padding and fragmentation; fitted to the TPU compiler's figures for the paper's runs.
+
 
 def parameters(a: Architecture, *, active: bool = False) -> int:
     """With `active`, those that one token passes through."""
@@ -54,7 +56,7 @@ def memory_parts(work: Workload, working: int | None = None) -> dict[str, int]:
         # Offloaded moments come back once the activations are gone.
         "working": max(working, 2 * gradients * settings.optimizer.offload),
     }
-    if not settings.engine.plugin:
+    if not (settings.engine.plugin or settings.sglang.servers or settings.sglang.chips):
         tensor = settings.engine.tensor or settings.mesh.tensor
         check_engine_devices(tensor, work.architecture, work.hardware.chips_on_a_host)
         sampler = parameters(work.architecture) * dtype.itemsize + int(settings.engine.cache_gb * GIB)
@@ -73,4 +75,4 @@ def _working_bytes(work: Workload, size: int, gradients: int) -> int:
     head = 4 * (2 * a.vocabulary * a.width + 3 * 1024 * a.vocabulary + 2 * row * a.width)
     if work.hardware.chip.platform == "gpu":
         layer += 2 * row * row * (row <= MAX_FUSED_TOKENS) + 5 * layer_weights * bool(a.experts)  # The mask; the tiles.
-    return gradients + kept + max(head, 2 * layer + 3 * layer_weights)
+    return int(_SLACK * (gradients + kept + head + 2 * layer + 3 * layer_weights))

@@ -8,6 +8,7 @@ from hs_jax.planning.advice import suggestions
 from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameters
 from hs_jax.planning.hardware import GIB, Hardware
 from hs_jax.planning.offline import compile_offline, has_tpu_compiler
+from hs_jax.planning.servers import server_plan
 from hs_jax.planning.workload import workload_of
 from hs_jax.settings import Settings
 
@@ -19,7 +20,12 @@ def plan(settings: Settings, hardware: Hardware) -> dict[str, Any]:
         say(f"Compiling the update for {hardware}. This can take a few minutes.")
         found = compile_offline(work)
         parts = memory_parts(work, found["working"])
+    servers = server_plan(work)
     fits = found.get("compiles", True) and sum(parts.values()) <= hardware.chip.hbm_bytes
+    advice = [] if fits else suggestions(work, parts)
+    if servers and not servers["fits"]:
+        fits = False
+        advice.append("for the servers: a larger sglang.tensor, or your own on other chips, named in sglang.servers")
     flops = micro_batch_flops(work)
     return {
         "fits": fits,
@@ -27,23 +33,24 @@ def plan(settings: Settings, hardware: Hardware) -> dict[str, Any]:
         "hbm_bytes": hardware.chip.hbm_bytes,
         "method": "compiled" if found else "estimate",
         "topology": str(hardware),
-        "chips": hardware.chips,
+        "chips": work.trainer_chips,
         "mesh": dict(mesh.shape),
         "parameters": parameters(work.architecture),
         "rows": rows_per_batch(mesh),
         "row_tokens": work.row_tokens,
         "flops_per_micro_batch": flops,
-        "seconds_at_peak": flops / (hardware.chips * hardware.chip.flops),
+        "seconds_at_peak": flops / (work.trainer_chips * hardware.chip.flops),
         "memory": parts,
         "kernels": found.get("kernels", []),
-        "suggestions": [] if fits else suggestions(work, parts),
+        "servers": servers,
+        "suggestions": advice,
     }
 
 
 def describe(report: dict[str, Any]) -> str:
     how = "from the TPU compiler" if report["method"] == "compiled" else "an ESTIMATE: nothing was compiled"
     lines = [
-        f"{report['parameters'] / 1e9:.3g}B parameters on {report['topology']}: {report['chips']} chips",
+        f"{report['parameters'] / 1e9:.3g}B parameters on {report['topology']}: {report['chips']} chips train",
         f"Mesh: {describe_mesh(report['mesh'])}",
         f"Micro-batch: {report['rows']} rows of {report['row_tokens']:,} tokens, {report['flops_per_micro_batch']:.2e} "
         f"FLOPs, {report['seconds_at_peak']:.2g} s at the chips' peak rate",
@@ -52,6 +59,12 @@ def describe(report: dict[str, Any]) -> str:
         *(f"  {name:10}{size / GIB:7.1f} GiB" for name, size in report["memory"].items()),
         f"  {'total':10}{report['bytes_per_chip'] / GIB:7.1f} GiB of {report['hbm_bytes'] / GIB:.1f}",
     ]
+    if servers := report["servers"]:
+        lines.append(
+            f"SGLang, on {servers['chips']} other chips (an ESTIMATE): each holds {servers['weights'] / GIB:.1f} GiB of "
+            f"weights and {servers['kv_cache'] / GIB:.1f} GiB of KV cache, for {servers['longest_sequences']} of the "
+            f"longest sequences in all{'' if servers['fits'] else '. That is too little room'}."
+        )
     if report["fits"]:
         return "\n".join([*lines, "It fits."])
     advice = report["suggestions"] or ["a smaller model, shorter rows, or chips with more memory"]

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from jax.sharding import AbstractMesh
 
+from hs_jax.chat.budget import longest_sequence
+from hs_jax.errors import UserError
 from hs_jax.experiment.models import locate_model
 from hs_jax.learn.packing import bucket_sizes
 from hs_jax.model.architecture import Architecture, read_architecture
@@ -24,12 +26,30 @@ class Workload(NamedTuple):
     hardware: Hardware
 
     @property
+    def server_chips(self) -> int:
+        """Servers that the config names are the user's to size."""
+        return 0 if self.settings.sglang.servers else self.settings.sglang.chips
+
+    @property
+    def trainer_chips(self) -> int:
+        """Only on a single GPU machine do the servers' chips come out of the hardware that is named."""
+        hardware = self.hardware
+        shared = hardware.chip.platform == "gpu" and hardware.chips == hardware.chips_on_a_host
+        if (chips := hardware.chips - self.server_chips * shared) < 1:
+            raise UserError(f"sglang.chips={self.server_chips} leaves the trainer none of {hardware}. Lower it.")
+        return chips
+
+    @property
+    def longest_sequence(self) -> int:
+        return longest_sequence(self.settings.rollout, self.context_tokens)
+
+    @property
     def row_tokens(self) -> int:
         return bucket_sizes(longest_row(self.settings, self.context_tokens))[-1]
 
     @property
     def mesh(self) -> AbstractMesh:
-        shape = mesh_shape(self.settings.mesh, self.architecture, self.hardware.chips)
+        shape = mesh_shape(self.settings.mesh, self.architecture, self.trainer_chips)
         return AbstractMesh(tuple(shape.values()), tuple(shape))
 
 

@@ -31,10 +31,11 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
     with contextlib.ExitStack() as stack:
         stop = stack.enter_context(deferred_sigterm(a_follower_was_told_to_stop))
         learner = stack.enter_context(contextlib.closing(_prepared_learner(plan, workdir)))
-        samples = isinstance(plan.source, Arena) or plan.evaluator
-        engine = make_engine(settings, plan.model, workdir, learner.score_sequence) if samples else None
-        stack.callback(engine.close if engine else lambda: None)
-        pool = stack.enter_context(open_pool(settings, engine)) if engine else None
+        engine, pool = None, None
+        if isinstance(plan.source, Arena) or plan.evaluator:
+            engine = make_engine(settings, plan.model, workdir, learner.score_sequence)
+            stack.callback(engine.close)
+            pool = stack.enter_context(open_pool(settings, engine))
 
         saved = trained = max(workdir.kept_steps(), default=0)
         _begin(plan, workdir, trained)

@@ -18,6 +18,8 @@ from hs_jax.plugins import load_plugin
 from hs_jax.settings import Settings
 from hs_jax.training.examples import Examples, read_examples
 
+_ONLY_FOR_RL = {"loss.kl": 0, "loss.entropy": 0, "train.staleness": 0, "train.minibatches": 1, "train.epochs": 1}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -70,7 +72,7 @@ def plan_rl(settings: Settings) -> Plan:
             f"train.minibatches={settings.train.minibatches} is more than the {settings.train.tasks_per_step} groups "
             "of a step, and a group is never divided. Lower it, or raise train.tasks_per_step."
         )
-    embedded = not settings.engine.plugin
+    embedded = not (settings.engine.plugin or settings.sglang.servers)
     if settings.train.staleness and embedded and (settings.engine.tensor or settings.mesh.tensor) > 1:
         raise UserError(
             "With train.staleness, the embedded engine and the trainer would run collectives on the same devices at "
@@ -91,13 +93,7 @@ def plan_rl(settings: Settings) -> Plan:
 def plan_sft(settings: Settings) -> Plan:
     settings, model = _with_model(settings)
     values = flatten(dataclasses.asdict(settings))
-    for key, neutral in {
-        "loss.kl": 0,
-        "loss.entropy": 0,
-        "train.staleness": 0,
-        "train.minibatches": 1,
-        "train.epochs": 1,
-    }.items():
+    for key, neutral in _ONLY_FOR_RL.items():
         if values[key] != neutral:
             hint = " Passes over the data are sft.epochs." if key == "train.epochs" else ""
             raise UserError(f"{key} has no meaning in SFT. Set it to {neutral}.{hint}")

@@ -1,6 +1,7 @@
 """PPO against a plain PyTorch version, in which every path is a sequence of its own with a mask."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -27,7 +28,10 @@ LEAVES = (2, 3, 4)
 
 @pytest.fixture(scope="module")
 def updates(tiny_model):
-    optimizer, ppo = OptimizerSettings(learning_rate=RATE), PpoSettings(value_clip=VALUE_CLIP)
+    optimizer, ppo = (
+        OptimizerSettings(learning_rate=RATE),
+        PpoSettings(value_clip=VALUE_CLIP, critic_learning_rate=RATE),
+    )
     settings = Settings(loss=LOSS, optimizer=optimizer, ppo=ppo)
     return make_updates(settings, read_architecture(tiny_model), mesh_for(tiny_model), PORTABLE, VALID_IDS, False)
 
@@ -150,6 +154,16 @@ def test_a_critic_starts_at_zero_and_a_value_does_not_see_its_own_token(updates,
     assert not values(blank, [2, 3, 4]).any()
     critic = with_head(blank, 1)
     assert (values(critic, [2, 3, 4]) == values(critic, [2, 9, 4])).tolist() == [True, True, False]
+
+
+def test_the_critic_learns_to_explain_the_rewards(updates, states, episodes):
+    state, explained = states["critic"], []
+    for _ in range(30):
+        values = functools.partial(score, updates["critic"], state.params)
+        batches = ppo_batches([episodes], lambda rows, f=values: list(map(f, rows)), LOSS, PpoSettings(), [256], 1)
+        state, metrics = critic_step(updates["critic"], state, batches)
+        explained.append(metrics["explained_variance"])
+    assert explained[0] == 0 < 0.5 < explained[-1]
 
 
 def test_whitening_spans_the_minibatches_and_survives_an_empty_one(episodes):

@@ -101,6 +101,19 @@ def test_gpus_get_a_labelled_estimate_and_suggestions_that_fit(capsys):
         assert plan(capsys, "qwen3_30b_a3b_grpo", "h100-8", *shlex.split(line.partition("(")[0]))["fits"]
 
 
+def test_servers_take_a_gpu_machines_chips_but_not_a_slices_and_must_fit_too(capsys):
+    report = plan(capsys, "qwen3_4b_ppo", "h100-8")
+    assert (report["fits"], report["chips"], "sampler" in report["memory"]) == (True, 4, False)
+    assert work_of("qwen3_4b_ppo", "v5p-32").trainer_chips == 16
+    one_sequence = 40_960 * 36 * 8 * 128 * 2 * 2  # Tokens, layers, KV heads, their width, keys and values, bytes.
+    assert report["servers"]["longest_sequences"] == 4 * (report["servers"]["kv_cache"] // one_sequence) > 0
+
+    assert plan(capsys, "qwen3_30b_a3b_grpo", "h200-64")["fits"]
+    report = plan(capsys, "qwen3_30b_a3b_grpo", "h200-64", "--config.sglang.tensor=1", "--config.model.dtype=float32")
+    assert (report["fits"], "sglang.tensor" in report["suggestions"][-1]) == (False, True)
+    assert "sampler" in plan(capsys, "qwen3_4b_ppo", "h100-8", "--config.sglang.chips=0")["memory"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -108,6 +121,8 @@ def test_gpus_get_a_labelled_estimate_and_suggestions_that_fit(capsys):
         (["--topology=v5p-24"], "must be one of 8, 16"),
         (["--topology=v5p-32", "--config.mesh.fsdp=32"], "there are 16 device"),
         (["--topology=v5p-32", "--config.train.row_tokens=4096"], "cannot hold a sequence"),
+        (["--topology=h100-4"], "leaves the trainer none"),
+        (["--topology=h100-2", "--config.sglang.chips=0"], "cannot run on 4 devices"),
     ],
 )
 def test_mistakes_are_told_before_anything_compiles(capsys, flags, message):
