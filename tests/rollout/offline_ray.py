@@ -244,14 +244,15 @@ class TestOnePool:
             shutil.copytree(ROOT / name, cluster.folder / "other" / name)
         with (cluster.folder / "other/hs_jax/seeds.py").open("a") as file:
             file.write("# Another version.\n")
-        (broken := cluster.folder / "false").write_text("#!/bin/sh\necho No namespaces here. >&2; exit 1")
-        broken.chmod(0o755)
+        its_bwrap = shutil.copy(shutil.which("bwrap"), cluster.folder / "bwrap")
         nodes = [
             cluster.start_node("different", path=cluster.folder / "other"),
-            cluster.start_node("broken", "--ro-bind", broken, os.path.realpath(shutil.which("bwrap"))),
+            cluster.start_node("breaks", "--ro-bind", its_bwrap, os.path.realpath(shutil.which("bwrap"))),
         ]
-        assert {one["node"] for one in seen_by(await run_all(pool, probe, range(5)))} == {"head", "second"}
+        assert {one["node"] for one in seen_by(await run_all(pool, probe, range(5)))} == {"head", "second", "breaks"}
         assert "differs from the driver's" in caplog.text
+        its_bwrap.write_text("#!/bin/sh\necho No namespaces here. >&2; exit 1")
+        assert {one["node"] for one in seen_by(await run_all(pool, probe, range(5)))} == {"head", "second"}
         assert "No namespaces here." in caplog.text
         for node in nodes:
             stop_node(node)

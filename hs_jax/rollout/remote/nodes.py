@@ -22,9 +22,11 @@ _LOOK_SECONDS = 1.0
 _ASIDE_SECONDS = 600.0
 _CLOSE_SECONDS = 10.0
 _MAX_FAILED_STARTS = 3
+_LOG = logging.getLogger(__name__)
 
+_ACTOR: Any = ray.remote(Worker)
 # It reserves no CPU, so that runs can share a cluster, and no accelerator. The caller limits the episodes.
-_ACTOR: Any = ray.remote(num_cpus=0, max_concurrency=100_000)(Worker)
+_OPTIONS = {"num_cpus": 0, "max_concurrency": 100_000}
 
 
 @dataclass(eq=False)
@@ -76,14 +78,14 @@ class Nodes:
             if self._failed_starts[worker.node] >= _MAX_FAILED_STARTS:
                 self.set_aside(worker, f"Workers do not start there. {reason}")
             else:
-                _warn(f"A worker on {worker.name} was lost. Its episodes run again.")
+                _LOG.warning(f"A worker on {worker.name} was lost. Its episodes run again.")
                 self._dismiss([worker])
 
     def set_aside(self, worker: Handle, reason: str) -> None:
         with self._lock:
             if worker in self._workers:
                 self._aside[worker.node] = time.monotonic() + _ASIDE_SECONDS, f"Node {worker.name}: {reason}"
-                _warn(f"Node {worker.name} is set aside. {reason}")
+                _LOG.warning(f"Node {worker.name} is set aside. {reason}")
                 self._dismiss([other for other in self._workers if other.node == worker.node])
 
     def close(self) -> None:
@@ -111,11 +113,8 @@ class Nodes:
         for node, count in cpus.items():
             share = self._driver.concurrency / EPISODES_PER_WORKER * count / sum(cpus.values())
             for _ in range(math.ceil(min(count, share)) - present[node]):
-                actor = _ACTOR.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote()
+                there = NodeAffinitySchedulingStrategy(node, soft=False)
+                actor = _ACTOR.options(scheduling_strategy=there, **_OPTIONS).remote()
                 name = f"{alive[node]['NodeManagerAddress']} ({node[:8]})"
                 self._workers.append(Handle(node, name, actor, actor.start.remote(code_digest(), self._driver)))
         self._next_look = now + _LOOK_SECONDS
-
-
-def _warn(text: str) -> None:
-    logging.getLogger(__name__).warning("Warning: %s", text)

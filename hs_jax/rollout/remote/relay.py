@@ -5,12 +5,13 @@ import dataclasses
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pydantic
 from aiohttp import web
 
 from hs_jax.errors import ContextOverflowError, EngineError
-from hs_jax.protocols import Engine, ReplyRequest, TextEngine
+from hs_jax.protocols import ReplyRequest, TextEngine
 from hs_jax.sglang.client import RefusedError, ServerError, SglangClient
 from hs_jax.sglang.gateway import serve_engine, serve_routes
 from hs_jax.trajectory.messages import Reply
@@ -31,15 +32,14 @@ class Relay(SglangClient):
 
 
 @contextlib.contextmanager
-def open_relay(engine: Engine | TextEngine, host: str) -> Iterator[Relay]:
+def open_relay(engine: Any, host: str) -> Iterator[Relay]:
     token = secrets.token_urlsafe(32)
-    with (
-        serve_engine(engine, host, 0, token) if hasattr(engine, "generate") else _serve_text(engine, host, token) as url
-    ):
+    serve = serve_engine if hasattr(engine, "generate") else _serve_text
+    with serve(engine, host, 0, token) as url:
         yield Relay(url, token)
 
 
-def _serve_text(engine: TextEngine, host: str, token: str) -> contextlib.AbstractContextManager[str]:
+def _serve_text(engine: TextEngine, host: str, port: int, token: str) -> contextlib.AbstractContextManager[str]:
     async def reply(http: web.Request) -> web.Response:
         try:
             answer = await engine.reply(_REQUEST.validate_python(await http.json()))
@@ -50,4 +50,4 @@ def _serve_text(engine: TextEngine, host: str, token: str) -> contextlib.Abstrac
     async def health(http: web.Request) -> web.Response:
         return web.Response()
 
-    return serve_routes([web.post("/reply", reply), web.get("/health", health)], host, 0, token)
+    return serve_routes([web.post("/reply", reply), web.get("/health", health)], host, port, token)

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import ray
 
-import hs_jax
 from hs_jax.chat.factory import make_budget
 from hs_jax.errors import UserError
 from hs_jax.harness.external.agent import ExternalHarness
@@ -32,6 +31,7 @@ from hs_jax.tasks.catalog import open_catalog
 from hs_jax.textfiles import cache_folder, read_from_copies, shipped_folder
 from hs_jax.trajectory.episode import Episode, Status
 
+_PACKAGE = Path(__file__).parents[2]
 _DYING_SECONDS = 2.0
 _HEALTH_SECONDS = 60.0
 
@@ -50,8 +50,7 @@ class Driver(NamedTuple):
 
 @functools.cache
 def code_digest() -> str:
-    package = Path(hs_jax.__file__).parent
-    files = [path for path in package.rglob("*") if path.suffix in (".py", ".jinja", ".toml")]
+    files = [path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".jinja", ".toml")]
     files = [path for path in files if path.parent.name not in ("configs", "sandboxes")]  # Only a wheel has them here.
     files = [*sorted(files), *sorted(shipped_folder("sandboxes").glob("*.toml"))]
     return hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
@@ -75,7 +74,7 @@ class Worker:
 
     async def start(self, digest: str, driver: Driver) -> None:
         if digest != code_digest():
-            raise UserError(f"Its hs_jax, in {Path(hs_jax.__file__).parent}, differs from the driver's.")
+            raise UserError(f"Its hs_jax, in {_PACKAGE}, differs from the driver's.")
         self._relay = driver.relay
         self._depot = self._cleanup.enter_context(contextlib.closing(Depot(cache_folder() / "ray" / driver.run)))
         self._cleanup.enter_context(warning_if_blocked())
