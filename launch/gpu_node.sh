@@ -93,16 +93,14 @@ start_servers() {
   arguments+=(--config.sglang.servers="${urls#,}" --config.sglang.exports="$exports")
 }
 
-# The first signal lets the trainer write a checkpoint, however long that takes. The second does not.
+# The trainer writes a checkpoint first, however long that takes. SIGTERM often comes twice, as from `timeout`.
 stop_trainer() {
   [[ $trainer_pid ]] || exit 143
-  if [[ $stopping ]]; then
-    kill -KILL "$trainer_pid" 2>/dev/null || true
-  else
-    kill -TERM "$trainer_pid" 2>/dev/null || true
-    say "Stopping the trainer, which saves first. Signal again to kill it." || true # The terminal may be gone.
-  fi
+  [[ -z $stopping ]] || return 0
   stopping=1
+  kill -TERM "$trainer_pid" 2>/dev/null || true
+  trap 'exit 130' INT
+  say "Stopping the trainer, which saves first. Ctrl-C kills it." || true # The terminal may be gone.
 }
 
 end_all() {
@@ -134,7 +132,7 @@ main() {
   learn_share
   server_pids=() trainer_pid='' stopping=''
   trap end_all EXIT
-  trap stop_trainer INT TERM HUP
+  trap stop_trainer INT TERM HUP PIPE
   unset HS_JAX_COORDINATOR HS_JAX_PROCESSES HS_JAX_PROCESS_ID
   ((chips == 0)) || start_servers
   # JAX takes its memory at once on every GPU that it sees, so it must not see the servers'. `hs-jax plan` assumes 0.9.

@@ -85,6 +85,17 @@ def test_a_signal_lets_the_trainer_save_while_the_servers_still_run(start, tmp_p
     assert (tmp_path / "saved").read_text() == "saved beside a server\n"
 
 
+def test_only_ctrl_c_cuts_a_checkpoint_short(start, tmp_path):
+    slow = programs.TRAINER.replace("sleep 0.2", "echo saving; sleep 600")
+    write_script(tmp_path / "my checkout/.venv/bin/hs-jax", slow)
+    launch = start(share={"chips": 0})
+    starts_of(tmp_path, "trainer", 1)
+    launch.process.terminate()
+    launch.wait_for("saving")
+    launch.process.terminate()
+    assert launch.close(signal.SIGINT) == 130, launch.output
+
+
 def test_nothing_outlives_a_killed_script(start, tmp_path):
     write_script(tmp_path / "my checkout/.venv/bin/hs-jax", programs.TRAINER.replace("sleep 600 &", ""))
     launch = start(PYTHON)
