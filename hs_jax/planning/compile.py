@@ -35,7 +35,8 @@ def compile_updates(work: Workload) -> dict[str, Any]:
     fused = fused_kernels("tpu", compute_dtype(settings.model.dtype, "tpu"))
     kernels = fused if settings.model.kernels == "fused" else PORTABLE
     shape = (rows_per_batch(mesh), work.row_tokens)
-    rows = Rows(*np.zeros((3, *shape), np.int32), blank_targets(*shape))
+    integers = np.zeros(shape, np.int32)
+    rows = Rows(integers, integers, integers, blank_targets(*shape))
     column = rows.targets.weight
     rows = rows._replace(reference_logprob=column) if settings.loss.kl else rows
 

@@ -61,7 +61,7 @@ def describe(report: dict[str, Any]) -> str:
     ]
     if servers := report["servers"]:
         lines.append(
-            f"SGLang, on {servers['chips']} other chips (an ESTIMATE): each holds {servers['weights'] / GIB:.1f} GiB of "
+            f"SGLang, on {servers['chips']} other chips (an ESTIMATE): each has {servers['weights'] / GIB:.1f} GiB of "
             f"weights and {servers['kv_cache'] / GIB:.1f} GiB of KV cache, for {servers['longest_sequences']} of the "
             f"longest sequences in all{'' if servers['fits'] else '. That is too little room'}."
         )

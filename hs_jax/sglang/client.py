@@ -123,6 +123,7 @@ def _kept_alive(address: Any) -> socket.socket:
     """A reply can take many minutes, so only TCP can tell that the machine behind it is gone."""
     connection = socket.socket(*address[:3])
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 15, socket.TCP_KEEPCNT: 8}.items():
+    idle = getattr(socket, "TCP_KEEPIDLE", None) or socket.TCP_KEEPALIVE  # type: ignore[attr-defined]  # macOS's name.
+    for option, value in {idle: 60, socket.TCP_KEEPINTVL: 15, socket.TCP_KEEPCNT: 8}.items():
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
     return connection

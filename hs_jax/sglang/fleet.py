@@ -12,10 +12,10 @@ from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
+from hs_jax.background import BackgroundLoop
 from hs_jax.errors import EngineError, UserError
 from hs_jax.protocols import Sample, SampleRequest
 from hs_jax.sglang import replica
-from hs_jax.sglang.background import BackgroundLoop
 from hs_jax.sglang.client import RETRIES, RefusedError, ServerError, SglangClient
 from hs_jax.sglang.exports import Exports
 from hs_jax.sglang.replica import Release, Replica, Terms, UnfitError

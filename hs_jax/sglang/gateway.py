@@ -10,9 +10,9 @@ import pydantic
 from aiohttp import web
 from yarl import URL
 
+from hs_jax.background import BackgroundLoop
 from hs_jax.errors import ContextOverflowError, UserError, describe_problems
 from hs_jax.protocols import Engine
-from hs_jax.sglang.background import BackgroundLoop
 from hs_jax.sglang.client import check_token
 from hs_jax.sglang.wire import Generate, reply_body
 

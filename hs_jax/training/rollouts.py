@@ -1,10 +1,12 @@
 """The stream of GRPO and PPO: schedule, sample, store, pack."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from hs_jax.background import BackgroundLoop, wait_for
 from hs_jax.errors import UserError
 from hs_jax.experiment.preflight import Arena
 from hs_jax.experiment.workdir import Workdir
@@ -12,9 +14,8 @@ from hs_jax.learn.batch import Batch, grpo_batch, split_into_minibatches
 from hs_jax.learn.ppo import ppo_batches
 from hs_jax.plugins import call_plugin
 from hs_jax.protocols import Assignment, Feedback, Scheduler
-from hs_jax.rollout.background import Background, wait_for
 from hs_jax.rollout.episode import EpisodeSpec
-from hs_jax.rollout.pool import Pool, plan_episodes
+from hs_jax.rollout.pool import Pool, map_concurrently, plan_episodes
 from hs_jax.schedule.pipeline import RepeatingScheduler, task_batches
 from hs_jax.seeds import derive_seed
 from hs_jax.settings import Settings
@@ -49,12 +50,14 @@ class RolloutStream:
         self._pool, self._workdir, self._show_activity = pool, workdir, show_activity
         self._scheduler = _make_scheduler(settings, arena)
         self.state = [self._scheduler.initial_state()] * (settings.train.staleness + 1)
+        # All steps share these. The earlier goes first, and the next fills the room that its last episodes leave.
+        self._slots = asyncio.Semaphore(settings.rollout.concurrency)
         self._episodes_left: dict[int, int] = {}
         self._awaited: int | None = None
 
     def batches(self, first_step: int, last_step: int) -> Generator[StepData]:
         settings, started = self._settings, dict[int, _Started]()
-        with contextlib.closing(Background(self._run, settings.rollout.concurrency)) as background:
+        with contextlib.closing(BackgroundLoop("episodes")) as background:
             for step in range(first_step, last_step + 1):
                 watch = Stopwatch()
                 for ahead, state in zip(range(step, last_step + 1), self.state, strict=False):
@@ -81,12 +84,12 @@ class RolloutStream:
         self.state = [*self.state[1:], newest]
         return warnings_for(rows, data.episodes)
 
-    def _start(self, step: int, state: Any, background: Background) -> _Started:
+    def _start(self, step: int, state: Any, background: BackgroundLoop) -> _Started:
         if not (assignments := tuple(self._scheduler.assign(step, state))):
             raise UserError(f"schedule.plugin assigned nothing to step {step}.")
         specs = plan_episodes(assignments, step, self._settings.seed, self._environment)
-        self._episodes_left[step] = len(specs)
-        return assignments, background.start(specs)
+        self._episodes_left[step], limit = len(specs), self._settings.rollout.concurrency
+        return assignments, background.submit(map_concurrently(self._run, specs, limit, self._slots))
 
     async def _run(self, spec: EpisodeSpec) -> Episode:
         episode = await self._pool.run(spec)

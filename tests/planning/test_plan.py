@@ -73,7 +73,11 @@ def test_the_bundled_shapes_have_the_published_sizes_and_transformers_count(conf
 
 
 def test_the_flops_are_pytorchs_count(tiny_model):
-    work = work_of("base", "h100-1", {"model.path": str(tiny_model), "train.row_tokens": 256})
+    work = work_of(
+        "base",
+        "h100-1",
+        {"model.path": str(tiny_model), "rollout.max_prompt_tokens": 128, "rollout.max_response_tokens": 128},
+    )
     model, a = torch_model(tiny_model), work.architecture
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 256, dtype=int)).logits.sum().backward()

@@ -4,8 +4,16 @@ import threading
 
 import pytest
 
-from hs_jax.rollout.background import Background, wait_for
+from hs_jax.background import BackgroundLoop, wait_for
+from hs_jax.rollout.pool import map_concurrently
 from tests.support.processes import wait_until
+
+
+@contextlib.contextmanager
+def batches_of(run, limit):
+    slots = asyncio.Semaphore(limit)
+    with contextlib.closing(BackgroundLoop("test")) as background:
+        yield lambda names: background.submit(map_concurrently(run, names, limit, slots))
 
 
 def test_a_slow_episode_is_waited_for_while_the_next_batch_takes_the_free_slots():
@@ -17,8 +25,8 @@ def test_a_slow_episode_is_waited_for_while_the_next_batch_takes_the_free_slots(
             await asyncio.sleep(0.001)
         return name
 
-    with contextlib.closing(Background(run, limit=2)) as background:
-        first, second = background.start(["slow", "a", "b", "c"]), background.start(["d", "e"])
+    with batches_of(run, limit=2) as start:
+        first, second = start(["slow", "a", "b", "c"]), start(["d", "e"])
         assert wait_for(second) == ["d", "e"]
         assert not first.done()
         release.set()
@@ -39,10 +47,10 @@ def test_an_error_reaches_its_waiter_and_closing_lets_the_rest_clean_up():
             await asyncio.sleep(0.01)
             events.append("cleaned")
 
-    with contextlib.closing(Background(run, limit=3)) as background:
-        cancelled, _ = background.start(["x"]), background.start(["y"])
+    with batches_of(run, limit=3) as start:
+        cancelled, _ = start(["x"]), start(["y"])
         with pytest.raises(KeyError):
-            wait_for(background.start(["bad"]))
+            wait_for(start(["bad"]))
         wait_until(lambda: len(events) == 2)
         cancelled.cancel()
     assert events == ["began", "began", "cleaned", "cleaned"]
