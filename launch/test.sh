@@ -26,7 +26,9 @@ lint-imports
 if [[ $tier == full || " $* " == *" --all-agents "* ]]; then
   hs-jax harness install gemini-cli openclaw opencode qwen-code
 fi
-pytest --tier="$tier" "${options[@]}" "$@"
+# Most tests keep one core busy, by compiling. Pass -n0 to run them one by one.
+side_by_side=(--numprocesses=auto --maxprocesses=4 --dist=loadfile)
+pytest "${side_by_side[@]}" --tier="$tier" "${options[@]}" "$@"
 
 if [[ $tier == full ]]; then
   # The lock file gives Python 3.11 and 3.12 different versions of JAX.
@@ -34,7 +36,7 @@ if [[ $tier == full ]]; then
   second=${SECOND_PYTHON:-$other}
   if "$second" -c '' 2>/dev/null; then
     PYTHON=$second VENV=.venv-second launch/setup.sh test
-    .venv-second/bin/pytest "$@"
+    .venv-second/bin/pytest "${side_by_side[@]}" "$@"
   else
     echo "SKIPPED the second Python: $second does not run. Set SECOND_PYTHON." >&2
   fi

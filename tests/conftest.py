@@ -6,6 +6,7 @@ from pathlib import Path
 
 # Before any import reads them. Left to itself, JAX would look for a TPU, and libtpu for a metadata server.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's threads would spin against the other test processes.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import hypothesis
@@ -55,7 +56,9 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session", autouse=True)
 def one_compile_cache(tmp_path_factory):
     """For all the runs of the session, in place of one in each workdir."""
-    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(shared / "compiled"))
     jax.config.update("jax_compilation_cache_dir", folder)
 
 
