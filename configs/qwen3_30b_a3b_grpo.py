@@ -10,5 +10,4 @@ def get_config() -> ConfigDict:
     config.model.path = "Qwen/Qwen3-30B-A3B-Instruct-2507"
     config.rollout.max_prompt_tokens = 4096
     config.rollout.max_response_tokens = 61_440
-    config.sglang.tensor = 4
     return config

@@ -110,7 +110,7 @@ def test_servers_take_a_gpu_machines_chips_but_not_a_slices_and_must_fit_too(cap
     assert (report["fits"], report["chips"], "sampler" in report["memory"]) == (True, 4, False)
     assert work_of("qwen3_4b_ppo", "v5p-32").trainer_chips == 16
     one_sequence = 40_960 * 36 * 8 * 128 * 2 * 2  # Tokens, layers, KV heads, their width, keys and values, bytes.
-    assert report["servers"]["longest_sequences"] == 4 * (report["servers"]["kv_cache"] // one_sequence) > 0
+    assert report["servers"]["longest_sequences"] == 4 * report["servers"]["kv_cache"] // one_sequence > 0
 
     assert plan(capsys, "qwen3_30b_a3b_grpo", "h200-64")["fits"]
     report = plan(capsys, "qwen3_30b_a3b_grpo", "h200-64", "--config.sglang.tensor=1", "--config.model.dtype=float32")
