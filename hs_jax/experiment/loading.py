@@ -70,6 +70,8 @@ def use_compile_cache(workdir: Workdir) -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         compilation_cache.set_cache_dir(workdir.compiled)
         compilation_cache.reset_cache()
+        if is_url(workdir.compiled):  # XLA's own caches, which JAX puts beside its own, cannot open a bucket.
+            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def make_engine(settings: Settings, model: Model, workdir: Workdir, score: Scorer | None = None) -> TrainingEngine:
