@@ -47,11 +47,11 @@ def serve_routes(routes: list[web.RouteDef], host: str, port: int, token: str) -
     check_token(host, token)
 
     @web.middleware
-    async def authorise(http: web.Request, handler: Any) -> web.StreamResponse:
-        given = http.headers.get("Authorization", "").encode(errors="replace")
+    async def authorise(request: web.Request, handler: Any) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
         if token and not hmac.compare_digest(given, f"Bearer {token}".encode()):
             return _refusal(401, "The token is missing or wrong.")
-        return await handler(http)
+        return await handler(request)
 
     async def start(listener: socket.socket) -> web.AppRunner:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[authorise])

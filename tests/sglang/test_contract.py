@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import shutil
 from unittest import mock
@@ -202,9 +203,13 @@ def test_the_probe_stops_a_run_whose_updates_do_not_arrive(train, monkeypatch):
             first["folder"] = shutil.copytree(release.folder, release.folder.with_name("first"))
         await load(self, type(release)(release.label, first["folder"], None))
 
+    def end_the_wait(warning):
+        monkeypatch.setattr("hs_jax.sglang.fleet.time", mock.Mock(monotonic=lambda: math.inf))
+
     monkeypatch.setattr(Replica, "_load", load_the_first)
+    monkeypatch.setattr("hs_jax.experiment.loading.warn", end_the_wait)
     with pytest.raises(EngineError, match="failed the probe"):
-        train({"train.steps": 5, "sglang.seconds": 20.0, "optimizer.learning_rate": 1e-2})
+        train({"train.steps": 5, "optimizer.learning_rate": 1e-2})
 
 
 def test_lora_adapters_reach_the_server_also_after_a_resume(train):

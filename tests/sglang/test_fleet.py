@@ -275,7 +275,7 @@ def test_a_server_that_was_started_wrongly_is_named_at_once(rig, advice):
     server = rig.server(**{"HS_JAX_TOKEN": {"token": "x"}, "context-length=208": {"context": 200}}.get(advice, {}))
     if advice == "sglang_jax_server.py":
         server._on_model_info = None
-    server.engine.load = lambda folder: None
+    server.engine.load = lambda folder: None  # It keeps its initial weights.
     rig.open(server)
     with pytest.raises(UserError, match=f"(?s)No server can be used.*{advice}"):
         rig.publish(0)
