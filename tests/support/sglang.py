@@ -204,6 +204,7 @@ class Embedded:
         architecture, valid_ids = read_architecture(folder), load_template(folder).vocabulary_size
         limits = {"dtype": jnp.dtype("float32"), "valid_ids": valid_ids, "max_tokens": context}
         self._engine = JaxEngine(architecture, EngineSettings(max_batch=2), **limits)
+        self._architecture = architecture
         self.generate, self.spare_ids = self._engine.generate, range(valid_ids, architecture.vocabulary)
         self.load(folder)
 
@@ -213,7 +214,9 @@ class Embedded:
         from hs_jax.model.huggingface import load_decoder
         from tests.support.models import mesh_for, our_logits
 
-        self._engine.publish(load_decoder(folder, mesh_for(folder)), 0)
+        decoder = load_decoder(folder, mesh_for(folder))
+        assert decoder.architecture == self._architecture, "it holds another model"
+        self._engine.publish(decoder, 0)
         self._logprobs = lambda ids: jax.nn.log_softmax(our_logits(folder, ids)).tolist()
 
     def score(self, ids):
