@@ -112,11 +112,14 @@ def rest_when_idle(scheduler: Any) -> None:
     scheduler.on_idle = rest
 
 
-def rope_in_the_old_form(model: str) -> dict:
-    """Upstream overlooks `rope_parameters`, as transformers 5 writes them, and would use a default base."""
-    if not (rope := getattr(get_config(model, trust_remote_code=False), "rope_parameters", None)):
-        return {}
-    return {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
+def config_in_the_old_form(model: str) -> dict:
+    """Upstream overlooks two keys as transformers 5 writes them, and would use defaults in their place."""
+    config, old = get_config(model, trust_remote_code=False), {}
+    if rope := getattr(config, "rope_parameters", None):
+        old |= {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
+    if experts := getattr(config, "num_local_experts", None):
+        old["num_experts"] = experts
+    return old
 
 
 def is_committed(folder: Path) -> bool:
@@ -213,7 +216,7 @@ def main() -> None:
     scheduler_output_processor_mixin.DEFAULT_FORCE_STREAM_INTERVAL = sys.maxsize  # Each interim send repeats rows.
     sample_only_tokens(max(get_tokenizer(options.tokenizer_path).get_vocab().values()) + 1)
     allow_narrow_heads()
-    overrides = rope_in_the_old_form(options.model_path) | json.loads(options.json_model_override_args)
+    overrides = config_in_the_old_form(options.model_path) | json.loads(options.json_model_override_args)
     options.json_model_override_args = json.dumps(overrides)
     sys.modules["sgl_jax.srt.entrypoints.engine"].TokenizerManager = Manager
     start = http_server._launch_subprocesses_or_threads
