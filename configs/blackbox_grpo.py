@@ -6,8 +6,6 @@ import hs_jax
 
 
 def get_config() -> ConfigDict:
-    config = hs_jax.default_config()
-    config.model.path = "Qwen/Qwen3-4B-Instruct-2507"
+    config = hs_jax.load_config("qwen3_4b_grpo")
     config.harnesses.train = "openclaw"
-    config.engine.cache_gb = 16.0
     return config

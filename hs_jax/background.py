@@ -52,4 +52,8 @@ def wait_for(work: Future[Result]) -> Result:
     async def result() -> Result:
         return await asyncio.wrap_future(work)
 
-    return asyncio.run(result())
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return asyncio.run(result())
+    return work.result()  # Loops cannot be nested.

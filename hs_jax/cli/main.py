@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from hs_jax.cli import commands
-from hs_jax.errors import UserError
+from hs_jax.errors import EngineError, UserError
 
 _OVERRIDE = "--config."
 _OVERRIDE_HELP = "Any config key can be set as --config.SECTION.KEY=VALUE; see docs/configuration.md."
@@ -30,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"hs-jax: {error}", file=sys.stderr)
         return 2
+    except EngineError as error:  # Not 2, since another try may work.
+        print(f"hs-jax: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("hs-jax: interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT

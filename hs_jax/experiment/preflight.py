@@ -1,7 +1,7 @@
 """Checks, before JAX or any weights load, that episodes can run."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hs_jax.chat.template import load_template
 from hs_jax.design.sets import parse_set
@@ -20,9 +20,10 @@ from hs_jax.rollout.episode import Environment
 from hs_jax.rollout.remote.connection import check_address
 from hs_jax.sandbox.doctor import require_sandbox
 from hs_jax.sandbox.factory import image_digest, with_task_image
-from hs_jax.settings import Settings
+from hs_jax.settings import SandboxSettings, Settings
 from hs_jax.tasks.builtin.suite import BuiltinSuite
 from hs_jax.tasks.catalog import Catalog, open_catalog
+from hs_jax.textfiles import user_path
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ def _check_images(settings: Settings, catalog: Catalog) -> dict[str, str]:
         asyncio.run(require_sandbox(sandbox))
     chosen = {"sandbox.image": settings.sandbox} | {f"the image {name}": own for name, own in of_tasks.items()}
     return {key: image_digest(sandbox) for key, sandbox in chosen.items() if sandbox.image}
+
+
+def _with_absolute_image(sandbox: SandboxSettings) -> SandboxSettings:
+    """A worker runs in another folder, and an unpacked image is too large to be sent there."""
+    is_folder = sandbox.image and sandbox.kind == "bubblewrap" and not sandbox.plugin
+    return replace(sandbox, image=str(user_path(sandbox.image).resolve())) if is_folder else sandbox
 
 
 def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suites: str, harness_set: str) -> Arena:
@@ -86,7 +93,7 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         settings.harnesses,
         settings.tools,
         settings.rollout,
-        settings.sandbox,
+        _with_absolute_image(settings.sandbox),
     )
     check_agents(agents, environment, next(iter(catalog.entries)))
     return Arena(environment, list(catalog.entries), harnesses, fingerprints)

@@ -43,19 +43,19 @@ def compile_updates(work: Workload) -> dict[str, Any]:
     working, names = 0, set()
     # One id short of the vocabulary, so that the mask of unused ids is compiled too.
     updates = make_updates(settings, work.architecture, mesh, kernels, work.architecture.vocabulary - 1, False)
-    for update in updates.values():
-        for lowered, held in _programs(update, rows):
-            try:
-                compiled = lowered.compile()
-            except jax.errors.JaxRuntimeError as error:
-                if not ("hbm" in str(error).lower() and (used := _OUT_OF_MEMORY.search(str(error)))):
-                    raise
-                needed = int(float(used[1]) * 1024 ** (1 + "KMGT".index(used[2])))
-                return {"working": needed - held * used[0].startswith("Used"), "kernels": [], "compiles": False}
-            m = compiled.memory_analysis()
-            total = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes
-            working = max(working, total + m.generated_code_size_in_bytes - held)
-            names |= set(_KERNEL.findall(compiled.as_text()))
+    # A critic's programs are the policy's without the logits, so they need less.
+    for lowered, held in _programs(updates["policy"], rows):
+        try:
+            compiled = lowered.compile()
+        except jax.errors.JaxRuntimeError as error:
+            if not ("hbm" in str(error).lower() and (used := _OUT_OF_MEMORY.search(str(error)))):
+                raise
+            needed = int(float(used[1]) * 1024 ** (1 + "KMGT".index(used[2])))
+            return {"working": needed - held * used[0].startswith("Used"), "kernels": [], "compiles": False}
+        m = compiled.memory_analysis()
+        total = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes
+        working = max(working, total + m.generated_code_size_in_bytes - held)
+        names |= set(_KERNEL.findall(compiled.as_text()))
     return {"working": working, "kernels": sorted(names), "compiles": True}
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
-from hs_jax.background import BackgroundLoop
+from hs_jax.background import BackgroundLoop, wait_for
 from hs_jax.errors import EngineError, UserError
 from hs_jax.protocols import Sample, SampleRequest
 from hs_jax.sglang import replica
@@ -53,7 +53,7 @@ class Fleet:
             raise EngineError("The engine is closed.")
         label = f"{version}-{secrets.token_hex(4)}"
         release = Release(label, self._exports.write(weights, label), self._terms.probe.trainers_figures())
-        self._exports.remove(keep=self._loop.submit(self._switch(release)).result())
+        self._exports.remove(keep=wait_for(self._loop.submit(self._switch(release))))
 
     def close(self) -> None:
         self._closed = True

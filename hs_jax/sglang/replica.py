@@ -19,6 +19,7 @@ _MISSED_CHECKS = 6  # A server also misses them while it compiles.
 _FLUSH_TRIES = 20
 _ADVICE = {
     401: f"Set ${TOKEN_VARIABLE} to the server's --api-key.",
+    403: f"Start PyTorch SGLang with SGLANG_ADMIN_API_KEY=${TOKEN_VARIABLE}, also on loopback.",
     404: "Start SGLang-JAX with launch/sglang_jax_server.py.",
 }
 

@@ -5,7 +5,7 @@ import dataclasses
 import shutil
 from collections.abc import Callable
 
-from hs_jax.errors import UserError
+from hs_jax.errors import EngineError, UserError
 from hs_jax.experiment.loading import choose_kernels, make_engine
 from hs_jax.experiment.preflight import Arena
 from hs_jax.experiment.terminal import say, warn
@@ -37,7 +37,7 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
             stack.callback(engine.close)
             pool = stack.enter_context(open_pool(settings, engine))
 
-        saved = trained = max(workdir.kept_steps(), default=0)
+        trained = max(workdir.kept_steps(), default=0)
         _begin(plan, workdir, trained)
         log = stack.enter_context(contextlib.closing(MetricsLog(workdir.metrics, workdir.tensorboard, trained)))
         display = stack.enter_context(contextlib.closing(Display(trained, last_step)))
@@ -54,29 +54,36 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
             engine.publish(learner.policy_for_sampling(), trained)
         log.add(trained, evaluate_if_due(plan, workdir, pool, trained))
 
-        def save(step: int) -> int:
+        unsaved = 0  # The last step, while it has no checkpoint and the weights, the log and the stream are all at it.
+
+        def save() -> None:
+            nonlocal unsaved
+            step, unsaved = unsaved, 0
             workdir.sync()  # So that a checkpoint is never ahead of the log.
             learner.save(step, stream.state)
-            return step
 
         try:
             for data in stack.enter_context(contextlib.closing(stream.batches(trained + 1, last_step))):
                 stop.honour()
                 display.activity("update")
-                update_metrics, trained = learner.train(data.step, data.batches), data.step
+                trained, unsaved = data.step, 0
+                update_metrics = learner.train(trained, data.batches)
                 data.watch.lap("update")
-                if engine and not stop.asked:  # The checkpoint needs what time is left.
-                    engine.publish(learner.policy_for_sampling(), trained)
-                    data.watch.lap("publish")
-                _report(data, update_metrics, stream, log, display)
+                try:
+                    if engine and not stop.asked:  # The checkpoint needs what time is left.
+                        engine.publish(learner.policy_for_sampling(), trained)
+                        data.watch.lap("publish")
+                finally:
+                    _report(data, update_metrics, stream, log, display)
+                    unsaved = trained
                 if trained % settings.checkpoint.every == 0 or trained == last_step:
-                    saved = save(trained)
+                    save()
                 stop.honour()
                 log.add(trained, evaluate_if_due(plan, workdir, pool, trained))  # Last: a stop loses no training.
-        except Terminated:
-            say(f"Told to stop. Keeping step {trained}; run this again to go on.")
-            if trained > saved:
-                save(trained)
+        except (Terminated, EngineError, UserError):
+            if unsaved:
+                say(f"Stopping. Keeping step {unsaved}; run this again to go on.")
+                save()
             raise
 
 

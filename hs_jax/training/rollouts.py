@@ -33,8 +33,8 @@ _Started = tuple[tuple[Assignment, ...], Future[list[Episode]]]
 class RolloutStream:
     """When the loop asks for step n, the weights are those of step n - 1, and sampling starts up to step n + staleness.
 
-    So no weights or feedback that a step uses are older than that. `state` holds the scheduler's state for each of
-    those steps, and a resume assigns them as before.
+    So no weights or feedback that a step uses are older than that. A checkpoint holds the scheduler's state for each
+    of those steps, so that a resume assigns them as before.
     """
 
     def __init__(
@@ -49,18 +49,26 @@ class RolloutStream:
         self._settings, self._environment, self._learner = settings, arena.environment, learner
         self._pool, self._workdir, self._show_activity = pool, workdir, show_activity
         self._scheduler = _make_scheduler(settings, arena)
-        self.state = [self._scheduler.initial_state()] * (settings.train.staleness + 1)
+        self._states = [self._scheduler.initial_state()] * (settings.train.staleness + 1)
         # All steps share these. The earlier goes first, and the next fills the room that its last episodes leave.
         self._slots = asyncio.Semaphore(settings.rollout.concurrency)
         self._episodes_left: dict[int, int] = {}
         self._awaited: int | None = None
+
+    @property
+    def state(self) -> Any:
+        return self._states if self._settings.train.staleness else self._states[0]
+
+    @state.setter
+    def state(self, stored: Any) -> None:
+        self._states = stored if self._settings.train.staleness else [stored]
 
     def batches(self, first_step: int, last_step: int) -> Generator[StepData]:
         settings, started = self._settings, dict[int, _Started]()
         with contextlib.closing(BackgroundLoop("episodes")) as background:
             for step in range(first_step, last_step + 1):
                 watch = Stopwatch()
-                for ahead, state in zip(range(step, last_step + 1), self.state, strict=False):
+                for ahead, state in zip(range(step, last_step + 1), self._states, strict=False):
                     if ahead not in started:
                         started[ahead] = self._start(ahead, state, background)
                 assignments, batch = started.pop(step)
@@ -80,8 +88,8 @@ class RolloutStream:
                 yield StepData(step, batches, metrics, watch, assignments, episodes)
 
     def observe(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
-        newest = self._scheduler.observe(self.state[-1], Feedback(data.step, data.assignments, rows[-1]))
-        self.state = [*self.state[1:], newest]
+        newest = self._scheduler.observe(self._states[-1], Feedback(data.step, data.assignments, rows[-1]))
+        self._states = [*self._states[1:], newest]
         return warnings_for(rows, data.episodes)
 
     def _start(self, step: int, state: Any, background: BackgroundLoop) -> _Started:

@@ -18,6 +18,7 @@ sys.argv.append("--api-key=" + os.environ["HS_JAX_TOKEN"])
 runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)')
   docker=(docker) container=hs-jax-sglang-$$ devices=(--gpus "\"device=${CUDA_VISIBLE_DEVICES:-}\"")
   export NCCL_SOCKET_IFNAME=lo GLOO_SOCKET_IFNAME=lo SGLANG_HOST_IP=127.0.0.1
+  export SGLANG_ADMIN_API_KEY=${HS_JAX_TOKEN:-} # Without it, it refuses to pause and to take weights.
 fi
 export SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1 # The context has a margin, which no sequence uses.
 unset SGLANG_RETURN_ORIGINAL_LOGPROB # Training needs them after the temperature.

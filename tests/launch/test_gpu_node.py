@@ -117,7 +117,8 @@ def test_pytorch_sglang_gets_the_token_as_its_key(start, tmp_path):
     (tmp_path / "sglang").mkdir()
     (tmp_path / "sglang/launch_server.py").write_text(
         "import os, signal, sys\n"
-        "print(__name__, sys.argv[-1] == '--api-key=' + os.environ['HS_JAX_TOKEN'], flush=True)\nsignal.pause()"
+        "token, admin = os.environ['HS_JAX_TOKEN'], os.environ['SGLANG_ADMIN_API_KEY']\n"
+        "print(__name__, (sys.argv[-1], admin) == (f'--api-key={token}', token), flush=True)\nsignal.pause()"
     )
     launch = start(f"--sglang-python={sys.executable}", share=SHARE | {"chips": 2})
     launch.wait_for("[sglang-0] __main__ True")

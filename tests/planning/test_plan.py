@@ -47,11 +47,11 @@ def test_a_paper_config_compiles_for_its_slice_with_the_pallas_kernels_and_leaks
 
 @needs_libtpu
 @pytest.mark.full
-def test_experts_a_critic_and_every_axis_compile_and_what_overflows_is_told_so(capsys, tmp_path):
+def test_experts_adapters_and_every_axis_compile_and_what_overflows_is_told_so(capsys, tmp_path):
     shape = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256, "max_position_embeddings": 2**18}
     model = f"--config.model.path={write_moe(tmp_path, **shape)}"
     axes = [f"--config.mesh.{axis}=2" for axis in ("expert", "sequence", "tensor")]
-    report = plan(capsys, "base", "v6e-8", model, *axes, "--config.loss.algorithm=ppo", "--config.lora.rank=8")
+    report = plan(capsys, "base", "v6e-8", model, *axes, "--config.lora.rank=8")
     assert report["fits"]
     assert set(report["kernels"]) == ATTENTION | {"gmm", "tgmm"}
 

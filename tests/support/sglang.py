@@ -40,6 +40,7 @@ class StandIn:
     def __init__(self, engine, kind, *, port=0, token="", context=1 << 20, spare_ids=()):
         self.engine, self.kind, self.port, self.context, self.spare_ids = engine, kind, port, context, spare_ids
         self.version, self.healthy, self.faults = "default", True, []
+        self.has_admin_key = True  # Only PyTorch SGLang can lack one.
         self.paths, self.requests, self.aborted = [], [], []
         self._token, self._running, self._unpaused, self._busy = token, {}, asyncio.Event(), False
         self._unpaused.set()
@@ -60,6 +61,8 @@ class StandIn:
         if not (handler := getattr(self, f"_on_{name}", None)):
             return web.json_response({"detail": "Not Found"}, status=404)
         self.paths.append(name)
+        if not self.has_admin_key and name in ("pause_generation", "update_weights_from_disk", "continue_generation"):
+            return _error(403, "Forbidden")
         if http.method == "POST" and not http.can_read_body:
             return _error(400, "Field required")
         answer = await handler(await http.json() if http.can_read_body else None)
@@ -204,6 +207,7 @@ class Embedded:
         architecture, valid_ids = read_architecture(folder), load_template(folder).vocabulary_size
         limits = {"dtype": jnp.dtype("float32"), "valid_ids": valid_ids, "max_tokens": context}
         self._engine = JaxEngine(architecture, EngineSettings(max_batch=2), **limits)
+        self._architecture = architecture
         self.generate, self.spare_ids = self._engine.generate, range(valid_ids, architecture.vocabulary)
         self.load(folder)
 
@@ -213,7 +217,9 @@ class Embedded:
         from hs_jax.model.huggingface import load_decoder
         from tests.support.models import mesh_for, our_logits
 
-        self._engine.publish(load_decoder(folder, mesh_for(folder)), 0)
+        decoder = load_decoder(folder, mesh_for(folder))
+        assert decoder.architecture == self._architecture, "it holds another model"
+        self._engine.publish(decoder, 0)
         self._logprobs = lambda ids: jax.nn.log_softmax(our_logits(folder, ids)).tolist()
 
     def score(self, ids):

@@ -21,7 +21,7 @@ from hs_jax.rollout.remote.inputs import environment_inputs, harness_inputs
 from hs_jax.rollout.remote.nodes import Handle, Nodes
 from hs_jax.rollout.remote.parcels import Packer
 from hs_jax.rollout.remote.relay import Relay
-from hs_jax.rollout.remote.worker import Driver, tasks_digest
+from hs_jax.rollout.remote.worker import Driver, input_digests
 from hs_jax.textfiles import cache_folder, user_path
 from hs_jax.trajectory.episode import Episode, Status
 
@@ -66,7 +66,7 @@ class RayPool:
         """Once, so that a node that joins later gets the same files, whatever has become of them."""
         with self._packing:
             if spec.environment not in self._packed:
-                tasks_digest(spec.environment)
+                input_digests(spec.environment)
                 self._add_parcel(spec.environment, environment_inputs(spec.environment))
             if spec.harness not in self._packed:
                 self._add_parcel(spec.harness, harness_inputs(spec.harness))
@@ -97,8 +97,8 @@ class RayPool:
             async with asyncio.timeout(_PREPARE_SECONDS):
                 await worker.started
                 if need not in worker.prepared:
-                    digest = tasks_digest(spec.environment)
-                    worker.prepared[need] = worker.actor.prepare.remote(*need, digest, list(self._parcels))
+                    digests = input_digests(spec.environment)
+                    worker.prepared[need] = worker.actor.prepare.remote(*need, digests, list(self._parcels))
                 await worker.prepared[need]
             return True
         except RayTaskError as error:

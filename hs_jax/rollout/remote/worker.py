@@ -26,6 +26,7 @@ from hs_jax.rollout.pool import warning_if_blocked
 from hs_jax.rollout.remote.parcels import Depot
 from hs_jax.rollout.remote.relay import Relay
 from hs_jax.sandbox.doctor import require_sandbox
+from hs_jax.sandbox.factory import image_digest, with_task_image
 from hs_jax.sglang.client import ServerError
 from hs_jax.tasks.catalog import open_catalog
 from hs_jax.textfiles import cache_folder, read_from_copies, shipped_folder
@@ -57,8 +58,12 @@ def code_digest() -> str:
 
 
 @functools.cache
-def tasks_digest(environment: Environment) -> str:
-    return open_catalog(environment.suites, environment.tasks).fingerprint()
+def input_digests(environment: Environment) -> dict[str, str]:
+    """Of what a node finds by name, and so might find otherwise than the driver. Each key says what that is."""
+    catalog = open_catalog(environment.suites, environment.tasks)
+    sandboxes = [with_task_image(environment.sandbox, image) for image in ("", *sorted(catalog.images))]
+    images = {f"The image {sandbox.image}": image_digest(sandbox) for sandbox in sandboxes}
+    return {f"What {environment.suites} gives as tasks": catalog.fingerprint(), **images}
 
 
 class Worker:
@@ -87,12 +92,16 @@ class Worker:
         os.chdir(folder)
 
     async def prepare(
-        self, environment: Environment, harness: str, digest: str, parcels: Sequence[Sequence[ray.ObjectRef]]
+        self,
+        environment: Environment,
+        harness: str,
+        digests: dict[str, str],
+        parcels: Sequence[Sequence[ray.ObjectRef]],
     ) -> None:
         async with self._preparing:
             for number, chunks in enumerate(parcels):
                 await asyncio.to_thread(self._depot.unpack, number, (chunk.future().result() for chunk in chunks))
-            await asyncio.to_thread(_load, environment, harness, digest)
+            await asyncio.to_thread(_load, environment, harness, digests)
             if environment not in self._checked:
                 await self.check(environment)
                 self._checked.add(environment)
@@ -130,11 +139,12 @@ class Worker:
         self._cleanup.close()
 
 
-def _load(environment: Environment, name: str, digest: str) -> None:
+def _load(environment: Environment, name: str, digests: dict[str, str]) -> None:
     """All that an episode will load, so that what is missing is one error."""
     importlib.invalidate_caches()
-    if tasks_digest(environment) != digest:
-        raise UserError(f"There {environment.suites} gives other tasks than on the driver.")
+    for what, digest in input_digests(environment).items():
+        if digests.get(what) != digest:
+            raise UserError(f"{what} there differs from the driver's.")
     make_budget(environment.template, environment.rollout)
     extra_tools(environment.tools.extra)
     if environment.rollout.chat:
