@@ -325,3 +325,11 @@ def test_closing_ends_the_requests_in_flight(rig):
     for ended in (future, rig.ask()):
         with pytest.raises(EngineError, match="closed"):
             ended.result(60)
+
+
+def test_a_server_without_an_admin_key_is_told_how_to_get_one(rig):
+    server = rig.server()
+    server.has_admin_key = False
+    rig.open(server)
+    with pytest.raises(UserError, match="SGLANG_ADMIN_API_KEY"):
+        rig.publish(0)

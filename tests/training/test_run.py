@@ -6,7 +6,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import hs_jax
 from hs_jax.cli.main import main
+from hs_jax.errors import EngineError
 from hs_jax.experiment.workdir import Workdir
+from hs_jax.sampler.engine import JaxEngine
 from hs_jax.trajectory.tree import token_ids
 from tests.support.models import our_logits, torch_logits, torch_logprobs, write_model
 from tests.support.runs import metrics, trained_weights, weights_in
@@ -136,3 +138,17 @@ def test_a_gradient_that_is_not_finite_is_skipped_loudly(train, tiny_model, tmp_
 def test_a_run_in_which_nothing_works_stops_and_says_why(train, tmp_path):
     with pytest.raises(hs_jax.UserError, match="max_prompt_tokens"):
         train(tmp_path, {"rollout.max_prompt_tokens": 50})
+
+
+def test_a_run_that_loses_its_engine_keeps_the_step_that_it_trained(train, tmp_path, monkeypatch):
+    publish = JaxEngine.publish
+
+    def only_once(engine, weights, version):
+        if version:
+            raise EngineError("No server is ready.")
+        publish(engine, weights, version)
+
+    monkeypatch.setattr(JaxEngine, "publish", only_once)
+    with pytest.raises(EngineError):
+        train(tmp_path, {"checkpoint.every": 9})
+    assert Workdir(tmp_path).kept_steps() == [row["step"] for row in metrics(tmp_path)] == [1]
