@@ -11,5 +11,5 @@ def get_config() -> ConfigDict:
     config.train.tasks_per_step = 128
     config.rollout.group_size = 1
     config.ppo.value_clip = 1.0
-    config.mesh.sequence = 2  # Makes room for the critic.
+    config.mesh.sequence = 2  # Makes room for the critic, also beside the embedded engine.
     return config
