@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from pathlib import Path
 
 # Before any import reads them. Left to itself, JAX would look for a TPU, and libtpu for a metadata server.
@@ -22,6 +23,8 @@ from tests.support.models import SMOLLM2, write_model
 jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# A shell's background job ignores SIGINT, and so would every program that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 TIERS = ["default", "ci", "full"]
 
