@@ -67,7 +67,7 @@ python=${python:-$tools/env/bin/python}
 
 # Ubuntu's AppArmor rule keeps bubblewrap from starting. It is lifted only on a TPU VM, which serves this one job.
 switch=kernel.apparmor_restrict_unprivileged_userns
-if [[ ${extra%,ray} == tpu && $(cat "/proc/sys/${switch/.//}" 2>/dev/null) == 1 ]]; then
+if [[ ${extra%%,*} == tpu && $(cat "/proc/sys/${switch/.//}" 2>/dev/null) == 1 ]]; then
   echo "Allowing user namespaces until the next boot: sysctl -w $switch=0" >&2
   as_root sysctl -qw "$switch=0"
 fi

@@ -48,7 +48,8 @@ def test_two_processes_give_one_processes_gradient(pod, tmp_path, write, changes
         return token_episode([call], random.random(), task=str(number // 4))
 
     write_episodes(recorded := tmp_path / "episodes.jsonl", map(episode, range(12)))
-    overrides = {"model.path": str(write(tmp_path / "model")), "train.row_tokens": 256, "optimizer.clip_norm": 1e9}
+    overrides = {"model.path": str(write(tmp_path / "model")), "optimizer.clip_norm": 1e9}
+    overrides |= {"rollout.max_prompt_tokens": 128, "rollout.max_response_tokens": 128}
     with using_devices(1):
         train_once(recorded, tmp_path / "one", overrides | changes)
     arguments = [str(recorded), str(tmp_path / "two"), json.dumps(overrides | changes | mesh)]
