@@ -27,7 +27,7 @@ if [[ $tier == full || " $* " == *" --all-agents "* ]]; then
   hs-jax harness install gemini-cli openclaw opencode qwen-code
 fi
 # Most tests keep one core busy, by compiling. Pass -n0 to run them one by one.
-side_by_side=(--numprocesses=auto --maxprocesses=4 --dist=loadfile)
+side_by_side=(--numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder)
 pytest "${side_by_side[@]}" --tier="$tier" "${options[@]}" "$@"
 
 if [[ $tier == full ]]; then

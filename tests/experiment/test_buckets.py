@@ -14,7 +14,7 @@ def test_the_lease_and_the_mirror(bubblewrap, tmp_path):
     run_offline(HERE / "offline_workdir.py", tmp_path)
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_the_commands_on_a_bucket(bubblewrap, tmp_path):
     run_offline(HERE / "offline_commands.py", tmp_path)
 

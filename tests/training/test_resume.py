@@ -17,7 +17,9 @@ def history(workdir):
 @pytest.mark.ci
 def test_a_killed_run_ends_bit_for_bit_as_an_unbroken_one(tiny_model, suite, tmp_path):
     """With 4 tasks, 2 a step and K = 2, step 1 is inside a pair and step 4 ends an epoch."""
-    config = flags(short_run(tiny_model, suite, {"train.steps": 7, "engine.deterministic": True}))
+    config = flags(
+        short_run(tiny_model, suite, {"train.steps": 7, "engine.deterministic": True, "harnesses.wording": "terse"})
+    )
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")}
 
     def start(workdir):

@@ -56,7 +56,7 @@ def test_adapters_reach_the_sampler_and_the_export_and_nothing_else_moves(train,
     assert {name.split(".")[-2]: rank for name, rank in ranks.items() if rank} == {"q_proj": 4, "down_proj": 4}
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_experts_train_with_ppo_and_adapters_and_resume_on_an_expert_axis(train, tmp_path):
     changes = (
         PPO

@@ -27,6 +27,8 @@ _LOG = logging.getLogger(__name__)
 _ACTOR: Any = ray.remote(Worker)
 # It reserves no CPU, so that runs can share a cluster, and no accelerator. The caller limits the episodes.
 _OPTIONS = {"num_cpus": 0, "max_concurrency": 100_000}
+# Ray would take uvloop if it is installed, which bypasses the `accept` through which an agent reaches its proxy.
+_PLAIN_ASYNCIO = {"env_vars": {"RAY_USE_UVLOOP": "0"}}
 
 
 @dataclass(eq=False)
@@ -114,7 +116,7 @@ class Nodes:
             share = self._driver.concurrency / EPISODES_PER_WORKER * count / sum(cpus.values())
             for _ in range(math.ceil(min(count, share)) - present[node]):
                 there = NodeAffinitySchedulingStrategy(node, soft=False)
-                actor = _ACTOR.options(scheduling_strategy=there, **_OPTIONS).remote()
+                actor = _ACTOR.options(runtime_env=_PLAIN_ASYNCIO, scheduling_strategy=there, **_OPTIONS).remote()
                 name = f"{alive[node]['NodeManagerAddress']} ({node[:8]})"
                 self._workers.append(Handle(node, name, actor, actor.start.remote(code_digest(), self._driver)))
         self._next_look = now + _LOOK_SECONDS
