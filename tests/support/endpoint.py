@@ -3,10 +3,11 @@
 import contextlib
 import http.server
 import json
-import threading
 
 import pydantic
 from openai.types.chat import ChatCompletion, ChatCompletionMessageParam, ChatCompletionToolUnionParam
+
+from tests.support.loopback import on_loopback
 
 
 def completion(content=None, calls=(), finish="stop", prompt_tokens=100):
@@ -43,10 +44,5 @@ def serving(answer):
         def log_message(self, *arguments):
             pass
 
-    class Server(http.server.ThreadingHTTPServer):
-        request_queue_size = 128
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/v1", requests
-        server.shutdown()
+    with on_loopback(Handler) as url:
+        yield f"{url}/v1", requests

@@ -18,6 +18,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import google_crc32c
 
+from tests.support.loopback import on_loopback
 from tests.support.offline import check_offline
 
 BUCKET = "bucket"
@@ -177,14 +178,8 @@ def serving_gcs():
         def log_message(self, *arguments):
             pass
 
-    class Server(http.server.ThreadingHTTPServer):
-        request_queue_size = 128
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
+    with on_loopback(Handler) as url:
         yield (
             gcs,
             {"STORAGE_EMULATOR_HOST": url, "TENSORSTORE_GCS_HTTP_URL": url, "TENSORSTORE_GCS_HTTP_VERSION": "1.1"},
         )
-        server.shutdown()
