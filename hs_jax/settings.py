@@ -256,3 +256,8 @@ class Settings:
     eval: EvalSettings = EvalSettings()
     endpoint: EndpointSettings = EndpointSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+
+    @property
+    def engine_devices(self) -> int:
+        """How many the embedded engine samples on."""
+        return self.engine.tensor or self.mesh.tensor

@@ -87,7 +87,7 @@ def make_engine(settings: Settings, model: Model, workdir: Workdir, score: Score
         dtype=compute_dtype(settings.model.dtype),
         valid_ids=template.vocabulary_size,
         max_tokens=longest_sequence(settings.rollout, template.context_tokens),
-        tensor=settings.engine.tensor or settings.mesh.tensor,
+        tensor=settings.engine_devices,
     )
 
 

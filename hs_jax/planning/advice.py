@@ -56,7 +56,7 @@ def _steps(work: Workload) -> Iterator[Changes]:
     yield {"optimizer.offload": True}
     yield {"mesh.sequence": 2 * settings.mesh.sequence} | ({"mesh.fsdp": 0} if settings.mesh.fsdp else {})
     yield {"mesh.data": 1} | ({"mesh.fsdp": 0} if settings.mesh.fsdp else {})
-    yield {"engine.tensor": 2 * (settings.engine.tensor or settings.mesh.tensor)}
+    yield {"engine.tensor": 2 * settings.engine_devices}
 
 
 def _changed(work: Workload, changes: Changes) -> Workload:

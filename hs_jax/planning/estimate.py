@@ -57,7 +57,7 @@ def memory_parts(work: Workload, working: int | None = None) -> dict[str, int]:
         "working": max(working, 2 * gradients * settings.optimizer.offload),
     }
     if not (settings.engine.plugin or settings.sglang.servers or settings.sglang.chips):
-        tensor = settings.engine.tensor or settings.mesh.tensor
+        tensor = settings.engine_devices
         check_engine_devices(tensor, work.architecture, work.hardware.chips_on_a_host)
         sampler = parameters(work.architecture) * dtype.itemsize + int(settings.engine.cache_gb * GIB)
         parts["sampler"] = sampler // tensor

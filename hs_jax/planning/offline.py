@@ -26,7 +26,7 @@ def has_tpu_compiler() -> bool:
 
 
 def compile_offline(work: Workload) -> dict[str, Any]:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("TPU_", "HS_JAX_PRO"))}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TPU_")}
     environment |= {
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_COMPILATION_CACHE": "false",

@@ -73,7 +73,7 @@ def plan_rl(settings: Settings) -> Plan:
             "of a step, and a group is never divided. Lower it, or raise train.tasks_per_step."
         )
     embedded = not (settings.engine.plugin or settings.sglang.servers)
-    if settings.train.staleness and embedded and (settings.engine.tensor or settings.mesh.tensor) > 1:
+    if settings.train.staleness and embedded and settings.engine_devices > 1:
         raise UserError(
             "With train.staleness, the embedded engine and the trainer would run collectives on the same devices at "
             "once, which can deadlock. Set engine.tensor=1, or sample with sglang.servers."
