@@ -7,7 +7,7 @@ from tests.support.tasks import write_task
 
 @pytest.fixture(scope="session")
 def suite(tmp_path_factory, bubblewrap):
-    folder = tmp_path_factory.mktemp("suite")
+    folder = tmp_path_factory.mktemp("training") / "suite"  # Seeds depend on its name, which mktemp would number.
     for number in range(4):
         write_task(folder / f"task{number}", f"Write {number}.")
     return folder
