@@ -1,13 +1,15 @@
 """The forward pass over tree rows: the policy's log-probabilities of the targets, or the critic's values."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from hs_jax.learn.rows import Rows, Targets
 from hs_jax.model.decoder import Decoder, Heads, Hidden
@@ -60,12 +62,9 @@ def chunked_scores(hidden: Hidden, head: Float[Array, "vocabulary width"], targe
     def on_one_device(hidden: Hidden, head: Array, source: Array, token: Array, real: Array) -> Scores:
         def score(states: Array, tokens: Int[Array, "chunk"], real: Bool[Array, "chunk"]) -> Scores:
             logits = policy_logits(states.astype(hidden.dtype), head, policy.temperature, policy.valid_ids)
-            logprobs = jax.nn.log_softmax(logits)
-            chosen = jnp.take_along_axis(logprobs, tokens[:, None], axis=-1)[:, 0]
-            entropy = -jnp.sum(jnp.exp(logprobs) * logprobs, axis=-1)
-            return Scores(jnp.where(real, chosen, 0), jnp.where(real, entropy, 0))
+            return Scores(*(jnp.where(real, x, 0) for x in _logprob_and_entropy(logits, tokens)))
 
-        @jax.checkpoint
+        @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("normaliser"))
         def score_if_real(inputs: tuple[Array, ...]) -> Scores:
             zeros = jnp.zeros(chunk, jnp.float32)
             return jax.lax.cond(inputs[2].any(), score, lambda *_: Scores(zeros, zeros), *inputs)
@@ -76,11 +75,28 @@ def chunked_scores(hidden: Hidden, head: Float[Array, "vocabulary width"], targe
         chunks = tuple(x.reshape(-1, chunk, *x.shape[2:]) for x in (states, token, real))
         return Scores(*(x.reshape(token.shape) for x in jax.lax.map(score_if_real, chunks)))
 
-    shared = sharding_for(policy.mesh, ("rows", "targets"), targets.token.shape).spec
+    shared_out = sharding_for(policy.mesh, ("rows", "targets"), targets.token.shape)
+    shared = shared_out.spec
     specs = (jax.P(shared[0]), jax.P(), shared, shared, shared)
-    return jax.shard_map(on_one_device, mesh=policy.mesh, in_specs=specs, out_specs=shared, check_vma=False)(
-        hidden, head, *map(jnp.asarray, (targets.source, targets.token, targets.weight > 0))
-    )
+    # Real targets come first in a row. Dealt out in turn, they keep all its devices equally busy.
+    rows, length = targets.token.shape
+    hands = length // shared_out.shard_shape((rows, length))[1]
+    dealt = (_regroup(jnp.asarray(x), length // hands) for x in (targets.source, targets.token, targets.weight > 0))
+    on_each = jax.shard_map(on_one_device, mesh=policy.mesh, in_specs=specs, out_specs=shared, check_vma=False)
+    return Scores(*(_regroup(x, hands) for x in on_each(hidden, head, *dealt)))
+
+
+def _logprob_and_entropy(logits: Float[Array, "chunk vocabulary"], tokens: Int[Array, "chunk"]) -> tuple[Array, Array]:
+    shifted = logits - checkpoint_name(jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True), "normaliser")
+    weights = jnp.exp(shifted)
+    total = checkpoint_name(weights.sum(axis=-1), "normaliser")
+    chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=-1)[:, 0]
+    return chosen - jnp.log(total), jnp.log(total) - (weights * shifted).sum(axis=-1) / total
+
+
+def _regroup(x: Shaped[Array, "rows targets"], parts: int) -> Shaped[Array, "rows targets"]:
+    """Cuts each row into equal parts, and takes the first entry of each, then the second, and so on."""
+    return x.reshape(len(x), parts, -1).mT.reshape(x.shape)
 
 
 def _hidden_states(decoder: Decoder, rows: Rows, policy: Policy) -> Hidden:

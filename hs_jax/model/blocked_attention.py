@@ -31,7 +31,7 @@ def blocked_attention(
     block: int | None = None,
 ) -> Float[Array, "tokens heads head_width"]:
     tokens, kv_heads, width = k.shape
-    block = block or math.gcd(tokens, 128 if tokens <= 4096 else 256)
+    block = block or math.gcd(tokens, 128 if tokens <= 1024 else 256)
     blocks = tokens // block
 
     def to_blocks(x: Array) -> Array:
@@ -84,6 +84,7 @@ def _backward(saved: tuple[Array, ...], d_out: QueryBlocks) -> tuple[QueryBlocks
 
     def attend(d_kv: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         i, queries, d_queries_out, normaliser, mean, listed, count = inputs
+        queries_t, d_queries_out_t = queries.mT, d_queries_out.mT
 
         def absorb(n: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             (d_q, d_k, d_v), j = sums, listed[n]
@@ -92,17 +93,17 @@ def _backward(saved: tuple[Array, ...], d_out: QueryBlocks) -> tuple[QueryBlocks
             d_scores = (weights * (d_weights - mean) * q.shape[-1] ** -0.5).astype(q.dtype)
             return (
                 d_q + product("hqk,hkd->hqd", d_scores, k[j]),
-                _add_to_block(d_k, j, product("hqk,hqd->hkd", d_scores, queries)),
-                _add_to_block(d_v, j, product("hqk,hqd->hkd", weights.astype(q.dtype), d_queries_out)),
+                _add_to_block(d_k, j, product("hdq,hqk->hdk", queries_t, d_scores)),
+                _add_to_block(d_v, j, product("hdq,hqk->hdk", d_queries_out_t, weights.astype(q.dtype))),
             )
 
         d_q, d_k, d_v = jax.lax.fori_loop(0, count, absorb, (jnp.zeros(queries.shape, jnp.float32), *d_kv))
         return (d_k, d_v), d_q.astype(q.dtype)
 
-    zeros = jnp.zeros(k.shape, jnp.float32)
+    zeros = jnp.zeros(k.mT.shape, jnp.float32)  # Transposed, so that no block of scores has to be.
     blocks = (jnp.arange(len(q)), q, d_out, logsumexp, expected, *visible_blocks(ends))
     (d_k, d_v), d_q = jax.lax.scan(attend, (zeros, zeros), blocks)
-    return d_q, d_k.astype(k.dtype), d_v.astype(v.dtype), None
+    return d_q, d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None
 
 
 def _add_to_block(blocks: KeyBlocks, index: Array, addend: Array) -> KeyBlocks:

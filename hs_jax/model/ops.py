@@ -17,16 +17,21 @@ def einsum(subscripts: str, a: Array, b: Array, *, dtype: jnp.dtype | type | Non
 
 
 def project(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*batch outputs"]:
-    return einsum("...i,oi->...o", x, weight)
+    return einsum("ti,oi->to", _as_matrix(x), weight).reshape(*x.shape[:-1], -1)
 
 
 def rms_norm(
     x: Float[Array, "*batch width"], scale: Float[Array, "width"], epsilon: float
 ) -> Float[Array, "*batch width"]:
-    wide = x.astype(jnp.float32)
+    wide = _as_matrix(x).astype(jnp.float32)
     normalised = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
     # The scale is rounded first, so that master weights and the sampler's copy give the same result.
-    return normalised.astype(x.dtype) * scale.astype(x.dtype)
+    return (normalised.astype(x.dtype) * scale.astype(x.dtype)).reshape(x.shape)
+
+
+def _as_matrix(x: Float[Array, "*batch width"]) -> Float[Array, "tokens width"]:
+    """With more axes, XLA's CPU backend transposes activations for a gradient, and reduces ten times as slowly."""
+    return x.reshape(-1, x.shape[-1])
 
 
 def rope_table(
