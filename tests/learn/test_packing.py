@@ -7,6 +7,7 @@ from hs_jax.learn.packing import bucket_sizes, pack
 from hs_jax.learn.paths import episode_paths
 from hs_jax.trajectory.tree import token_ids
 from tests.support.episodes import token_call
+from tests.support.lengths import ROW_TOKENS, paper_batch
 
 IDS = st.lists(st.integers(0, 2), min_size=1, max_size=4)  # Few ids, so that prefixes coincide.
 
@@ -60,11 +61,22 @@ def test_a_small_remainder_gets_a_short_row():
     assert [rows.token.size for rows in pack(paths_of(trees), [256, 1024], 1).micro_batches] == [1024, 256]
 
 
+@pytest.mark.parametrize("rows_per_batch", [1, 16])
+@pytest.mark.parametrize(("groups", "group_size"), [(16, 8), (128, 1)])
+def test_padding_is_under_a_tenth_at_the_papers_size(groups, group_size, rows_per_batch):
+    batches = [
+        pack(paper_batch(seed, groups, group_size), bucket_sizes(ROW_TOKENS), rows_per_batch) for seed in range(4)
+    ]
+    slots = sum(rows.token.size for batch in batches for rows in batch.micro_batches)
+    assert sum(batch.tree_tokens for batch in batches) > 0.9 * slots
+    assert slots < sum(batch.flat_tokens for batch in batches)  # Repeating trunks would hide padding too.
+
+
 def test_a_path_longer_than_any_row_is_an_error():
     with pytest.raises(ValueError, match="does not fit"):
         pack(paths_of([[token_call(None, [1] * 300, [2])]]), [256], 1)
 
 
 def test_buckets_are_few_and_hold_the_longest_sequence():
-    assert bucket_sizes(40_960) == [2560, 5120, 10_240, 20_480, 40_960]
+    assert bucket_sizes(40_960) == [2560, 5120, 10_240, 17_920, 28_160, 40_960]
     assert bucket_sizes(300) == [256, 512]
