@@ -59,9 +59,10 @@ class Batcher:
             return self._spans(self._max_batch, width=1, jobs=self.running, admit=True)
         # Prompts first: until they are done, their requests would be missing from every decode step.
         prompts = [job for job in self.running if job.pending > 1]
-        return self._spans(PREFILL_ROWS, PAGE_TOKENS, prompts, admit=True) or self._spans(
-            self._max_batch, width=1, jobs=self.running, admit=False
-        )
+        if spans := self._spans(PREFILL_ROWS, PAGE_TOKENS, prompts, admit=True):
+            return spans
+        by_prefix = sorted(self.running, key=lambda job: job.pages)  # Neighbours read shared pages together.
+        return self._spans(self._max_batch, width=1, jobs=by_prefix, admit=False)
 
     def retire(self, job: Job) -> None:
         self.running.remove(job)

@@ -82,6 +82,10 @@ class JaxEngine:
         self._inbox.put(swap)
         done.result()
 
+    def compile(self) -> None:
+        """Compiles every step shape now, and not when a request first needs it. Call it after `publish`."""
+        self._runner.compile()
+
     def close(self) -> None:
         self._closed = True
         self._inbox.put(None)

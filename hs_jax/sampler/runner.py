@@ -14,10 +14,13 @@ from hs_jax.model.architecture import Architecture
 from hs_jax.model.decoder import Decoder
 from hs_jax.model.sharding import sharding_for
 from hs_jax.model.weights import weight_table
+from hs_jax.sampler.attention import CACHE_AXES, PAGES_PER_BLOCK, Cache
 from hs_jax.sampler.batcher import PREFILL_ROWS, Span
 from hs_jax.sampler.pages import PAGE_TOKENS, SCRATCH_PAGE
-from hs_jax.sampler.step import CACHE_AXES, PAGES_PER_BLOCK, Cache, StepInputs, sample_step
+from hs_jax.sampler.step import StepInputs, sample_step
 from hs_jax.settings import EngineSettings
+
+_TILE_ROWS = 8
 
 
 class Runner:
@@ -34,6 +37,7 @@ class Runner:
         self._dtype, self._valid_ids = dtype, valid_ids
         self._decoder: Decoder | None = None
         self._cache: Cache | None = None
+        self._shapes = _step_shapes(settings)
 
         sequence_pages = math.ceil(max_tokens / PAGE_TOKENS)
         self._table_width = math.ceil(sequence_pages / PAGES_PER_BLOCK) * PAGES_PER_BLOCK
@@ -61,10 +65,21 @@ class Runner:
 
     def run(self, spans: Sequence[Span]) -> tuple[list[int], list[float]]:
         """For each span, the token that follows it and its log-probability."""
+        shape = next(shape for shape in self._shapes if _holds(shape, spans))
+        return self._run(spans, *shape)
+
+    def compile(self) -> None:
+        for shape in self._shapes:
+            self._run([], *shape)
+
+    def _run(self, spans: Sequence[Span], rows: int, width: int) -> tuple[list[int], list[float]]:
+        # In a tile, rounding would depend on the neighbours. And prompts are bound by arithmetic, which a tile adds.
+        tile = 1 if self._settings.deterministic or width > 1 else math.gcd(rows, _TILE_ROWS)
         # Taken out first: the step donates it, so after a failed step the next one starts a new cache.
         cache, self._cache = self._cache or self._empty_cache(), None
+        inputs = self._inputs(spans, rows, width)
         cache, tokens, logprobs = sample_step(
-            self._decoder, cache, self._inputs(spans), mesh=self._mesh, valid_ids=self._valid_ids
+            self._decoder, cache, inputs, mesh=self._mesh, valid_ids=self._valid_ids, tile=tile
         )
         results = np.asarray(tokens).tolist()[: len(spans)], np.asarray(logprobs).tolist()[: len(spans)]
         if not all(map(math.isfinite, results[1])):
@@ -77,16 +92,7 @@ class Runner:
         sharding = sharding_for(self._mesh, CACHE_AXES, shape)
         return Cache(*(jnp.zeros(shape, self._dtype, device=sharding) for _ in Cache._fields))
 
-    def _shape_for(self, spans: Sequence[Span]) -> tuple[int, int]:
-        most = self._settings.max_batch
-        if self._settings.deterministic:
-            return most, 1
-        if len(spans) <= most and all(span.end - span.start == 1 for span in spans):
-            return min(1 << (len(spans) - 1).bit_length(), most), 1
-        return PREFILL_ROWS if len(spans) > PREFILL_ROWS // 4 else PREFILL_ROWS // 4, PAGE_TOKENS
-
-    def _inputs(self, spans: Sequence[Span]) -> StepInputs:
-        rows, width = self._shape_for(spans)
+    def _inputs(self, spans: Sequence[Span], rows: int, width: int) -> StepInputs:
         arrays: dict[str, Any] = {
             "tokens": np.zeros((rows, width), np.int32),
             "start": np.zeros(rows, np.int32),
@@ -102,3 +108,16 @@ class Runner:
             arrays["temperature"][row] = job.request.temperature
             arrays["seed"][row] = divmod(job.request.seed % 2**64, 2**32)
         return StepInputs(**arrays)
+
+
+def _step_shapes(settings: EngineSettings) -> list[tuple[int, int]]:
+    """The rows and the tokens in each, for every program that is ever compiled. The cheapest come first."""
+    most = settings.max_batch
+    if settings.deterministic:
+        return [(most, 1)]
+    decode = [(min(2**power, most), 1) for power in range((most - 1).bit_length() + 1)]
+    return [*decode, (PREFILL_ROWS // 4, PAGE_TOKENS), (PREFILL_ROWS, PAGE_TOKENS)]
+
+
+def _holds(shape: tuple[int, int], spans: Sequence[Span]) -> bool:
+    return len(spans) <= shape[0] and all(span.end - span.start <= shape[1] for span in spans)
