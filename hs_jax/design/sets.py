@@ -1,7 +1,9 @@
 """Named sets of harnesses. `train18` and `heldout18` are those of Bai et al., arXiv 2610.29458."""
 
 import itertools
+from collections.abc import Sequence
 
+from hs_jax.design.perturbations import PERTURBATIONS, TRANSFER, split_name, variants_of
 from hs_jax.design.space import COMPONENTS, LEVELS, code_of, levels_of
 from hs_jax.errors import UserError, did_you_mean
 from hs_jax.settings import split_list
@@ -35,10 +37,29 @@ def is_agent(name: str) -> bool:
 
 def parse_set(text: str) -> tuple[str, ...]:
     """The harnesses in a comma-separated list of set names, codes, agents and plugin references, each once."""
-    names = [name for item in split_list(text) for name in _expand(item)]
+    names = [name for item in split_list(text) for name in _with_perturbations(item)]
     if not names:
         raise UserError(f"No harness is named. Choose from {', '.join(SETS)}, or a code like S0T1O2C0W1.")
     return tuple(dict.fromkeys(names))
+
+
+def differing_only_in_perturbations(names: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Those of `names` that are not among `others`, although their five components are."""
+    codes = {split_name(other)[0] for other in others}
+    return [name for name in names if name not in others and split_name(name)[0] in codes]
+
+
+def _with_perturbations(item: str) -> Sequence[str]:
+    harness, words = split_name(item)
+    if not harness or harness in (*PERTURBATIONS, TRANSFER):
+        raise UserError(f"{item} needs a harness to perturb, as in base+{item.lstrip('+')}.")
+    names = _expand(harness)
+    if words and not levels_of(names[0]):
+        raise UserError(
+            f"{item}: {harness} runs its own tools, so it cannot be perturbed. Perturbations apply to white-box "
+            f"harnesses, as in base+{words[0]} or heldout18+{words[0]}."
+        )
+    return [variant for name in names for variant in variants_of(name, words)]
 
 
 def _expand(item: str) -> tuple[str, ...]:

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hs_jax.design.perturbations import split_name
+
 COMPONENTS = "STOCW"
 LEVELS = 3
 Levels = tuple[int, ...]
@@ -18,17 +20,18 @@ def code_of(levels: Sequence[int]) -> str:
 
 
 def levels_of(name: str) -> Levels | None:
-    """None for a harness outside the space."""
+    """None for a harness outside the space, and for a perturbed one."""
     match = _CODE.fullmatch(name)
     return tuple(map(int, match.groups())) if match else None
 
 
 def hamming(a: str, b: str) -> int:
-    """How many components differ. A harness outside the space differs from any other in all of them."""
-    first, second = levels_of(a), levels_of(b)
+    """How many components and perturbations differ. A harness outside the space differs in all components."""
+    (code_a, extras_a), (code_b, extras_b) = split_name(a), split_name(b)
+    first, second = levels_of(code_a), levels_of(code_b)
     if first is None or second is None:
         return 0 if a == b else len(COMPONENTS)
-    return sum(x != y for x, y in zip(first, second, strict=True))
+    return sum(x != y for x, y in zip(first, second, strict=True)) + len(set(extras_a) ^ set(extras_b))
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Balance:
 
 
 def balance_of(names: Sequence[str]) -> Balance:
-    rows = [levels for name in names if (levels := levels_of(name))]
+    rows = [levels for name in names if (levels := levels_of(split_name(name)[0]))]
     singles = Counter(cell for row in rows for cell in enumerate(row))
     pairs = Counter(pair for row in rows for pair in itertools.combinations(enumerate(row), 2))
     pair_counts = [

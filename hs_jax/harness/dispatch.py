@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from jsonschema import Draft202012Validator
 
@@ -11,11 +12,29 @@ from hs_jax.protocols import Sandbox, ShownTool, ToolResult
 from hs_jax.trajectory.messages import ToolCall
 
 
+@dataclasses.dataclass(frozen=True)
+class EnclosedTool(ShownTool):
+    """A tool whose arguments lie inside one object, named `envelope`, whose schema is `inner`."""
+
+    envelope: str
+    inner: dict[str, Any]
+
+
+def call_for(shown: ShownTool, canonical_arguments: dict[str, Any]) -> ToolCall:
+    """The call that a model would have to write. The inverse of `with_canonical_form`."""
+    aliases = {name: alias for alias, name in shown.canonical_parameters.items()}
+    arguments = {aliases.get(name, name): value for name, value in canonical_arguments.items()}
+    return ToolCall("", shown.spec.name, {shown.envelope: arguments} if isinstance(shown, EnclosedTool) else arguments)
+
+
 def with_canonical_form(call: ToolCall, tools: Sequence[ShownTool]) -> ToolCall:
     shown = _find(call, tools)
     if shown is None or shown.tool is None:
         return call
-    arguments = {shown.canonical_parameters.get(name, name): value for name, value in call.named_arguments.items()}
+    given = call.named_arguments
+    if isinstance(shown, EnclosedTool) and isinstance(given.get(shown.envelope), dict):
+        given = given[shown.envelope]
+    arguments = {shown.canonical_parameters.get(name, name): value for name, value in given.items()}
     return dataclasses.replace(call, canonical_name=shown.tool.spec.name, canonical_arguments=arguments)
 
 
@@ -33,12 +52,16 @@ async def _run(call: ToolCall, tools: Sequence[ShownTool], sandbox: Sandbox) -> 
         raise ToolError(f"unknown tool {call.name}. The tools are: {', '.join(t.spec.name for t in tools)}.")
     if not isinstance(call.arguments, dict):
         raise ToolError("the arguments must be a JSON object.")
-    names = shown.canonical_parameters
-    if unknown := [name for name in call.arguments if name not in names]:
+    names, arguments, schema = shown.canonical_parameters, call.arguments, shown.spec.parameters
+    if isinstance(shown, EnclosedTool):
+        if list(arguments) != [shown.envelope] or not isinstance(arguments[shown.envelope], dict):
+            raise ToolError(f"the only parameter is {shown.envelope}, an object that holds: {', '.join(names)}.")
+        arguments, schema = arguments[shown.envelope], shown.inner
+    if unknown := [name for name in arguments if name not in names]:
         raise ToolError(f"unknown parameter {unknown[0]}. The parameters are: {', '.join(names)}.")
     # Models often write null for a parameter that they mean to leave out.
-    given = {name: value for name, value in call.arguments.items() if value is not None}
-    for problem in Draft202012Validator(shown.spec.parameters).iter_errors(given):
+    given = {name: value for name, value in arguments.items() if value is not None}
+    for problem in Draft202012Validator(schema).iter_errors(given):
         raise ToolError(": ".join([*map(str, problem.path), problem.message]) + ".")
     if shown.tool is None:
         return ToolResult("OK")

@@ -6,11 +6,14 @@ from random import Random
 
 from hs_jax.harness.agent import WhiteBoxHarness
 from hs_jax.harness.external.agent import ExternalHarness
+from hs_jax.harness.perturbed.harness import PerturbedHarness
 from hs_jax.protocols import ToolResult
 
 
 def preview(harness: WhiteBoxHarness | ExternalHarness) -> dict[str, str]:
     """Titled sections. Rendering them also finds a mistake in a user's wording before any episode does."""
+    if isinstance(harness, PerturbedHarness):
+        return _white_box(harness.for_task("")) | harness.examples()
     return _white_box(harness) if isinstance(harness, WhiteBoxHarness) else _agent(harness)
 
 
