@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import re
+import shlex
 from pathlib import Path
 from random import Random
 
@@ -26,6 +27,7 @@ from hs_jax.protocols import ShownTool
 from hs_jax.sandbox.files import changes, put_files, snapshot
 from hs_jax.settings import HarnessSettings, RolloutSettings, TaskSettings, ToolSettings
 from hs_jax.tasks.builtin.suite import BuiltinSuite
+from hs_jax.tasks.catalog import Catalog
 from hs_jax.trajectory.episode import Status
 from hs_jax.trajectory.messages import ToolCall, ToolSpec
 from hs_jax.trajectory.tree import token_ids
@@ -96,6 +98,22 @@ async def test_reference_solutions_change_the_same_files_and_earn_full_marks(bub
     harnesses = BASE, f"{BASE}+stale", perturbed(BASE, PERTURBATIONS)
     plain, *others = [await act(Policy(solve), "builtin:test", name, seed=index, index=index) for name in harnesses]
     assert [(episode.reward, episode.changed_files) for episode in others] == [(1, plain.changed_files)] * 2
+
+
+@pytest.mark.full
+async def test_reading_a_real_tasks_files_changes_neither_them_nor_its_grade(clawgym, bubblewrap):
+    def read(policy):
+        yield from policy.shell("pwd")
+        yield from policy.shell(f"wc -c {shlex.join(file.path for file in files)} /dev/null")
+
+    catalog = Catalog(str(clawgym / "clawgym_eval"), TaskSettings())
+    for index, key in list(enumerate(catalog.entries))[::8]:
+        files = catalog.load(key).files
+        plain, shaken = [
+            await act(Policy(read), clawgym / "clawgym_eval", name, seed=index, index=index)
+            for name in (BASE, perturbed(BASE, PERTURBATIONS))
+        ]
+        assert (shaken.status, shaken.reward, shaken.changed_files) == (Status.COMPLETED, plain.reward, {}), key
 
 
 async def test_a_group_shares_its_prompt_and_the_seed_decides_the_faults(tiny_model, task):
@@ -215,7 +233,7 @@ async def test_only_the_new_place_is_graded_and_its_path_keeps_working(tiny_mode
 
     old = await play(tiny_model, task, script(f"ls -A; echo marmalade > {WORKSPACE}/answer.txt"), f"{BASE}+moved")
     assert (old.reward, old.changed_files, observations(old)[1]) == (0, {}, "MOVED.txt")
-    link = "cd /root/project-*; echo marmalade > real; ln -s $PWD/real answer.txt"
+    link = "cd /root/project-*; mkdir out; echo marmalade > out/real; chmod a-w out; ln -s $PWD/out/real answer.txt"
     assert (await play(tiny_model, task, script(link), f"{BASE}+moved")).reward == 1
 
 

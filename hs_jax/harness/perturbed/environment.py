@@ -29,18 +29,23 @@ chmod --reference="$2" -- "$1"
 exit 0
 """
 _REFRESH = '[ -e "$2" ] || exit 0; mkdir -p -- "${1%/*}"; rm -rf -- "$1"; mv -T -- "$2" "$1"'
-# Entry by entry, since the workspace itself may be a mount point. A link remains from an earlier conversation.
-_MOVE = """
-rm -rf -- "$2" && mkdir -p -- "$2" && find "$1" -mindepth 1 -maxdepth 1 -exec mv -t "$2" -- {} + || exit 1
-echo "$3" > "$1/MOVED.txt"
+# Entry by entry, since the workspace itself may be a mount point. A folder must be writable to get a new parent.
+_CARRY = r"""
+carry() {
+  find "$1" -mindepth 1 -maxdepth 1 -type d ! -perm -u+w \
+    -exec sh -c 'chmod u+w "$1" && mv -t "$0" "$1" && chmod u-w "$0/${1##*/}"' "$2" {} \;
+  find "$1" -mindepth 1 -maxdepth 1 -exec mv -t "$2" -- {} +
+}
 """
+# A link may remain from an earlier prompt of the task.
+_MOVE = _CARRY + 'rm -rf -- "$2" && mkdir -p -- "$2" && carry "$1" "$2" && echo "$3" > "$1/MOVED.txt"'
 # The link keeps whatever the agent made work, if that holds the new path.
-_MOVE_BACK = """
+_PUT_BACK = """
 [ -d "$2" ] && [ ! -L "$2" ] || exit 0
 [ -d "$1" ] && [ ! -L "$1" ] || { rm -f -- "$1"; mkdir -p -- "$1"; }
 chmod -R u+rwX -- "$1"; chmod u+rwx -- "$2"
 find "$1" -mindepth 1 -delete
-find "$2" -mindepth 1 -maxdepth 1 -exec mv -t "$1" -- {} +
+carry "$2" "$1"
 rmdir -- "$2" && ln -s -- "$1" "$2"
 """
 
@@ -91,8 +96,9 @@ class Moved:
         if scene.workspace == old:
             new = f"{_beside(old)}/project-{derive_seed(scene.seed, 'moved') % 16**4:04x}"
             notice = HAS_MOVED.format(old=old, new=new)
-            scene.undo.append((_MOVE_BACK, old, new))
-            if (moving := await scene.run((_MOVE, old, new, notice))).exit_code != 0:
+            scene.undo.append((_CARRY + _PUT_BACK, old, new))
+            moving = await scene.run((_MOVE, old, new, notice))
+            if moving.exit_code != 0 and scene.untouched:  # Else the policy may be the cause, and must be scored.
                 raise SandboxError(f"+moved could not move {old}: {moving.stderr.decode(errors='replace')[-500:]}")
             scene.workspace = new
             scene.notices.append(notice)

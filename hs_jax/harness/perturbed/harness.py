@@ -68,7 +68,7 @@ class PerturbedHarness(WhiteBoxHarness):
     async def run(self, session: Session) -> Status:
         harness, sandbox = self.for_task(session.prompt), session.sandbox
         tools = frozenset(map(interface.plain_name, harness.blueprint.tools))
-        scene = Scene(sandbox, session.seed, tools, sandbox.workspace)
+        scene = Scene(sandbox, session.seed, tools, sandbox.workspace, untouched=not session.chat.calls)
         try:
             return await replace(harness, blueprint=self._disturbed(harness.blueprint, scene)).run(session)
         finally:

@@ -29,6 +29,7 @@ class Scene:
     seed: int
     tools: frozenset[str]  # Their plain names.
     workspace: str  # Where the task's files are now.
+    untouched: bool = True  # The policy has not worked here under an earlier prompt.
     notices: list[str] = field(default_factory=list)  # Follow the next result, whatever becomes of that.
     undo: list[Script] = field(default_factory=list)  # What must run, last first, before the workspace is graded.
     _chances: Counter[str] = field(default_factory=Counter)
