@@ -10,6 +10,7 @@ from hs_jax.design.perturbations import PERTURBATIONS, TRANSFER
 from hs_jax.harness.agent import WhiteBoxHarness
 from hs_jax.harness.external.agent import ExternalHarness
 from hs_jax.harness.perturbed.interface import SHELL, plain_name
+from hs_jax.settings import RolloutSettings
 
 _SET_STATE = "export HS_JAX_PROBE=kept; mkdir probe-folder; cd probe-folder"
 _GET_STATE = (
@@ -37,8 +38,8 @@ def tool_surface(stage: Stage) -> Field:
     return Field("Tool surface", [source, table(("Tool", "Canonical", "Parameters", "Description"), rows)])
 
 
-async def state_model(stage: Stage) -> Field:
-    harness, rollout = stage.harness(), stage.environment.rollout
+async def state_model(stage: Stage, rollout: RolloutSettings) -> Field:
+    harness = stage.harness()
     if isinstance(harness, WhiteBoxHarness):
         facts = list(_white_box_state(harness))
     else:

@@ -17,10 +17,10 @@ from hs_jax.errors import UserError
 from hs_jax.experiment.preflight import prepare_arena
 from hs_jax.experiment.terminal import printable, say
 from hs_jax.harness.perturbed.harness import FAULTS
-from hs_jax.settings import Settings
+from hs_jax.settings import RolloutSettings, Settings
 
 _TASKS, _TASKS_FOR_AN_AGENT = 24, 4  # An agent takes seconds to start.
-_TURNS = 4
+_TURNS, _TOKENS = 4, 200_000
 
 
 @dataclass(frozen=True)
@@ -48,24 +48,33 @@ def write_contract(settings: Settings, harness: str) -> Contract:
         raise UserError(f"A contract is for one harness, and {harness} names {1 + len(others)}. Try {name}.")
     key = "tasks.train" if settings.tasks.train else "eval.tasks"
     suites = settings.tasks.train or settings.eval.tasks or "builtin:test"
-    # The probes need no model and no workers, and a few turns.
-    turns, at_once = max(settings.rollout.max_turns, _TURNS), min(settings.rollout.concurrency, os.cpu_count() or 1)
-    rollout = dataclasses.replace(settings.rollout, ray="", max_turns=turns, concurrency=at_once)
-    settings = dataclasses.replace(settings, rollout=rollout)
-    arena = prepare_arena(settings, None, key, suites, name)
+    probing = _for_probes(settings)
+    arena = prepare_arena(probing, None, key, suites, name)
     tasks = arena.tasks[: settings.eval.limit or (_TASKS_FOR_AN_AGENT if is_agent(name) else _TASKS)]
 
     plain, perturbations = split_name(name)
     faults = tuple(word for word in perturbations if word in FAULTS)
-    stage = Stage(perturbed(plain, set(perturbations) - set(faults)), settings, arena.environment, tasks)
+    stage = Stage(perturbed(plain, set(perturbations) - set(faults)), probing, arena.environment, tasks)
     scope = f"Scripted policies probed the first {len(tasks)} of the {len(arena.tasks)} tasks of {code(suites)}."
     if faults:
         scope += f" They ran under {code(stage.name)}, since the other perturbations would only interrupt them."
     say(f"Probing {name} on {len(tasks)} task(s).")
-    return Contract(name, scope, asyncio.run(_fields(name, stage, faults)))
+    return Contract(name, scope, asyncio.run(_fields(name, stage, faults, settings.rollout)))
 
 
-async def _fields(name: str, stage: Stage, faults: tuple[str, ...]) -> tuple[Field, ...]:
+def _for_probes(settings: Settings) -> Settings:
+    """They need no workers, but a few turns, and so much room that no agent asks the script for a summary."""
+    rollout = dataclasses.replace(
+        settings.rollout,
+        ray="",
+        concurrency=min(settings.rollout.concurrency, os.cpu_count() or 1),
+        max_turns=max(settings.rollout.max_turns, _TURNS),
+        max_response_tokens=max(settings.rollout.max_response_tokens, _TOKENS),
+    )
+    return dataclasses.replace(settings, rollout=rollout)
+
+
+async def _fields(name: str, stage: Stage, faults: tuple[str, ...], limits: RolloutSettings) -> tuple[Field, ...]:
     first = await stage.play()
     if not first.requests:
         raise UserError(f"{name} cannot be probed, since it asked the model nothing. {first.episode.failure}")
@@ -73,7 +82,7 @@ async def _fields(name: str, stage: Stage, faults: tuple[str, ...]) -> tuple[Fie
     isolated, contained = await isolation(stage)
     return (
         tool_surface(stage),
-        await state_model(stage),
+        await state_model(stage, limits),
         await error_feedback(stage, faults),
         isolated,
         await reward_boundary(stage, contained),
