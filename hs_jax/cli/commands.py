@@ -168,6 +168,15 @@ def show_harness(arguments: Namespace) -> int:
     return 0
 
 
+def write_contract(arguments: Namespace) -> int:
+    """Probe a harness, and print its training contract as Markdown. Exits 1 if a probe finds a hole."""
+    from hs_jax.contract.document import write_contract
+
+    contract = write_contract(_settings(arguments), arguments.name)
+    print(contract.markdown())
+    return int(bool(contract.problems))
+
+
 def install_harness(arguments: Namespace) -> int:
     """Install agent CLIs, each with its own Node.js, into a cache."""
     from hs_jax.experiment.terminal import say

@@ -122,6 +122,9 @@ def _parser() -> argparse.ArgumentParser:
     show = add(harness, "show", commands.show_harness)
     show.add_argument("name", metavar="NAME", help="such as S0T1O2C0W1 or codex")
 
+    contract = add(harness, "contract", commands.write_contract)
+    contract.add_argument("name", metavar="NAME", help="such as S0T1O2C0W1 or codex")
+
     install = add(harness, "install", commands.install_harness, configurable=False)
     install.add_argument("names", nargs="+", metavar="NAME", help="such as claude-code, or FILE.toml")
 

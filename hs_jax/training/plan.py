@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hs_jax.chat.budget import longest_sequence
 from hs_jax.chat.template import ChatTemplate, load_template
 from hs_jax.config import flatten
-from hs_jax.design.sets import parse_set
+from hs_jax.design.sets import differing_only_in_perturbations, parse_set
 from hs_jax.errors import UserError
 from hs_jax.evaluation.evaluator import Evaluator
 from hs_jax.experiment.models import Model, locate_model, with_pinned_wording
@@ -132,7 +132,12 @@ def _report_overlap(plan: Plan) -> None:
             f"{len(overlap)} of the {len(heldout)} held-out harnesses are also trained on, in this run or one that it "
             f"starts from, so a score on them is no held-out result: {', '.join(overlap)}"
         )
-    elif heldout and plan.source.harnesses:
+    if akin := differing_only_in_perturbations(heldout, plan.trained_under):
+        warn(
+            f"{len(akin)} of the {len(heldout)} held-out harnesses differ from one that is trained on only in their "
+            f"perturbations, so a score on them says nothing about unseen components: {', '.join(akin)}"
+        )
+    if heldout and plan.source.harnesses and not (overlap or akin):
         say(f"None of the {len(heldout)} held-out harnesses is trained on.")
     tasks = set(plan.source.tasks)
     if plan.evaluator and (shared := tasks.intersection(plan.evaluator.tasks)):
