@@ -1,0 +1,101 @@
+"""The geometry of the charts. Positions are percentages, so that they fit any width while text keeps its size."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hs_jax.report.estimates import Estimate, mean_score
+from hs_jax.report.runs import Run
+
+_MOST_POINTS, _MOST_COLUMNS = 150, 10
+_CURVES = {  # A title, and what the values are multiplied by.
+    "reward_mean": ("Training reward", 100),
+    "eval": ("Evaluation score", 100),
+    "loss": ("Loss", 1),
+    "entropy": ("Entropy", 1),
+    "gradient_norm": ("Gradient norm", 1),
+    "turns_mean": ("Turns per episode", 1),
+    "kl": ("KL to the reference", 1),
+    "explained_variance": ("Critic's explained variance", 1),
+    "logprob_gap_mean": ("Sampler-trainer gap", 1),
+}
+
+
+class Axis(NamedTuple):
+    ticks: list[float]
+
+    @classmethod
+    def spanning(cls, values: Iterable[float], least_step: float = 0) -> "Axis":
+        """Round ticks, three to six of them."""
+        low, high = min(values := list(values)), max(values)
+        rough = max((high - low if high - low > 1e-4 * abs(high) else abs(high)) / 4, least_step) or 0.25
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = next(unit * factor for factor in (1, 2, 2.5, 5, 10) if unit * factor >= rough * (1 - 1e-9))
+        first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+        return cls([step * index for index in range(first, max(last, first + 1) + 1)])
+
+    def at(self, value: float) -> float:
+        return round(100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 2)
+
+
+def axis_for(estimates: Iterable[Estimate | None]) -> Axis:
+    """It includes zero."""
+    return Axis.spanning([0, *(x for one in estimates if one for x in one[:3] if x is not None)], least_step=0.01)
+
+
+class Point(NamedTuple):
+    step: float
+    tokens: float
+    value: float
+    bounds: tuple[float, ...] = ()
+
+
+class Curve(NamedTuple):
+    title: str
+    lines: Mapping[int, Sequence[Point]]  # By the run's place in the report.
+    axes: Mapping[str, Axis]  # By the field of a point.
+
+
+def curves(runs: Sequence[Run]) -> list[Curve]:
+    found = []
+    for key, (title, scale) in _CURVES.items():
+        lines = {i: line for i, run in enumerate(runs) if run.is_training and (line := _line(run, key, scale))}
+        if points := [point for line in lines.values() for point in line]:
+            axes = {x: Axis.spanning([0, *(getattr(p, x) for p in points)], 1) for x in ("step", "tokens")}
+            axes["value"] = Axis.spanning(y for point in points for y in (point.value, *point.bounds))
+            found.append(Curve(title, lines, axes))
+    return found
+
+
+def _line(run: Run, key: str, scale: float) -> list[Point]:
+    totals = itertools.accumulate(row.get("tokens_trained") or 0 for row in run.metrics)
+    tokens = {0: 0} | dict(zip((row["step"] for row in run.metrics), totals, strict=True))
+    if key == "eval":
+        scores = {one.step: mean_score(one.cells) for one in run.evaluations if one.step in tokens}
+        scaled = {step: [scale * x for x in score[:3] if x is not None] for step, score in scores.items() if score}
+        return [Point(step, tokens[step], value, tuple(bounds)) for step, (value, *bounds) in scaled.items()]
+    points = [(row["step"], tokens[row["step"]], scale * row[key]) for row in run.metrics if _is_number(row.get(key))]
+    parts = np.array_split(np.array(points), min(len(points), _MOST_POINTS)) if points else []
+    return [Point(*part.mean(axis=0).tolist()) for part in parts]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def rewards_by_harness(run: Run) -> tuple[list[str], dict[str, list[float | None]]]:
+    """The names of stretches of steps, and each harness's mean training reward in them."""
+    rows = [row for row in run.metrics if row.get("harnesses")]
+    width = math.ceil(len(rows) / _MOST_COLUMNS) or 1
+    stretches = [rows[start : start + width] for start in range(0, len(rows), width)]
+    rewards: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in stretches])
+    for column, stretch in enumerate(stretches):
+        for name, own in (item for row in stretch for item in row["harnesses"].items()):
+            rewards[name][column] += [own["reward_mean"]] * (own["episodes"] - own["episodes_failed"])
+    names = ["\N{EN DASH}".join(dict.fromkeys(str(row["step"]) for row in (s[0], s[-1]))) for s in stretches]
+    return names, {name: [fmean(cell) if cell else None for cell in rewards[name]] for name in sorted(rewards)}

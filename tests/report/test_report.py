@@ -1,0 +1,250 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from bs4 import BeautifulSoup
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hs_jax.cli.main import main
+from hs_jax.design.sets import SETS
+from hs_jax.experiment.workdir import Workdir
+from hs_jax.report.charts import Axis
+from hs_jax.report.sample import Sample
+from hs_jax.trajectory.store import write_episodes
+from tests.support.endpoint import completion, serving
+from tests.support.offline import run_offline
+from tests.support.tasks import write_task
+from tests.support.workdirs import episode, write_config, write_evaluation, write_results, write_rows
+
+BASE, OTHER = "S0T0O0C0W0", "S0T1O0C0W0"
+TASKS = [f"suite/{number}" for number in range(10)]
+
+
+def page_of(*workdirs):
+    out = workdirs[0].parent / "out.html"
+    assert main(["report", *map(str, workdirs), f"--out={out}"]) == 0
+    return BeautifulSoup(out.read_text(), "html.parser")
+
+
+def words(page, selector):
+    return " ".join(" ".join(part.text for part in page.select(selector)).split())
+
+
+def samples_in(page):
+    return json.loads(page.select_one("#data").text)["samples"]
+
+
+def rows_of(*workdirs):
+    out = workdirs[0].parent / "out.csv"
+    assert main(["report", *map(str, workdirs), f"--out={out}"]) == 0
+    with out.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def values(rows, table):
+    return {(r["row"], r["column"]): float(r["value"]) for r in rows if r["table"] == table and r["value"]}
+
+
+def blind_to_xml(body):
+    """Copies what `cat` printed, unless that comes wrapped in XML."""
+    results = [message["content"] for message in body["messages"] if message["role"] == "tool"]
+    if len(body["messages"]) == 1 or len(results) == 2 or any("<observation>" in result for result in results):
+        return completion("Done.")
+    shell = next(t["function"] for t in body["tools"] if "bash" in t["function"]["description"].lower())
+    command = "echo 42 > answer.txt" if results else "echo 42"
+    return completion("Plan.", [(shell["name"], json.dumps({shell["parameters"]["required"][0]: command}))])
+
+
+def evaluate(tmp_path, tasks, harnesses):
+    for number in range(tasks):
+        write_task(tmp_path / "suite" / f"t{number}", f"Task {number}")
+    with serving(blind_to_xml) as (url, _):
+        where = [f"--workdir={tmp_path}/run", f"--tasks={tmp_path}/suite", f"--harnesses={harnesses}"]
+        assert main(["eval", f"--endpoint={url}", "--endpoint-model=m", *where]) == 0
+    return tmp_path / "run"
+
+
+@pytest.mark.ci
+def test_an_evaluation_of_a_policy_that_is_blind_to_a_level_flags_that_level(tmp_path, bubblewrap):
+    page = BeautifulSoup((evaluate(tmp_path, 8, "heldout18") / "report.html").read_text(), "html.parser")
+    assert words(page, ".effects :is(.loss, .gain) .name b") == "O2"
+    assert "It loses 100.0 points under O2: output in XML." in words(page, "#summary")
+    assert "identify no interaction" in words(page, "#effects")
+
+
+def test_a_report_that_fails_costs_an_evaluation_nothing(tmp_path, bubblewrap, capsys):
+    with mock.patch("hs_jax.report.write.gather", side_effect=MemoryError("too large")):
+        run = evaluate(tmp_path, 1, BASE)
+    assert "The report was not written: too large" in capsys.readouterr().err
+    assert json.loads((run / "summary.json").read_text())["pass_at_1"]["value"] == 1
+    assert main(["report", str(run)]) == 0
+    assert words(BeautifulSoup((run / "report.html").read_text(), "html.parser"), ".score") == "100.0"
+
+
+def test_gaps_suites_and_categories(tmp_path):
+    rewards = {BASE: 0.9, OTHER: 0.7, "codex": 0.4, f"{OTHER}+timeouts": 0.6, "a+b.py:Mine": 0.8}
+    episodes = [episode(task, name, reward) for task in TASKS for name, reward in rewards.items()]
+    episodes += [episode("more/a", BASE, 0.9), episode("more/a", "codex", None)]
+    run = write_evaluation(tmp_path / "run", episodes, trained_under=[BASE])
+    suites = {"suite": {"tasks": 10, "official": False, "deviations": ["Another judge."]}}
+    write_rows(run / "tasks.json", {"suites": suites, "categories": {TASKS[0]: "mail"}, "skipped": {"s/x": "No web."}})
+    rows = rows_of(run)
+    assert values(rows, "gaps") == pytest.approx(
+        {
+            ("held-out", "familiar"): -0.2,
+            ("codex", "familiar"): -0.5,
+            ("a+b.py:Mine", "familiar"): -0.1,
+            ("'+timeouts", "unperturbed"): -0.1,
+        }
+    )
+    assert values(rows, "effects") == pytest.approx({("T1", ""): -0.2})
+    assert values(rows, "categories") == pytest.approx({("mail", ""): 0.68, ("suite", ""): 0.68, ("more", ""): 0.9})
+    assert [key for key in values(rows, "suites") if key[0] == "more"] == [("more", "familiar")]
+    page = page_of(run)
+    assert "50.0 points lower under codex than under familiar harnesses" in words(page, "#summary")
+    assert "Not scored: 1 engine_error" in words(page, "#summary")
+    assert all(text in words(page, "#scores") for text in ("40.0†", "10 tasks", "Another judge.", "No web."))
+
+
+def test_two_models_are_compared_on_what_both_ran(tmp_path):
+    """The tasks differ far more than the models, so only pairing shows the difference."""
+    old = [episode(task, BASE, number / 20) for number, task in enumerate(TASKS)]
+    new = [episode(one.task, BASE, one.reward + 0.02 + n / 1000) for n, one in enumerate(old)]
+    new += [episode("suite/extra", BASE, 1), episode(TASKS[0], OTHER, 1)]
+    runs = write_evaluation(tmp_path / "a" / "run", old), write_evaluation(tmp_path / "b" / "run", new)
+    (change,) = (row for row in rows_of(*runs) if row["table"] == "change")
+    assert (change["source"], change["column"], change["tasks"]) == ("b/run", "a/run", "10")
+    assert 0.02 < float(change["low"]) < float(change["value"]) == pytest.approx(0.0245)
+    assert "ahead of a/run" in words(page_of(*runs), "#summary")
+
+
+def test_the_interval_of_a_score_is_that_of_scipys_bootstrap(tmp_path):
+    from scipy import stats
+
+    rewards = np.random.default_rng(0).random(60)
+    run = write_evaluation(tmp_path / "run", (episode(f"s/{n}", BASE, reward) for n, reward in enumerate(rewards)))
+    (overall,) = (row for row in rows_of(run) if row["table"] == "overall")
+    expected = stats.bootstrap([rewards], np.mean, method="percentile", rng=0).confidence_interval
+    assert [float(overall[key]) for key in ("low", "high")] == pytest.approx(expected, abs=0.006)
+
+
+def test_consistency_tells_harnesses_from_sampling(tmp_path):
+    rewards = {("s/a", BASE): [1, 1], ("s/a", OTHER): [0, 0], ("s/b", BASE): [1, 0], ("s/b", OTHER): [1, 1]}
+    episodes = [episode(*cell, reward, run) for cell in rewards for run, reward in enumerate(rewards[cell])]
+    assert values(rows_of(write_evaluation(tmp_path / "run", episodes)), "consistency") == {
+        ("", "across harnesses"): 0.75,
+        ("", "across runs"): 0.25,
+        ("s/a", "across harnesses"): 1,
+        ("s/b", "across harnesses"): 0.5,
+    }
+
+
+def test_a_judges_marks_are_averaged_within_harnesses_first(tmp_path):
+    run = write_evaluation(tmp_path / "run", [episode("s/a", BASE, 1)])
+    marks = [(BASE, 5), (BASE, 5), (BASE, 5), (OTHER, 1)]
+    rows = [{"harness": name, "judge": "j-1", "scores": {"state_tracking": mark}} for name, mark in marks]
+    write_rows(run / "behaviours.jsonl", *rows)
+    assert values(rows_of(run), "model-labelled behaviours")["", "state_tracking"] == pytest.approx(0.6)
+    assert "Model-labelled by j-1 on 4 episodes" in words(page_of(run), "#effects")
+
+
+def test_names_stay_text_in_a_spreadsheet(tmp_path):
+    names = ["=1+1", "@SUM(A1)", "-2", " +3", "\t4", 'a,"b"\nc', "half a pair \ud83d"]
+    rows = rows_of(write_evaluation(tmp_path / "run", [episode(name, BASE, -1) for name in names]))
+    shown = [*(f"'{name}" for name in names[:5]), names[5], "half a pair ?"]
+    assert values(rows, "episodes") == {(name, BASE): -1 for name in shown}
+
+
+def test_a_live_run_with_torn_and_damaged_lines_is_read_without_its_lock(tmp_path):
+    run = write_config(tmp_path / "run", "train", {"train.steps": 5, "eval.tasks": "suite"})
+    write_rows(run / "metrics.jsonl", {"step": 1, "reward_mean": 0.5, "loss": None, "tokens_trained": 7})
+    for step in (1, 2):
+        write_episodes(Workdir(run).episodes_of(step), [episode("s/a", BASE, n, n, step) for n in (0, 1)])
+    first = write_results(run / "eval" / "step_000000", [episode(task, BASE, 1) for task in TASKS])
+    (first / "summary.json").unlink()
+    for path in (run / "metrics.jsonl", first / "results.jsonl", first / "episodes" / "episodes.jsonl"):
+        path.write_bytes(path.read_bytes() + (b"\0\0\xff\n" if path.name == "results.jsonl" else b"") + b'{"format_v')
+    with Workdir(run).lock():
+        page = page_of(run)
+    assert words(page, ".warning") == f"Left out: 1 damaged record in {first}/results.jsonl."
+    assert all(text in words(page, "#summary") for text in ("step 1 of 5", "evaluation has not finished", "10 tasks"))
+    reasons = {(entry["step"], entry["untrained"]) for entry in samples_in(page)[1]["entries"]}
+    assert reasons == {(1, ""), (2, "its step has not finished")}
+
+
+@pytest.mark.parametrize("command", ["train", "sft", "eval", "serve"])
+def test_a_run_that_has_only_begun(tmp_path, command):
+    run = write_config(tmp_path / "run", command)
+    assert "Nothing has been evaluated yet." in words(page_of(run), "#summary")
+    assert rows_of(run) == []
+
+
+def test_a_run_in_which_everything_failed_shows_its_episodes(tmp_path):
+    page = page_of(write_evaluation(tmp_path / "run", [episode("s/a", BASE, None)]))
+    assert "Not scored: 1 engine_error" in words(page, "#summary")
+    assert not page.select(".score")
+    assert len(samples_in(page)[0]["entries"]) == 1
+
+
+def test_served_episodes_and_sft(tmp_path):
+    served = write_config(tmp_path / "served", "serve", {"endpoint.url": "http://me:secret@127.0.0.1/v1?key=secret"})
+    write_episodes(served / "episodes" / "episodes.jsonl", [episode(f"e{n}", "served", 3 * n, n) for n in (0, 1)])
+    tuned = write_config(tmp_path / "tuned", "sft")
+    write_rows(tuned / "metrics.jsonl", *({"step": n, "reward_mean": None, "loss": 1 / n} for n in range(1, 400)))
+    page = page_of(served, tuned)
+    assert (words(page, ".score"), words(page, "figcaption")) == ("150.0", "Loss")
+    assert "http://127.0.0.1/v1" in words(page, "#comparison")
+    assert "secret" not in str(page)
+
+
+def test_mistakes_are_named_and_overwrite_nothing(tmp_path, capsys):
+    run = write_evaluation(tmp_path / "run", [episode("s/a", BASE, 1)])
+    newer = write_evaluation(tmp_path / "newer", [])
+    write_rows(newer / "results.jsonl", {"format_version": 2})
+    for arguments, message in [
+        ([tmp_path / "absent"], "is not a workdir"),
+        ([run / "results.jsonl"], "is not a workdir"),
+        ([newer], "Upgrade it"),
+        ([run, f"--out={run}/results.jsonl"], "ends in .html or .csv"),
+        ([run, f"--out={run}/results.jsonl/a.html"], "Cannot write"),
+    ]:
+        assert main(["report", *map(str, arguments)]) == 2
+        assert message in capsys.readouterr().err
+    assert json.loads((run / "results.jsonl").read_text())["reward"] == 1
+    assert not (tmp_path / "absent").exists()
+
+
+def test_a_report_needs_no_jax(tmp_path):
+    run = write_evaluation(tmp_path / "run", [episode("s/a", name, 1) for name in SETS["heldout18"]])
+    code = "import sys; from hs_jax.cli.main import main; sys.exit(main() or 'jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code, "report", run]).returncode == 0
+
+
+@given(st.lists(st.integers(1, 2000), min_size=1, max_size=60), st.randoms())
+def test_a_sample_keeps_to_its_limits_and_keeps_a_rare_kind(sizes, random):
+    offers = [("common", rank, size) for rank, size in enumerate(sizes)] + [("rare", -1, 0)]
+    random.shuffle(offers)
+    sample = Sample(most_entries=10, most_bytes=5000)
+    for kind, rank, size in offers:
+        sample.offer(kind, rank, lambda kind=kind, size=size: {"kind": kind, "packed": "x" * size})
+    assert len(sample.entries) <= 10
+    assert sum(len(entry["packed"]) for entry in sample.entries) <= 5000
+    assert "rare" in [entry["kind"] for entry in sample.entries]
+
+
+@given(st.lists(st.floats(-(2**40), 2**40, width=32), min_size=1))
+def test_an_axis_holds_its_values(numbers):
+    axis = Axis.spanning(numbers)
+    assert 2 <= len(axis.ticks) <= 7
+    assert all(0 <= axis.at(number) <= 100 for number in numbers)
+
+
+@pytest.mark.ci
+def test_buckets_and_weights_and_biases(bubblewrap, tmp_path):
+    run_offline(Path(__file__).with_name("offline_services.py"), tmp_path)
