@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hs_jax.design.space import COMPONENTS
+from hs_jax.design.space import COMPONENTS, Levels
 from hs_jax.evaluation.statistics import Cells, mean_of_known
 from hs_jax.report.attribution import Effects, interactions, main_effects
 from hs_jax.report.estimates import ROUNDING, Estimate, difference, distance_sum, mean_score
@@ -127,7 +127,7 @@ def _by_category(cells: Cells, evaluation: Evaluation) -> Figures:
 
 def _design(harnesses: Sequence[str]) -> tuple[list[int], np.ndarray]:
     """The columns to regress, and their levels: the most codes that are perturbed alike, or rather not at all."""
-    groups = defaultdict(dict[int, tuple[int, ...]])
+    groups: dict[str, dict[int, Levels]] = defaultdict(dict)
     for column, (_, levels, perturbations) in enumerate(map(split_name, harnesses)):
         if levels:
             groups[perturbations][column] = levels

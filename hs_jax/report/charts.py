@@ -48,6 +48,15 @@ def axis_for(estimates: Iterable[Estimate | None]) -> Axis:
     return Axis.spanning([0, *(x for one in estimates if one for x in one[:3] if x is not None)], least_step=0.01)
 
 
+def shades_for(rows: Iterable[Sequence[float | None]]) -> Axis:
+    """Over the range of a heat map, but at least 30 points, so that small differences look small."""
+    known = [value for row in rows for value in row if value is not None] or [0]
+    low, high = min(known), max(known)
+    spare = max(0.3 - (high - low), 0)
+    below = spare * min(max((low + high) / 2, 0), 1)  # All zeros stay pale, and all ones deep.
+    return Axis([low - below, high + spare - below])
+
+
 class Point(NamedTuple):
     step: float
     tokens: float

@@ -23,7 +23,7 @@ Counts = Mapping[str, float]
 
 class Rate(NamedTuple):
     title: str
-    count: str
+    part: str
     among: str
     meaning: str
 
@@ -76,8 +76,8 @@ def total(counts: Iterable[Counts]) -> Counts:
     return sums
 
 
-def ratio(counts: Counts, count: str, among: str) -> float | None:
-    return counts.get(count, 0) / counts[among] if counts.get(among) else None
+def ratio(counts: Counts, part: str, among: str) -> float | None:
+    return counts.get(part, 0) / counts[among] if counts.get(among) else None
 
 
 def _count_calls(episode: Episode, is_white_box: bool) -> Counter[str]:

@@ -57,7 +57,7 @@ def _evaluation_rows(examined: Examined) -> Iterator[_Row]:
         yield "consistency", "", "across runs", consistency.across_runs
         yield from (("consistency", task, "across harnesses", value) for task, value in consistency.tasks.items())
     for harness, counts in {"": examined.conduct, **dict(sorted(examined.episodes.conduct.items()))}.items():
-        yield from (("conduct", harness, rate.title, ratio(counts, rate.count, rate.among)) for rate in RATES)
+        yield from (("conduct", harness, rate.title, ratio(counts, rate.part, rate.among)) for rate in RATES)
         yield from (("tool use", harness, style, ratio(counts, f"reward with {style}", style)) for style in STYLES)
     for harness, scores in ({"": behaviours.overall, **behaviours.harnesses} if behaviours else {}).items():
         yield from (("model-labelled behaviours", harness, *score) for score in scores.items())

@@ -44,8 +44,9 @@ def _start(settings: Settings, workdir: Workdir) -> Any:
         raise UserError('wandb.project needs the wandb package. Run pip install ".[wandb]" in the clone.') from error
     name, config = str(workdir).rpartition("/")[2], shareable(flatten(dataclasses.asdict(settings)))
     # Only the config and the metrics leave: no terminal output, code, or probes of the machine and its accelerators.
+    off = dict.fromkeys(("disable_git", "x_disable_meta", "x_disable_stats"), True)
     private = wandb.Settings(
-        console="off", disable_git=True, save_code=False, x_disable_meta=True, x_disable_stats=True, symlink=False
+        console="off", save_code=False, x_save_requirements=False, symlink=False, quiet=True, **off
     )
     try:
         run = wandb.init(

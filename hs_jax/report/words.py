@@ -42,7 +42,7 @@ def describe(term: str) -> str:
 
 def summarise(run: Run, findings: Findings) -> Iterator[Sentence]:
     if run.is_training and (done := run.metrics[-1]["step"] if run.metrics else 0) < run.config.get("train.steps", 0):
-        yield Sentence("Training has not finished.", f"It is at step {done} of {run.config['train.steps']}.")
+        yield Sentence("Training has not finished.", f"The model is at step {done} of {run.config['train.steps']}.")
     if not run.evaluations:
         advice = "Set eval.tasks to score the model under other harnesses." if run.is_training else ""
         yield Sentence("Nothing has been evaluated yet.", "" if run.config.get("eval.tasks") else advice)
@@ -58,7 +58,7 @@ def summarise(run: Run, findings: Findings) -> Iterator[Sentence]:
     for gap in analysis.gaps:
         if gap.estimate and gap.estimate.is_clear:
             side = "higher" if gap.estimate.value > 0 else "lower"
-            claim = f"It scores {points(abs(gap.estimate.value))} points {side} under {gap.setting}"
+            claim = f"The model scores {points(abs(gap.estimate.value))} points {side} under {gap.setting}"
             show = {"harness": f"setting:{gap.setting}"}
             yield Sentence(f"{claim} than under {gap.reference} harnesses.", _range(gap.estimate), show)
     scores = sorted((estimate.value, name) for name, estimate in analysis.harnesses.items() if estimate)
@@ -81,14 +81,14 @@ def _range(estimate: Estimate) -> str:
 def _change(comparison: Comparison, change: Estimate, is_own: bool) -> Sentence:
     size, up, other = points(abs(change.value)), change.value > 0, comparison.reference.name
     if change.low is None:
-        return Sentence(f"It differs by {points(change.value, '+')} points from {other}.", _range(change))
+        return Sentence(f"The model differs by {points(change.value, '+')} points from {other}.", _range(change))
     if not change.is_clear:
-        claim = f"It does not clearly differ from {f'step {comparison.reference.step}' if is_own else other}."
+        claim = f"The model does not clearly differ from {f'step {comparison.reference.step}' if is_own else other}."
         return Sentence(claim, f"The difference is {points(change.value, '+')} points. {_range(change)}")
     if is_own:
         claim = f"Training {'raised' if up else 'lowered'} the score by {size} points."
     else:
-        claim = f"It is {size} points {'ahead of' if up else 'behind'} {other}."
+        claim = f"The model is {size} points {'ahead of' if up else 'behind'} {other}."
     tasks = f"Better on {counted(comparison.better, 'task')}, worse on {comparison.worse}."
     return Sentence(claim, f"{_range(change)} {tasks}")
 
@@ -98,7 +98,7 @@ def _dependence(analysis: Analysis) -> Iterator[Sentence]:
     clear = sorted((name for name in known if known[name].is_clear), key=lambda name: -abs(known[name].value))
     for name in clear:
         effect = known[name]
-        claim = f"It {'gains' if effect.value > 0 else 'loses'} {points(abs(effect.value))} points under {name}"
+        claim = f"The model {'gains' if effect.value > 0 else 'loses'} {points(abs(effect.value))} points under {name}"
         detail = f"Against {describe(name[:-1] + '0')}. {_range(effect)}"
         show = {"harness": f"level:{name}", "order": "high" if effect.value > 0 else "low"}
         yield Sentence(f"{claim}: {describe(name)}.", detail, show)

@@ -1,6 +1,7 @@
 """Google's client against the stand-in for GCS, and the real wandb in its offline mode."""
 
 import json
+import struct
 import sys
 
 import pytest
@@ -52,17 +53,19 @@ def test_a_run_in_a_bucket_gets_the_page_that_its_local_copy_would(tmp_path, mon
         assert bucket.BucketPath.parse("gs://bucket/run/report.html").read_bytes() == expected
         server.requests.clear()
         assert main(["report", "gs://bucket/run"]) == 0
-        assert {method for method, _ in server.requests} == {"GET"}
+        assert {method for method, _ in server.requests} == {"GET", "READ"}
     assert (tmp_path / "report.html").read_bytes() == expected
 
 
 def logged_rows(file):
+    """The file is a LevelDB log of protocol buffers, after a header. A short run fills less than one block."""
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
-    store = DataStore()
-    store.open_for_scan(str(file))
-    for record in map(Record.FromString, iter(store.scan_data, None)):
+    data = file.read_bytes()[7:]
+    while data:
+        _, length, is_whole = struct.unpack_from("<IHB", data)
+        assert is_whole == 1
+        record, data = Record.FromString(data[7 : 7 + length]), data[7 + length :]
         if record.HasField("history"):
             yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
 

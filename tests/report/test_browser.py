@@ -17,6 +17,7 @@ from tests.support.browser import CHROMIUM, chromium
 from tests.support.workdirs import episode, write_config, write_evaluation, write_results, write_rows
 
 pytestmark = pytest.mark.ci
+expect.set_options(timeout=60_000)  # Only a failure waits this long.
 
 MARKUP = """'"></script><script>window.ran = 1</script><img src="x.png" onerror="window.ran = 1"><!--<script>"""
 BASE, TASKS = "S0T0O0C0W0", [f"suite/t{number}" for number in range(10)]

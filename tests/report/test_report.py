@@ -74,7 +74,7 @@ def evaluate(tmp_path, tasks, harnesses):
 def test_an_evaluation_of_a_policy_that_is_blind_to_a_level_flags_that_level(tmp_path, bubblewrap):
     page = BeautifulSoup((evaluate(tmp_path, 8, "heldout18") / "report.html").read_text(), "html.parser")
     assert words(page, ".effects :is(.loss, .gain) .name b") == "O2"
-    assert "It loses 100.0 points under O2: output in XML." in words(page, "#summary")
+    assert "The model loses 100.0 points under O2: output in XML." in words(page, "#summary")
     assert "identify no interaction" in words(page, "#effects")
 
 
@@ -110,6 +110,16 @@ def test_gaps_suites_and_categories(tmp_path):
     assert "50.0 points lower under codex than under familiar harnesses" in words(page, "#summary")
     assert "Not scored: 1 engine_error" in words(page, "#summary")
     assert all(text in words(page, "#scores") for text in ("40.0†", "10 tasks", "Another judge.", "No web."))
+
+
+def test_the_full_space_shows_an_interaction(tmp_path):
+    run = write_config(tmp_path / "run", "eval")
+    rewards = {name: 0.0 if "T2" in name and "C1" in name else 1.0 for name in SETS["all243"]}
+    cells = [{"task": task, "harness": name, "reward": rewards[name]} for task in TASKS[:8] for name in rewards]
+    write_rows(run / "results.jsonl", *(cell | {"run": 0, "status": "completed"} for cell in cells))
+    page = page_of(run)
+    assert "identify 40 of 40 pairs, with 1 clearly apart from zero" in words(page, "#effects")
+    assert words(page, "#effects details .loss b") == "T2 C1 \N{MINUS SIGN}100.0"
 
 
 def test_two_models_are_compared_on_what_both_ran(tmp_path):

@@ -95,7 +95,7 @@ function showList() {
 
 function extendList(entries, start) {
   for (const entry of entries.slice(start, start + PAGE)) {
-    const score = element("span", { className: `chip ${entry.reward > 0.55 ? "deep" : ""}` }, points(entry));
+    const score = element("span", { className: "chip" }, points(entry));
     if (entry.reward !== null) score.style.setProperty("--heat", Math.min(1, Math.max(0, entry.reward)));
     const about = element("small", {}, `${entry.harness} · ${entry.status}`);
     const button = element("button", { className: "entry" }, score, element("span", {}, entry.task, about));
