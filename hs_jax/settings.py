@@ -235,6 +235,11 @@ class CheckpointSettings:
 
 
 @_section
+class WandbSettings:
+    project: str = ""
+
+
+@_section
 class Settings:
     seed: NonNegativeInt = 0
     model: ModelSettings = ModelSettings()
@@ -256,6 +261,7 @@ class Settings:
     eval: EvalSettings = EvalSettings()
     endpoint: EndpointSettings = EndpointSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    wandb: WandbSettings = WandbSettings()
 
     @property
     def engine_devices(self) -> int:

@@ -60,6 +60,10 @@ elif ((${#missing[@]})); then
   install_system_packages "${missing[@]}" python3-yaml # Some ClawGym checkers import it; runs warn if it is absent.
 fi
 
+if [[ ${WITH_BROWSER:-} ]] && ! command -v chromium-headless-shell chromium google-chrome >/dev/null; then
+  install_system_packages --no-install-recommends chromium-headless-shell # For the report's tests.
+fi
+
 old_bubblewrap=
 [[ $(uname) != Linux || $(bwrap --help) == *--disable-userns* ]] || old_bubblewrap=1
 [[ $python && -z $old_bubblewrap ]] || install_tools

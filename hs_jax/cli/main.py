@@ -95,6 +95,10 @@ def _parser() -> argparse.ArgumentParser:
 
     serve.add_argument("--port", type=int, default=8000, metavar="N", help="on 127.0.0.1; default: 8000; 0 is any")
 
+    report = add(top, "report", commands.report, configurable=False)
+    report.add_argument("workdirs", nargs="+", metavar="DIR", help="of train, sft, eval or serve; also a live one")
+    report.add_argument("--out", metavar="FILE", help=".html or .csv; default: report.html, in DIR if there is one")
+
     export = add(top, "export", commands.export, configurable=False)
     export.add_argument("workdir", metavar="WORKDIR")
     export.add_argument("out", metavar="OUT")

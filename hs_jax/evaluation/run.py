@@ -11,6 +11,7 @@ from hs_jax.experiment.models import with_pinned_wording
 from hs_jax.experiment.policy import locate_policy, open_engine
 from hs_jax.experiment.terminal import say
 from hs_jax.experiment.workdir import RunRecord, Workdir
+from hs_jax.report.write import leave_report
 from hs_jax.rollout.pool import open_pool
 
 
@@ -22,9 +23,13 @@ def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, A
     run = RunRecord(
         "eval", settings, evaluator.arena.fingerprints | ({"model.path": model.fingerprint()} if model else {})
     )
+    if model and model.workdir:
+        run = run._replace(trained_under=model.workdir.read_record().get("trained_under", []))
     with folder.lock():
         folder.check_same_run(run)
         with open_engine(settings, model, folder) as engine, open_pool(settings, engine) as pool:
             folder.write_record(run)
             say(f"Evaluating {model.path if model else settings.endpoint.model} on {len(evaluator.tasks)} tasks.")
-            return evaluator.run(pool, folder.path, model.step if model else 0)
+            summary = evaluator.run(pool, folder.path, model.step if model else 0)
+        leave_report(folder)
+    return summary

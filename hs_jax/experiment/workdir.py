@@ -33,6 +33,7 @@ _NEVER_MATTER = (
     "train.skip_flat_groups",
     "sft.epochs",
     "checkpoint.",
+    "wandb.",
     "mesh.",
     "engine.cache_gb",
     "engine.max_batch",

@@ -12,6 +12,7 @@ from hs_jax.experiment.terminal import say, warn
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.learn.measures import Metrics
 from hs_jax.model_files import copy_description
+from hs_jax.report.tracking import tracking
 from hs_jax.rollout.pool import Pool, open_pool
 from hs_jax.training.display import Display
 from hs_jax.training.heldout import evaluate_if_due, lacks_episodes
@@ -30,6 +31,7 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
     settings, last_step = plan.settings, plan.settings.train.steps
     with contextlib.ExitStack() as stack:
         stop = stack.enter_context(deferred_sigterm(a_follower_was_told_to_stop))
+        track = stack.enter_context(tracking(settings, workdir))
         learner = stack.enter_context(contextlib.closing(_prepared_learner(plan, workdir)))
         engine, pool = None, None
         if isinstance(plan.source, Arena) or plan.evaluator:
@@ -40,6 +42,7 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
         trained = max(workdir.kept_steps(), default=0)
         _begin(plan, workdir, trained)
         log = stack.enter_context(contextlib.closing(MetricsLog(workdir.metrics, workdir.tensorboard, trained)))
+        log.followers.append(track)
         display = stack.enter_context(contextlib.closing(Display(trained, last_step)))
         stream = _make_stream(plan, learner, pool, workdir, display.activity)
         if trained:

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ class MetricsLog:
         kept = [(line, row) for line, row in whole_lines(path) if row["step"] <= trained_steps]
         write_whole(path, (line for line, _ in kept))
         self.rows: list[Mapping[str, Any]] = [row for _, row in kept]
+        self.followers: list[Callable[[Mapping[str, Any]], None]] = []
         self._path = path
         self._events = SummaryWriter(str(tensorboard), purge_step=trained_steps + 1 if trained_steps else 0)
 
@@ -46,6 +47,8 @@ class MetricsLog:
             if isinstance(value, int | float) and name != "step":
                 self._events.add_scalar(name, value, row["step"])
         self._events.flush()
+        for follow in self.followers:
+            follow(row)
 
     def close(self) -> None:
         self._events.close()

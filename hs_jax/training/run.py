@@ -10,6 +10,7 @@ from hs_jax.config import settings_of
 from hs_jax.errors import UserError
 from hs_jax.experiment.terminal import say
 from hs_jax.experiment.workdir import Workdir
+from hs_jax.report.write import leave_report
 from hs_jax.settings import Settings
 from hs_jax.training.cluster import read_cluster
 from hs_jax.training.heldout import lacks_episodes, print_before_and_after
@@ -56,3 +57,4 @@ def _lead(workdir: Workdir, plan: Plan) -> None:
 
             run_training(plan, workdir)
         print_before_and_after(plan, workdir)
+        leave_report(workdir)
