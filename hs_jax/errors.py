@@ -24,6 +24,10 @@ class EngineError(Exception):
     """The engine could not answer a request."""
 
 
+class JudgeError(Exception):
+    """The judge gave no valid verdict. The episode has no score, which is not a score of 0."""
+
+
 class TooManyTokensError(Exception):
     def __init__(self, message: str, tokens: int = 0) -> None:
         super().__init__(message)

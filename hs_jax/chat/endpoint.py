@@ -9,7 +9,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import aiohttp
@@ -50,29 +50,34 @@ class _Completion(pydantic.BaseModel):
 class OpenAIEndpoint:
     """Holds no connection between requests, so any event loop can use it."""
 
-    def __init__(self, settings: EndpointSettings) -> None:
+    def __init__(self, settings: EndpointSettings, flag: str = "--endpoint") -> None:
         self._settings = settings
-        self._url = _completions_url(settings.url)
+        self._url = _completions_url(settings.url, flag)
         self._key = os.environ.get(settings.key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"${settings.key_variable} holds a line break or another character that no key has.")
         self._length_field = "max_tokens"
         self._not_before = 0.0  # What the last Retry-After asked for holds for every request.
 
-    async def reply(self, request: ReplyRequest) -> Reply:
+    async def reply(self, request: ReplyRequest, images: Sequence[str] = ()) -> Reply:
+        """`images` are data URLs, and go with the first user message."""
         body: dict[str, Any] = {
             "model": self._settings.model,
             "messages": [message_to_wire(message) for message in request.messages],
             "temperature": request.temperature,
             "top_p": 1,
         }
+        if images:
+            first = next(message for message in body["messages"] if message["role"] == "user")
+            parts = [{"type": "image_url", "image_url": {"url": url}} for url in images]
+            first["content"] = [{"type": "text", "text": first["content"]}, *parts]
         if request.tools:
             body["tools"] = [tool_to_wire(tool) for tool in request.tools]
         field = self._length_field
         status, text = await self._post(body | {field: request.max_new_tokens})
         if status == 400 and field == "max_tokens" and "max_completion_tokens" in text and not _OVERFLOW.search(text):
             self._length_field = "max_completion_tokens"  # OpenAI's reasoning models know only this name.
-            return await self.reply(request)
+            return await self.reply(request, images)
         if status != 200:
             too_long = status == 413 or (status in (400, 422) and _OVERFLOW.search(text))
             error = ContextOverflowError if too_long else EngineError
@@ -128,14 +133,14 @@ def retry_after(header: str) -> float:
     return 0.0
 
 
-def _completions_url(base: str) -> URL:
+def _completions_url(base: str, flag: str) -> URL:
     try:
         url = URL(base)
     except ValueError:
         url = URL()
     if url.user or url.password or re.search("key|token|secret", " ".join(url.query), re.I):
-        raise UserError("--endpoint holds a credential, which would be stored. Pass the key in the environment.")
+        raise UserError(f"{flag} holds a credential, which would be stored. Pass the key in the environment.")
     if url.scheme not in ("http", "https") or not url.host:
-        raise UserError(f"--endpoint={base} is not a URL like http://127.0.0.1:8000/v1.")
+        raise UserError(f"{flag}={base} is not a URL like http://127.0.0.1:8000/v1.")
     path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
     return url.with_path(f"{path}/chat/completions", keep_query=True)

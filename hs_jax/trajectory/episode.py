@@ -23,6 +23,7 @@ class Status(StrEnum):
     PROMPT_TOO_LONG = "prompt_too_long"
     SANDBOX_ERROR = "sandbox_error"
     ENGINE_ERROR = "engine_error"
+    JUDGE_ERROR = "judge_error"
     WORKER_ERROR = "worker_error"
     UNREWARDED = "unrewarded"  # `hs-jax serve` stopped before the episode was given a reward.
 
