@@ -154,7 +154,7 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Session:
-    """What a harness is given for one episode. It appends what happens to `transcript` as it goes."""
+    """What a harness is given for one prompt of an episode. It appends what happens to `transcript` as it goes."""
 
     prompt: str
     chat: Chat
@@ -217,6 +217,14 @@ class File:
 
 
 @dataclass(frozen=True)
+class FollowUp:
+    """What the user says once the agent has answered. The files stay either way."""
+
+    prompt: str
+    new_conversation: bool = False
+
+
+@dataclass(frozen=True)
 class Task:
     id: str
     prompt: str
@@ -228,6 +236,8 @@ class Task:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     tools: tuple[Tool, ...] = ()  # Offered besides the harness's own.
     image: str = ""  # A container image, in place of `sandbox.image`.
+    follow_ups: tuple[FollowUp, ...] = ()
+    needs: tuple[str, ...] = ()  # Without one of these it is skipped: "network", or any other words as the reason.
 
 
 class Grader(Protocol):

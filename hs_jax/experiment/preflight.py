@@ -1,7 +1,9 @@
 """Checks, before JAX or any weights load, that episodes can run."""
 
 import asyncio
-from dataclasses import dataclass, replace
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from hs_jax.chat.template import load_template
 from hs_jax.design.sets import parse_set
@@ -23,6 +25,8 @@ from hs_jax.sandbox.factory import image_digest, with_task_image
 from hs_jax.settings import SandboxSettings, Settings
 from hs_jax.tasks.builtin.suite import BuiltinSuite
 from hs_jax.tasks.catalog import Catalog, open_catalog
+from hs_jax.tasks.judge import judge_of
+from hs_jax.tasks.needs import JUDGE, by_reason, skip_reason
 from hs_jax.textfiles import user_path
 
 
@@ -34,6 +38,7 @@ class Arena:
     tasks: list[str]
     harnesses: tuple[str, ...]
     fingerprints: dict[str, str]  # Of what the config only points at, by config key.
+    skipped: dict[str, str] = field(default_factory=dict)  # The tasks that cannot run here, and why.
 
 
 def check_sandbox(settings: Settings, catalog: Catalog) -> None:
@@ -51,6 +56,24 @@ def _check_images(settings: Settings, catalog: Catalog) -> dict[str, str]:
         asyncio.run(require_sandbox(sandbox))
     chosen = {"sandbox.image": settings.sandbox} | {f"the image {name}": own for name, own in of_tasks.items()}
     return {key: image_digest(sandbox) for key, sandbox in chosen.items() if sandbox.image}
+
+
+async def _skipped(catalog: Catalog, settings: Settings) -> dict[str, str]:
+    reasons = {key: await skip_reason(needs, settings) for key, needs in catalog.needs.items()}
+    skipped = {key: reason for key, reason in reasons.items() if reason}
+    if len(skipped) == len(reasons):
+        raise UserError("\n".join(["No task can run.", *by_reason(skipped)]))
+    for line in by_reason(skipped):
+        warn(line)
+    return skipped
+
+
+def _check_judge(settings: Settings, catalog: Catalog, tasks: Sequence[str]) -> dict[str, str]:
+    """Its fingerprint, if it has a say in a score. Otherwise a run may gain a judge, or change it."""
+    if not (judge := judge_of(settings.judge)) or not any(JUDGE in catalog.needs[key] for key in tasks):
+        return {}
+    asyncio.run(judge.check())
+    return {"judge.model": settings.judge.model, "judge.max_chars": str(settings.judge.max_chars)}
 
 
 def _with_absolute_image(sandbox: SandboxSettings) -> SandboxSettings:
@@ -82,6 +105,11 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
     fingerprints |= {agent.name: agent.definition.digest for agent in agents}
     check_sandbox(settings, catalog)
     fingerprints |= _check_images(settings, catalog)
+    skipped = asyncio.run(_skipped(catalog, settings))
+    tasks = [key for key in catalog.entries if key not in skipped]
+    fingerprints |= _check_judge(settings, catalog, tasks)
+    if skipped and tasks_key == "tasks.train":  # A schedule draws from the tasks that can run.
+        fingerprints[tasks_key] += hashlib.sha256(ascii(list(skipped)).encode()).hexdigest()
     if model:
         load_template(model.folder, settings.model.thinking)
 
@@ -95,5 +123,5 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         settings.rollout,
         _with_absolute_image(settings.sandbox),
     )
-    check_agents(agents, environment, next(iter(catalog.entries)))
-    return Arena(environment, list(catalog.entries), harnesses, fingerprints)
+    check_agents(agents, environment, tasks[0])
+    return Arena(environment, tasks, harnesses, fingerprints, skipped)

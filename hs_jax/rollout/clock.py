@@ -29,7 +29,7 @@ class ClockedEngine:
     @contextlib.asynccontextmanager
     async def time_limit(self) -> AsyncIterator[None]:
         self._since = time.monotonic()
-        timeout = self._timeout = asyncio.timeout(self._max_seconds)
+        timeout = self._timeout = asyncio.timeout(self._max_seconds - self.seconds)
         try:
             async with timeout:
                 yield

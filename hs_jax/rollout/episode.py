@@ -1,21 +1,31 @@
 """One episode, from its spec to its record. It writes nothing, and can run in any process."""
 
 import traceback
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hs_jax.chat.factory import make_budget, make_chat
 from hs_jax.chat.template import ChatTemplate, load_template
-from hs_jax.errors import AgentCrashError, ContextOverflowError, EngineError, PromptTooLongError, SandboxError
+from hs_jax.errors import (
+    AgentCrashError,
+    ContextOverflowError,
+    EngineError,
+    JudgeError,
+    PromptTooLongError,
+    SandboxError,
+)
 from hs_jax.harness.external.agent import ExternalHarness
 from hs_jax.harness.factory import make_harness
 from hs_jax.harness.tools.catalog import extra_tools
-from hs_jax.protocols import Chat, Engine, Harness, LimitReachedError, Session, TextEngine
+from hs_jax.protocols import Chat, Engine, FollowUp, Harness, LimitReachedError, Session, TextEngine
 from hs_jax.rollout.clock import ClockedEngine
 from hs_jax.rollout.proxied import EpisodeProxy, make_toolbox
-from hs_jax.sandbox.factory import make_sandbox, with_task_image
+from hs_jax.sandbox.factory import make_sandbox
 from hs_jax.settings import HarnessSettings, RolloutSettings, SandboxSettings, TaskSettings, ToolSettings
+from hs_jax.tasks.backstage import Backstage
 from hs_jax.tasks.catalog import open_catalog
+from hs_jax.tasks.judge import Judge
 from hs_jax.tasks.workspace import grade_workspace, prepare_workspace
 from hs_jax.textfiles import user_path
 from hs_jax.trajectory.episode import Episode, Status
@@ -25,6 +35,7 @@ from hs_jax.trajectory.pruning import count_dead_leaves, main_transcript, prune
 _FAILURES = {
     SandboxError: Status.SANDBOX_ERROR,
     EngineError: Status.ENGINE_ERROR,
+    JudgeError: Status.JUDGE_ERROR,
     PromptTooLongError: Status.PROMPT_TOO_LONG,
 }
 
@@ -57,7 +68,7 @@ class EpisodeSpec:
     environment: Environment
 
 
-async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine) -> Episode:
+async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Judge | None = None) -> Episode:
     """Never raises, unless it is cancelled: a failure is an episode with a status and no grade."""
     environment = spec.environment
     clock = ClockedEngine(engine, environment.rollout.max_seconds)
@@ -66,20 +77,21 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine) -> Episode
     transcript: list[Message] = []
     grade, changed = None, dict[str, str]()
     try:
-        task = open_catalog(environment.suites, environment.tasks).load(spec.task)
+        catalog = open_catalog(environment.suites, environment.tasks)
+        task = catalog.load(spec.task, backstage := Backstage(environment.sandbox, judge))
         harness = make_harness(spec.harness, environment.harnesses, environment.tools, task.tools)
         agent = harness if isinstance(harness, ExternalHarness) else None
         budget = make_budget(environment.template, environment.rollout)
         chat = make_chat(clock, environment.template, budget, spec.seed, f"{spec.task} {spec.harness} {spec.step}")
-        limits = with_task_image(environment.sandbox, task.image)
-        async with make_sandbox(agent.with_mounts(limits) if agent else limits, task.workspace) as sandbox:
+        limits = catalog.sandbox_for(spec.task, task, environment.sandbox)
+        async with backstage, make_sandbox(agent.with_mounts(limits) if agent else limits, task.workspace) as sandbox:
             before = await prepare_workspace(task, sandbox)
             tools = (*extra_tools(environment.tools.extra), *task.tools)
             toolbox = make_toolbox(tools, sandbox, environment.tools.max_output_chars)
             async with (proxy := EpisodeProxy(harness, chat, budget, sandbox, toolbox, limits.network)):
                 turns = environment.rollout.max_turns
                 session = Session(task.prompt, chat, sandbox, spec.seed, turns, proxy.endpoint, tools, transcript)
-                status, error = await _act(harness, session, proxy, clock)
+                status, error = await _converse(harness, session, task.follow_ups, proxy, clock)
             if not transcript:  # The harness kept no record of its own.
                 told = main_transcript(prune(chat.calls))
                 transcript += map(agent.with_canonical_calls, told) if agent else told
@@ -106,8 +118,28 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine) -> Episode
     )
 
 
+async def _converse(
+    harness: Harness, session: Session, follow_ups: Sequence[FollowUp], proxy: EpisodeProxy, clock: ClockedEngine
+) -> tuple[Status, str]:
+    """A harness takes one prompt, so it is started again for each follow-up. All share the episode's limits."""
+    status, error = await _act(harness, session, proxy, clock)
+    asked, said = session.prompt, list[str]()
+    for follow_up in follow_ups:
+        if status is not Status.COMPLETED:
+            break
+        replies = [call.reply.message.content for call in session.chat.calls if call.role == "main"]
+        if (turns := session.max_turns - len(replies)) <= 0:
+            return Status.TURN_LIMIT, ""
+        said = [] if follow_up.new_conversation else [*said, f"I said:\n{asked}", f"You said:\n{''.join(replies[-1:])}"]
+        asked = follow_up.prompt
+        prompt = "\n\n".join(["Our conversation so far:", *said, f"Now I say:\n{asked}"]) if said else asked
+        status, error = await _act(harness, replace(session, prompt=prompt, max_turns=turns), proxy, clock)
+    return status, error
+
+
 async def _act(harness: Harness, session: Session, proxy: EpisodeProxy, clock: ClockedEngine) -> tuple[Status, str]:
     """The status, and what an agent said as it crashed."""
+    earlier = len(session.chat.calls)
     try:
         async with clock.time_limit():
             return Status(await proxy.oversee(harness.run(session))), ""
@@ -119,7 +151,8 @@ async def _act(harness: Harness, session: Session, proxy: EpisodeProxy, clock: C
             raise SandboxError(f"The agent ended before the model had answered. {error}") from error
         if isinstance(error, AgentCrashError):  # Some exit with an error after their final answer.
             last = session.chat.calls[-1]
-            answered = last.role == "main" and not (last.reply.message.tool_calls or last.reply.truncated)
+            is_final = last.role == "main" and not (last.reply.message.tool_calls or last.reply.truncated)
+            answered = is_final and len(session.chat.calls) > earlier
             return Status.COMPLETED if answered else Status.AGENT_CRASHED, str(error)
         if isinstance(error, ContextOverflowError):
             return Status.TOKEN_LIMIT, ""

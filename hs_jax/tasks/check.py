@@ -4,12 +4,15 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
-from hs_jax.errors import SandboxError, UserError
+from hs_jax.errors import JudgeError, SandboxError, UserError
 from hs_jax.protocols import LimitReachedError, Sandbox, Task
-from hs_jax.sandbox.factory import make_sandbox, with_task_image
+from hs_jax.sandbox.factory import make_sandbox
 from hs_jax.sandbox.files import put_files
 from hs_jax.settings import Settings
+from hs_jax.tasks.backstage import Backstage
 from hs_jax.tasks.catalog import Catalog
+from hs_jax.tasks.judge import judge_of
+from hs_jax.tasks.needs import skip_reason
 from hs_jax.tasks.workspace import grade_workspace, prepare_workspace
 from hs_jax.trajectory.episode import Grade
 
@@ -20,7 +23,7 @@ _SOLUTION = ".solution"
 class TaskCheck:
     suite: str
     id: str
-    status: Literal["ok", "invalid", "sandbox_error", "grader_crashed", "solution_failed"]
+    status: Literal["ok", "skipped", "invalid", "sandbox_error", "judge_error", "grader_crashed", "solution_failed"]
     reward: float | None = None  # Of the untouched workspace.
     solution_reward: float | None = None
     detail: str = ""
@@ -30,26 +33,32 @@ async def check_task(catalog: Catalog, key: str, settings: Settings) -> TaskChec
     suite, task_id = catalog.entries[key]
     try:
         task = catalog.load(key)
-        idle, _ = await _attempt(task, settings, solve=False)
+        if reason := await skip_reason(task.needs, settings):
+            return TaskCheck(suite.name, task_id, "skipped", detail=reason)
+        idle, _ = await _attempt(catalog, key, settings, solve=False)
         if idle.crashed:
             return TaskCheck(suite.name, task_id, "grader_crashed", idle.reward, detail=idle.output)
         if not task.solution:
             return TaskCheck(suite.name, task_id, "ok", idle.reward)
-        solved, log = await _attempt(task, settings, solve=True)
+        solved, log = await _attempt(catalog, key, settings, solve=True)
     except UserError as error:
         return TaskCheck(suite.name, task_id, "invalid", detail=str(error))
     except SandboxError as error:
         return TaskCheck(suite.name, task_id, "sandbox_error", detail=str(error))
+    except JudgeError as error:
+        return TaskCheck(suite.name, task_id, "judge_error", detail=str(error))
     if solved.reward < 1 - 1e-9:
         return TaskCheck(suite.name, task_id, "solution_failed", idle.reward, solved.reward, log + solved.output)
     return TaskCheck(suite.name, task_id, "ok", idle.reward, solved.reward)
 
 
-async def _attempt(task: Task, settings: Settings, solve: bool) -> tuple[Grade, str]:
-    async with make_sandbox(with_task_image(settings.sandbox, task.image), task.workspace) as sandbox:
-        before = await prepare_workspace(task, sandbox)
-        log = await _run_solution(task, sandbox, settings.rollout.max_seconds) if solve else ""
-        grade, _ = await grade_workspace(task, sandbox, [], before)
+async def _attempt(catalog: Catalog, key: str, settings: Settings, solve: bool) -> tuple[Grade, str]:
+    async with Backstage(settings.sandbox, judge_of(settings.judge)) as backstage:
+        task = catalog.load(key, backstage)
+        async with make_sandbox(catalog.sandbox_for(key, task, settings.sandbox), task.workspace) as sandbox:
+            before = await prepare_workspace(task, sandbox)
+            log = await _run_solution(task, sandbox, settings.rollout.max_seconds) if solve else ""
+            grade, _ = await grade_workspace(task, sandbox, [], before)
     return grade, log
 
 

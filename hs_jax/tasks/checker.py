@@ -11,6 +11,7 @@ from hs_jax.errors import ToolError
 from hs_jax.protocols import File, Sandbox, Task
 from hs_jax.sandbox.files import put_files
 from hs_jax.tasks.scores import bench_score, last_line_score, wrapper_score
+from hs_jax.tasks.transcripts import canonical, final_reply, openclaw_events
 from hs_jax.trajectory.episode import Grade
 from hs_jax.trajectory.messages import Message
 
@@ -65,22 +66,10 @@ class CheckerGrader:
 
 
 def _payload(task: Task, transcript: Sequence[Message]) -> dict[str, Any]:
-    replies = [message.content for message in transcript if message.role == "assistant"]
     return {
         "task_id": task.id,
         "user_query": task.prompt,
         "metadata": dict(task.metadata),
-        "final_message": replies[-1] if replies else "",
-        "transcript": [_event(message) for message in transcript if message.role != "system"],
+        "final_message": final_reply(transcript),
+        "transcript": openclaw_events(transcript, canonical),
     }
-
-
-def _event(message: Message) -> dict[str, Any]:
-    """A message in OpenClaw's shape, with canonical tool names so that no harness changes a grade."""
-    content: list[dict[str, Any]] = [{"type": "text", "text": message.content}] if message.content else []
-    content += [
-        {"type": "toolCall", "name": call.canonical_name or call.name, "arguments": call.canonical_arguments or {}}
-        for call in message.tool_calls
-    ]
-    role = "toolResult" if message.role == "tool" else message.role
-    return {"type": "message", "message": {"role": role, "content": content}}

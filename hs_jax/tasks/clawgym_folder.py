@@ -12,7 +12,7 @@ from hs_jax.errors import UserError
 from hs_jax.protocols import File, Task
 from hs_jax.settings import TaskSettings
 from hs_jax.tasks.checker import CheckerGrader, checker_inside
-from hs_jax.tasks.fields import WORKSPACE, parse_record, split_off_grader, workspace_path
+from hs_jax.tasks.fields import WORKSPACE, parse_record, split_off_grader, with_needs, workspace_path
 from hs_jax.textfiles import read_json
 
 ENTRY = "data_entry.json"
@@ -24,6 +24,7 @@ class _Entry(pydantic.BaseModel):
     metadata: dict[str, Any] | None = None
     input_mount_dir: str | None = None
     sandbox_image: str | None = None
+    needs: list[str] | None = None
 
 
 def task_folders(split: Path) -> list[Path]:
@@ -51,14 +52,15 @@ class ClawGymFolder:
         if entry.input_mount_dir and not (folder / "input_files").is_dir():
             raise UserError(f"{where} sets input_mount_dir, but {folder / 'input_files'} does not exist.")
         mount = workspace_path(entry.input_mount_dir or ".", where)
-        inputs, hidden = split_off_grader(_read_tree(folder / "input_files", mount))
-        grader_files = (*hidden, *map(_with_unix_lines, _read_tree(folder / "reward", "reward")))
-        solution = tuple(map(_with_unix_lines, _read_tree(folder / "solution", ".")))
+        inputs, hidden = split_off_grader(read_tree(folder / "input_files", mount))
+        grader_files = (*hidden, *map(_with_unix_lines, read_tree(folder / "reward", "reward")))
+        solution = tuple(map(_with_unix_lines, read_tree(folder / "solution", ".")))
         if solution and not any(file.path == "solve.sh" for file in solution):
             raise UserError(f"{folder / 'solution'} has no solve.sh.")
         grader = self._grader({file.path: file.content for file in grader_files}, folder)
         metadata, image = entry.metadata or {}, entry.sandbox_image or ""
-        return Task(task_id, entry.user_query, grader, inputs, grader_files, solution, WORKSPACE, metadata, image=image)
+        task = Task(task_id, entry.user_query, grader, inputs, grader_files, solution, WORKSPACE, metadata, image=image)
+        return with_needs(task, entry.needs)
 
     def _grader(self, files: dict[str, bytes], folder: Path) -> CheckerGrader:
         formula, seconds = self._settings.score_formula, self._settings.grader_seconds
@@ -73,7 +75,7 @@ class ClawGymFolder:
         return CheckerGrader(f"bash {WORKSPACE}/reward/reward.sh", "last_line", seconds)
 
 
-def _read_tree(root: Path, mount: str) -> list[File]:
+def read_tree(root: Path, mount: str) -> list[File]:
     files = []
     for path in sorted(root.rglob("*")):
         # Links inside a downloaded task could otherwise copy any file of the host into a prompt.

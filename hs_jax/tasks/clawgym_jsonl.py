@@ -10,7 +10,7 @@ from hs_jax.errors import UserError
 from hs_jax.protocols import File, Task
 from hs_jax.settings import TaskSettings
 from hs_jax.tasks.checker import CheckerGrader
-from hs_jax.tasks.fields import WORKSPACE, parse_record, split_off_grader, workspace_path
+from hs_jax.tasks.fields import WORKSPACE, parse_record, split_off_grader, with_needs, workspace_path
 from hs_jax.textfiles import read_jsonl
 
 _ID_LINE = re.compile(r"^\s*id:[ \t]*(\S.*?)\s*$", re.MULTILINE)
@@ -30,6 +30,7 @@ class _Row(pydantic.BaseModel):
     macro_category: str | None = None
     solution: str | None = None
     sandbox_image: str | None = None
+    needs: list[str] | None = None
 
 
 class ClawGymJsonl:
@@ -66,7 +67,8 @@ class ClawGymJsonl:
         image = row.sandbox_image or ""
         if row.rules:
             metadata["rule"] = row.rules
-        return Task(task_id, row.prompt, grader, inputs, hidden, solution, WORKSPACE, metadata, image=image)
+        task = Task(task_id, row.prompt, grader, inputs, hidden, solution, WORKSPACE, metadata, image=image)
+        return with_needs(task, row.needs)
 
     def _file(self, path: str, content: str) -> File:
         return File(path, content.encode(errors="replace"), modified=self._modified)

@@ -19,6 +19,7 @@ from hs_jax.harness.external.definition import load_definition
 from hs_jax.harness.external.install import folder_of
 from hs_jax.rollout.episode import EpisodeSpec
 from hs_jax.rollout.pool import LocalPool, map_concurrently, open_pool
+from tests.support import suites
 from tests.support.agents import write_tiny_agent
 from tests.support.cluster import ADDRESS, ROOT, Cluster, packets_without_a_route, stop_node
 from tests.support.endpoint import completion, serving
@@ -296,6 +297,34 @@ def test_an_endpoint_is_evaluated_and_a_killed_driver_leaves_no_sandbox(cluster,
     assert [episode.reward for episode in hs_jax.read_episodes(tmp_path / "eval")] == [1, 1]
     assert {request["authorization"] for request in requests} == {"Bearer only-the-driver-has-it"}
     assert (refused.returncode, "cannot join the cluster" in refused.stderr) == (2, True), refused.stderr
+
+
+async def test_benchmarks_reach_the_nodes_and_the_judges_key_does_not(cluster, monkeypatch):
+    class Policy:
+        async def reply(self, request):
+            if request.messages[-1].role == "tool":
+                return await suites.Moves("<FINAL_ANSWER>2602</FINAL_ANSWER>").reply(request)
+            mails = any(tool.name == "mail_send" for tool in request.tools)
+            command = "cat /corpus/*; cp notes.md answer.txt; echo Hello | tee note.md output/memo.md"
+            return await suites.Moves(("mail_send", {"to": "a@b"}) if mails else suites.shell(command)).reply(request)
+
+    monkeypatch.setenv("JUDGE_API_KEY", "only-the-driver-has-it")
+    here, mark = Path.cwd(), {"reasoning": "", "passed": True}
+    Path("linked").symlink_to(suites.write_pinchbench(here / "pinch"))
+    kept = suites.write_officeqa(Path(os.environ["HS_JAX_CACHE"], "datasets", "owner%2Fquestions@main"))
+    (kept / ".hs-jax-complete").touch()
+    suites.write_jobbench(here / "job", [{"rubric": "Greets", "weight": 1}])
+    named = [("pinchbench:linked", 1), ("owner/questions", 0), ("job", 0)]
+    named += [(suites.write_claw_eval(here / "claw"), 0), (suites.write_clawgym_bench(here / "bench"), 0)]
+    verdict = mark | {"score": 1, "total": 1, "scores": {"criterion_1": 1, "criterion_2": 0}, "criteria": [mark]}
+    with suites.judging(lambda *_: verdict) as (keys, requests):
+        settings = settings_with(keys | {"rollout.ray": ADDRESS})
+        specs = [suites.spec_of(tasks, settings, task=task) for tasks, task in named]
+        with open_pool(settings, Policy()) as pool:
+            episodes = [await pool.run(spec) for spec in specs]
+    assert [e.reward for e in episodes] == pytest.approx([0.75, 1, 1, 1, 0.85]), [e.error for e in episodes]
+    assert "Spent in 1940" in episodes[1].messages[-2].content
+    assert {request["authorization"] for request in requests} == {"Bearer only-the-driver-has-it"}
 
 
 def test_killing_a_server_and_a_worker_in_mid_step_loses_nothing(cluster, tiny_model, tmp_path):

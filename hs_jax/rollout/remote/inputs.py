@@ -11,10 +11,14 @@ from hs_jax.harness.external.definition import files_of, load_definition
 from hs_jax.harness.external.install import folder_of
 from hs_jax.harness.tools.catalog import corpus_of
 from hs_jax.model_files import DESCRIPTION_FILES
+from hs_jax.protocols import Suite
 from hs_jax.rollout.episode import Environment
 from hs_jax.sandbox.layout import parse_mounts
 from hs_jax.settings import split_list
+from hs_jax.tasks.benchmark import Benchmark
+from hs_jax.tasks.catalog import FORMATS, open_catalog, split_spec
 from hs_jax.tasks.clawgym_folder import ENTRY, task_folders
+from hs_jax.tasks.hub import locate
 from hs_jax.textfiles import user_path
 
 MAX_NEIGHBOUR_BYTES = 16 << 20
@@ -24,8 +28,8 @@ def environment_inputs(environment: Environment) -> Iterator[Path]:
     """Some may not exist."""
     if environment.model_folder:
         yield from (environment.model_folder / name for name in DESCRIPTION_FILES)
-    for spec in split_list(environment.suites):
-        yield from _suite_inputs(spec)
+    for spec, suite in open_catalog(environment.suites, environment.tasks).suites.items():
+        yield from _suite_inputs(spec, suite)
     lists = environment.tools.extra, environment.harnesses.components
     plugins = environment.tasks.grader, environment.rollout.chat, environment.sandbox.plugin
     for reference in (*plugins, *split_list(",".join(lists))):
@@ -50,12 +54,20 @@ def harness_inputs(name: str) -> Iterator[Path]:
         yield from _plugin_inputs(name)
 
 
-def _suite_inputs(spec: str) -> Iterator[Path]:
-    kind, _, rest = spec.partition(":")
-    if (path := user_path(spec)).exists() or (kind == "clawgym" and (path := user_path(rest)).exists()):
-        path_of_task = path.resolve().parent if path.resolve().name == ENTRY else path
+def _suite_inputs(spec: str, suite: Suite | Benchmark) -> Iterator[Path]:
+    kind, rest = split_spec(spec)
+    if kind in FORMATS:
+        found, marks = locate(rest)
+        yield from marks
+        path = found if marks else user_path(rest)  # As written, for the links on the way.
+        if isinstance(suite, Benchmark):
+            yield from (
+                path / part.relative_to(found) if part.is_relative_to(found) else part for part in suite.inputs()
+            )
+            return
+        path_of_task = found.parent if found.name == ENTRY else path
         is_split = path_of_task.is_dir() and not (path_of_task / ENTRY).is_file()
-        for task in task_folders(path) if is_split else [path_of_task, path]:
+        for task in (is_split and task_folders(path)) or [path_of_task, path]:
             yield from (task, task / ENTRY)  # Either may be a link.
     elif kind != "builtin":
         name, _, argument = rest.partition(":")

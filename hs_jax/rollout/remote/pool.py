@@ -22,6 +22,7 @@ from hs_jax.rollout.remote.nodes import Handle, Nodes
 from hs_jax.rollout.remote.parcels import Packer
 from hs_jax.rollout.remote.relay import Relay
 from hs_jax.rollout.remote.worker import Driver, input_digests
+from hs_jax.tasks.judge import Judge
 from hs_jax.textfiles import cache_folder, user_path
 from hs_jax.trajectory.episode import Episode, Status
 
@@ -32,10 +33,10 @@ _CANCEL_SECONDS = 10.0
 
 
 class RayPool:
-    def __init__(self, relay: Relay, concurrency: int) -> None:
+    def __init__(self, relay: Relay, concurrency: int, judge: Judge | None = None) -> None:
         python_path = [os.path.realpath(entry) for entry in sys.path]
         home, run = str(user_path("~")), secrets.token_hex(8)
-        self._nodes = Nodes(Driver(run, relay, concurrency, Path.cwd(), home, cache_folder(), python_path))
+        self._nodes = Nodes(Driver(run, relay, concurrency, Path.cwd(), home, cache_folder(), python_path, judge))
         self._numbers = itertools.count()
         self._packer, self._packing = Packer(), threading.Lock()
         self._parcels: list[list[ray.ObjectRef]] = []

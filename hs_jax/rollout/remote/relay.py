@@ -1,4 +1,4 @@
-"""The driver's engine, as workers reach it. An endpoint's key and a server's token stay with the driver."""
+"""The driver's engine and judge, as workers reach them. Keys and tokens stay with the driver."""
 
 import contextlib
 import dataclasses
@@ -10,13 +10,15 @@ from typing import Any
 import pydantic
 from aiohttp import web
 
-from hs_jax.errors import ContextOverflowError, EngineError
+from hs_jax.errors import ContextOverflowError, EngineError, JudgeError
 from hs_jax.protocols import ReplyRequest, TextEngine
 from hs_jax.sglang.client import RefusedError, ServerError, SglangClient
 from hs_jax.sglang.gateway import serve_engine, serve_routes
+from hs_jax.tasks.judge import Judge, Question, Verdict
 from hs_jax.trajectory.messages import Reply
 
 _REQUEST, _REPLY = pydantic.TypeAdapter(ReplyRequest), pydantic.TypeAdapter(Reply)
+_MAX_QUESTION_BYTES = 1 << 30  # Evidence is cut only once it is here.
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,35 @@ class Relay(SglangClient):
         except ServerError as error:
             too_long = isinstance(error, RefusedError) and error.status == 413
             raise (ContextOverflowError if too_long else EngineError)(str(error)) from error
+
+
+@dataclass(frozen=True)
+class RelayedJudge(SglangClient):
+    """The cache and the concurrency limit are the driver's too, so all nodes share them."""
+
+    async def ask(self, question: Question) -> Verdict:
+        try:
+            return await self.call("/ask", dataclasses.asdict(question))
+        except ServerError as error:
+            raise JudgeError(str(error)) from error
+
+
+@contextlib.contextmanager
+def relay_judge(judge: Judge | None, host: str) -> Iterator[Judge | None]:
+    if not judge:
+        yield None
+        return
+
+    async def ask(http: web.Request) -> web.Response:
+        question = Question(**await http.clone(client_max_size=_MAX_QUESTION_BYTES).json())
+        try:
+            return web.json_response(await judge.ask(question))
+        except JudgeError as error:
+            return web.Response(status=400, text=ascii(str(error)))
+
+    token = secrets.token_urlsafe(32)
+    with serve_routes([web.post("/ask", ask)], host, 0, token) as url:
+        yield RelayedJudge(url, token)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ from hs_jax.sandbox.doctor import require_sandbox
 from hs_jax.sandbox.factory import image_digest, with_task_image
 from hs_jax.sglang.client import ServerError
 from hs_jax.tasks.catalog import open_catalog
+from hs_jax.tasks.judge import Judge
 from hs_jax.textfiles import cache_folder, read_from_copies, shipped_folder
 from hs_jax.trajectory.episode import Episode, Status
 
@@ -47,6 +48,7 @@ class Driver(NamedTuple):
     home: str
     cache: Path
     python_path: list[str]
+    judge: Judge | None = None
 
 
 @functools.cache
@@ -80,7 +82,7 @@ class Worker:
     async def start(self, digest: str, driver: Driver) -> None:
         if digest != code_digest():
             raise UserError(f"Its hs_jax, in {_PACKAGE}, differs from the driver's.")
-        self._relay = driver.relay
+        self._relay, self._judge = driver.relay, driver.judge
         self._depot = self._cleanup.enter_context(contextlib.closing(Depot(cache_folder() / "ray" / driver.run)))
         self._cleanup.enter_context(warning_if_blocked())
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * driver.concurrency + 1))
@@ -117,7 +119,7 @@ class Worker:
         """None if it was cancelled."""
         if number in self._cancelled:
             return None
-        running = self._running[number] = asyncio.create_task(run_episode(spec, self._relay))
+        running = self._running[number] = asyncio.create_task(run_episode(spec, self._relay, self._judge))
         await asyncio.wait([running])
         del self._running[number]
         if running.cancelled():
