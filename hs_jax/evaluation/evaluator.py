@@ -1,10 +1,13 @@
 """One evaluation protocol, which can be run in any pool and into any folder."""
 
 import asyncio
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
+from hs_jax.errors import UserError
+from hs_jax.evaluation.behaviours import label_behaviours
 from hs_jax.evaluation.collect import collect
 from hs_jax.evaluation.results import read_results
 from hs_jax.evaluation.summary import FORMAT_VERSION, Scores, summarise
@@ -14,6 +17,9 @@ from hs_jax.experiment.terminal import warn
 from hs_jax.rollout.pool import Pool
 from hs_jax.sandbox.inventory import take_inventory
 from hs_jax.settings import Settings
+from hs_jax.tasks.catalog import open_catalog
+from hs_jax.tasks.coverage import coverage
+from hs_jax.tasks.judge import judge_of
 from hs_jax.textfiles import read_json
 from hs_jax.trajectory.store import write_whole
 
@@ -24,6 +30,13 @@ class Evaluator:
         self.tasks = self.arena.tasks[: settings.eval.limit or None]
         self._settings = settings
         self._inventory = asyncio.run(take_inventory(settings.sandbox))
+        self._catalog = open_catalog(settings.eval.tasks, settings.tasks)
+        self.suites = coverage(self._catalog, self.tasks, settings)
+        self._labeller = judge_of(settings.judge) if settings.eval.behaviours else None
+        if self._labeller:
+            asyncio.run(self._labeller.check())
+        elif settings.eval.behaviours:
+            raise UserError("eval.behaviours needs a judge. Set judge.url and judge.model.")
 
     def scores_in(self, folder: Path) -> Scores:
         return Scores(self.tasks, self.arena.harnesses, self._settings.eval.runs, read_results(folder))
@@ -32,13 +45,34 @@ class Evaluator:
         """Completes the evaluation in `folder`, and writes and returns its summary."""
         settings = self._settings
         self._record_sandbox(folder / "sandbox.json")
+        self._record_tasks(folder / "tasks.json")
         cells = self.scores_in(folder).cells
         collect(
             cells, self.arena.environment, pool, folder, seed=settings.seed, retries=settings.eval.retries, step=step
         )
-        text = json.dumps(summarise(self.scores_in(folder), settings.eval.pass_score), indent=2)
+        scores = self.scores_in(folder)
+        summary = summarise(scores, settings.eval.pass_score)
+        summary |= {"suites": self._by_suite(scores), "skipped": self.arena.skipped}
+        write_whole(folder / "summary.json", [json.dumps(summary, indent=2), "\n"])  # Labelling may take long.
+        if self._labeller:
+            summary["behaviours"] = label_behaviours(scores, folder, self._labeller, settings.judge)
+        text = json.dumps(summary, indent=2)
         write_whole(folder / "summary.json", [text, "\n"])
         return json.loads(text)
+
+    def _by_suite(self, scores: Scores) -> dict[str, Any]:
+        suites = {}
+        for name, covered in self.suites.items():
+            tasks = [key for key in self.tasks if self._catalog.entries[key][0].name == name]
+            own = summarise(dataclasses.replace(scores, tasks=tasks), self._settings.eval.pass_score) if tasks else {}
+            figures = {key: own[key] for key in ("pass_at_1", "pass_at_k", "pass_hat_k", "failures") if own}
+            suites[name] = covered | figures
+        return suites
+
+    def _record_tasks(self, path: Path) -> None:
+        categories = {key: category for key in self.tasks if (category := self._catalog.categories[key])}
+        record = {"suites": self.suites, "categories": categories, "skipped": self.arena.skipped}
+        write_whole(path, [json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2), "\n"])
 
     def _record_sandbox(self, path: Path) -> None:
         seen = read_json(path)["seen"] if path.exists() else []

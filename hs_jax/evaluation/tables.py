@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hs_jax.experiment.terminal import printable
+from hs_jax.tasks.coverage import describe_suite
+from hs_jax.tasks.needs import by_reason
 from hs_jax.trajectory.episode import Status
 
 Summary = Mapping[str, Any]
@@ -25,6 +27,10 @@ def summary_table(summary: Summary) -> str:
     ]
     if summary["failures"]:
         lines += _caveats(summary)
+    if "suites" in summary:
+        lines += ["", *suite_lines(summary["suites"]), *by_reason(summary["skipped"])]
+    if "behaviours" in summary:
+        lines += ["", *_behaviours(summary["behaviours"])]
     return printable("\n".join(lines))
 
 
@@ -44,6 +50,20 @@ def before_and_after(title: str, before: Summary, after: Summary, change: Summar
 
 def headline(summary: Summary) -> str:
     return "Pass@1 {} ({})".format(*_with_interval(summary["pass_at_1"])) + f", worst harness {_worst(summary)}"
+
+
+def suite_lines(suites: Mapping[str, Summary]) -> list[str]:
+    def score(suite: Summary) -> str:
+        return "Pass@1 {} ({}) on ".format(*_with_interval(suite["pass_at_1"])) if "pass_at_1" in suite else ""
+
+    return [line for name, suite in suites.items() for line in describe_suite(name, suite, score(suite))]
+
+
+def _behaviours(behaviours: Summary) -> list[str]:
+    rows = [[f"  {name.replace('_', ' ')}", _points(score)] for name, score in behaviours["scores"].items()]
+    lines = [f"Behaviours, model-labelled by {behaviours['judge']} on {behaviours['episodes']} episode(s):"]
+    missing = [f"{behaviours['unlabelled']} more have no labels. Run again to retry them."]
+    return [*lines, *_aligned(rows), *missing * bool(behaviours["unlabelled"])]
 
 
 def _caveats(summary: Summary) -> list[str]:
