@@ -121,7 +121,8 @@ class ClawEval(Benchmark):
         return [self._root / "src", self._root / "mock_services", *general]
 
     def deviations(self, settings: Settings) -> list[str]:
-        found = ["The harness and its limits replace the owners' agent loop.", *own_judge(settings, "Gemini 3 Flash")]
+        found = ["The limits on time and turns are those of rollout, not each task's own."]
+        found += own_judge(settings, "Gemini 3 Flash")
         if (settings.eval.runs, settings.eval.pass_score) != (3, 0.75):
             found.append("The headline figure is Pass^3 at 0.75, which takes eval.runs=3 and eval.pass_score=0.75.")
         return found
