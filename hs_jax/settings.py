@@ -216,6 +216,7 @@ class EvalSettings:
     every: NonNegativeInt = 0
     pass_score: float = 1.0
     retries: NonNegativeInt = 2
+    behaviours: bool = False
 
 
 @_section
@@ -225,6 +226,14 @@ class EndpointSettings:
     key_variable: str = "OPENAI_API_KEY"
     retries: NonNegativeInt = 5
     seconds: PositiveFloat = 600.0
+
+
+@_section
+class JudgeSettings(EndpointSettings):
+    key_variable: str = "JUDGE_API_KEY"
+    concurrency: PositiveInt = 8
+    max_chars: Annotated[int, Field(ge=2000)] = 400_000
+    images: bool = True
 
 
 @_section
@@ -260,6 +269,7 @@ class Settings:
     sft: SftSettings = SftSettings()
     eval: EvalSettings = EvalSettings()
     endpoint: EndpointSettings = EndpointSettings()
+    judge: JudgeSettings = JudgeSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     wandb: WandbSettings = WandbSettings()
 

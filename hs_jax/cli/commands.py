@@ -47,7 +47,7 @@ def evaluate(arguments: Namespace) -> int:
         raise UserError("Name the tasks, as in --tasks=builtin:test.")
     summary = evaluate(config, arguments.workdir)
     print(summary_table(summary))
-    return int(bool(summary["failures"]))
+    return int(bool(summary["failures"] or summary.get("behaviours", {}).get("unlabelled")))
 
 
 def serve(arguments: Namespace) -> int:
@@ -109,10 +109,12 @@ def design(arguments: Namespace) -> int:
 def check_tasks(arguments: Namespace) -> int:
     """Load tasks, grade their untouched workspaces, and run their reference solutions."""
     from hs_jax.experiment.preflight import check_sandbox
-    from hs_jax.experiment.terminal import progress_bar, say
+    from hs_jax.experiment.terminal import printable, progress_bar, say
     from hs_jax.rollout.pool import map_concurrently
     from hs_jax.tasks.catalog import Catalog
     from hs_jax.tasks.check import TaskCheck, check_task
+    from hs_jax.tasks.coverage import coverage, describe_suite
+    from hs_jax.tasks.needs import by_reason
 
     settings = _settings(arguments)
     catalog = Catalog(arguments.spec, settings.tasks)
@@ -130,11 +132,13 @@ def check_tasks(arguments: Namespace) -> int:
         limit = min(settings.rollout.concurrency, 2 * (os.cpu_count() or 1))
         results = asyncio.run(map_concurrently(check, catalog.entries, limit))
 
-    problems = [result for result in results if result.status != "ok"]
+    problems = [result for result in results if result.status not in ("ok", "skipped")]
+    skipped = {f"{result.suite}/{result.id}": result.detail for result in results if result.status == "skipped"}
+    suites = coverage(catalog, catalog.entries.keys() - skipped, settings)
     for problem in problems:
         say(f"{problem.suite}/{problem.id}: {problem.status}\n{problem.detail.strip()[-1000:]}")
     if arguments.json:
-        print(json.dumps({"tasks": [dataclasses.asdict(result) for result in results]}))
+        print(json.dumps({"tasks": [dataclasses.asdict(result) for result in results], "suites": suites}))
     else:
         counts = Counter(result.status for result in results)
         print(f"{len(results)} tasks: {', '.join(f'{count} {status}' for status, count in counts.most_common())}.")
@@ -142,6 +146,8 @@ def check_tasks(arguments: Namespace) -> int:
             print(f"Doing nothing earns {fmean(idle):.4f} on average, and above 0 on {sum(r > 0 for r in idle)}.")
         if solved := [result.solution_reward for result in results if result.solution_reward is not None]:
             print(f"The {len(solved)} reference solutions earn {fmean(solved):.4f} on average.")
+        described = [line for name, suite in suites.items() for line in describe_suite(name, suite)]
+        print(printable("\n".join([*described, *by_reason(skipped)])))
     statuses = {problem.status for problem in problems}
     return 2 if "invalid" in statuses else int(bool(statuses))
 

@@ -51,6 +51,7 @@ _NEVER_MATTER = (
     "endpoint.key_variable",
     "endpoint.retries",
     "endpoint.seconds",
+    "judge.",  # Compared by fingerprint, once it has a say in a score.
 )
 _TRAINING_ONLY = (
     "harnesses.train",

@@ -5,8 +5,8 @@ from typing import Any
 
 from hs_jax.evaluation.results import is_worth_retrying
 from hs_jax.evaluation.summary import change_between, summarise
-from hs_jax.evaluation.tables import before_and_after, headline
-from hs_jax.experiment.terminal import say
+from hs_jax.evaluation.tables import before_and_after, headline, suite_lines
+from hs_jax.experiment.terminal import printable, say
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.rollout.pool import Pool
 from hs_jax.training.plan import Plan
@@ -49,3 +49,5 @@ def print_before_and_after(plan: Plan, workdir: Workdir) -> None:
     title = f"{settings.eval.tasks} under {settings.harnesses.heldout}"
     first, second = (summarise(scores, settings.eval.pass_score) for scores in (before, after))
     print(before_and_after(title, first, second, change_between(before, after), last))
+    if unofficial := {name: suite for name, suite in plan.evaluator.suites.items() if not suite["official"]}:
+        print(printable("\n".join(suite_lines(unofficial))))

@@ -60,7 +60,9 @@ class ExternalHarness:
 
     async def run(self, session: Session) -> Status:
         sandbox = session.sandbox
-        launch = self._launch(session.prompt, sandbox.workspace, await session.endpoint(), bool(session.tools))
+        launch = self._launch(
+            session.prompt, sandbox.workspace, await session.endpoint(), bool(session.tools), len(session.chat.calls)
+        )
         try:
             for path, content in launch.files.items():
                 await write_file(sandbox, path, content.encode())
@@ -86,9 +88,10 @@ class ExternalHarness:
         arguments |= {"action": action} if action else {}
         return dataclasses.replace(call, canonical_name=name, canonical_arguments=arguments)
 
-    def _launch(self, prompt: str, workspace: str, endpoint: Endpoint, has_tools: bool) -> Launch:
+    def _launch(self, prompt: str, workspace: str, endpoint: Endpoint, has_tools: bool, calls: int = 0) -> Launch:
         values: dict[str, Any] = dataclasses.asdict(endpoint) | {
             "prompt": prompt,
+            "conversation": f"task{calls or ''}",  # Another for each follow-up.
             "workspace": workspace,
             "mcp_url": f"{endpoint.url}/mcp" if has_tools else "",
             "arch": _NODE_ARCHITECTURES.get(platform.machine(), platform.machine()),
