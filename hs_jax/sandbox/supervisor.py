@@ -1,17 +1,19 @@
 """Process 1 of a sandbox: runs commands, relays connections to the host, and enforces the limits.
 
 It runs on the sandbox's own Python (3.8 or later), so it uses the standard library alone, and only modules
-that import in no time. It talks to the host in frames over standard input and output, which is all that crosses
-into a container engine's virtual machine. When its input ends it exits, and the kernel kills everything else.
+that import in no time: `signal` and `ctypes` would add half to a start, their C parts nothing.
+
+It talks to the host in frames over standard input and output, which is all that crosses into a container engine's
+virtual machine. When its input ends it exits, and the kernel kills everything else.
 """
 
+import _ctypes
+import _signal as signal  # type: ignore[import-not-found]
 import _socket
-import ctypes
 import marshal
 import os
 import resource
 import select
-import signal
 import struct
 import sys
 import time
@@ -296,6 +298,10 @@ class Supervisor:
         return b""
 
 
+class CFunction(_ctypes.CFuncPtr):
+    _flags_ = _ctypes.FUNCFLAG_CDECL
+
+
 def read_some(file: int) -> "bytes | None":
     """None if there is nothing yet, and empty at the end."""
     try:
@@ -350,7 +356,7 @@ if __name__ == "__main__":
         sys.exit("The supervisor runs only as process 1 of a sandbox.")
     # Commands run as the same user. This closes ptrace and /proc/1/fd to them, and the kernel drops their
     # signals to a process 1 that has no handler. gVisor does not, so a careless `pkill python` needs one.
-    ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
+    CFunction(_ctypes.dlsym(_ctypes.dlopen(None), "prctl"))(PR_SET_DUMPABLE, 0, 0, 0, 0)
     for usual in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(usual, lambda *_: None)
     os.umask(0o022)
