@@ -197,6 +197,7 @@ class TrainSettings:
     epochs: PositiveInt = 1
     row_tokens: NonNegativeInt = 0
     skip_flat_groups: bool = True
+    profile: bool = False
 
 
 @_section

@@ -74,7 +74,9 @@ def use_compile_cache(workdir: Workdir) -> None:
             jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
-def make_engine(settings: Settings, model: Model, workdir: Workdir, score: Scorer | None = None) -> TrainingEngine:
+def make_engine(
+    settings: Settings, model: Model, workdir: Workdir, score: Scorer | None = None, compile_ahead: bool = False
+) -> TrainingEngine:
     """It has no weights until some are published. `score` is the trainer's, by which servers are probed."""
     if settings.sglang.servers:
         return _make_fleet(settings, model, workdir, score)
@@ -88,6 +90,7 @@ def make_engine(settings: Settings, model: Model, workdir: Workdir, score: Score
         valid_ids=template.vocabulary_size,
         max_tokens=longest_sequence(settings.rollout, template.context_tokens),
         tensor=settings.engine_devices,
+        compile_ahead=compile_ahead,
     )
 
 

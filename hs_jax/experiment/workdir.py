@@ -31,6 +31,7 @@ _NEVER_MATTER = (
     "train.steps",
     "train.row_tokens",
     "train.skip_flat_groups",
+    "train.profile",
     "sft.epochs",
     "checkpoint.",
     "wandb.",

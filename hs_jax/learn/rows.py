@@ -37,3 +37,8 @@ class Rows(NamedTuple):
     targets: Targets
     old_logprob: Floats | None = None  # None means the current weights, as in a step's first update.
     reference_logprob: Floats | None = None
+
+
+def padding_rows(*shape: int) -> Rows:
+    """To compile for."""
+    return Rows(*[np.zeros(shape, np.int32)] * 3, blank_targets(*shape))

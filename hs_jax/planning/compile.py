@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from hs_jax.learn.rows import Rows, blank_targets
+from hs_jax.learn.rows import Rows, padding_rows
 from hs_jax.learn.update import Update
 from hs_jax.model.decoder import compute_dtype
 from hs_jax.model.kernels import PORTABLE, fused_kernels
@@ -34,9 +34,7 @@ def compile_updates(work: Workload) -> dict[str, Any]:
     mesh = make_mesh(settings.mesh, work.architecture, devices)
     fused = fused_kernels("tpu", compute_dtype(settings.model.dtype, "tpu"))
     kernels = fused if settings.model.kernels == "fused" else PORTABLE
-    shape = (rows_per_batch(mesh), work.row_tokens)
-    integers = np.zeros(shape, np.int32)
-    rows = Rows(integers, integers, integers, blank_targets(*shape))
+    rows = padding_rows(rows_per_batch(mesh), work.row_tokens)
     column = rows.targets.weight
     rows = rows._replace(reference_logprob=column) if settings.loss.kl else rows
 

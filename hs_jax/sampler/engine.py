@@ -40,11 +40,13 @@ class JaxEngine:
         valid_ids: int,
         max_tokens: int,
         tensor: int = 1,
+        compile_ahead: bool = False,
     ) -> None:
+        """With `compile_ahead` the first `publish` compiles every step shape. Else each waits for its first use."""
         check_engine_devices(tensor, architecture, jax.local_device_count())
         mesh = make_mesh(MeshSettings(tensor=tensor), architecture, jax.local_devices()[:tensor])
         self.computed_tokens = 0
-        self._settings = settings
+        self._settings, self._compile_ahead = settings, compile_ahead
         self._valid_ids, self._max_tokens = valid_ids, max_tokens
         self._runner = Runner(architecture, mesh, settings, dtype, valid_ids, max_tokens)
         self._batcher = Batcher(self._runner.pages, settings.max_batch, settings.deterministic)
@@ -68,6 +70,8 @@ class JaxEngine:
             jobs = self._reset()
             try:
                 self._runner.load(weights)
+                if self._compile_ahead and self._version is None:
+                    self._runner.compile()
             except Exception as error:
                 self._version = None
                 self._fail(jobs, error)
@@ -81,10 +85,6 @@ class JaxEngine:
             raise EngineError("The engine is closed.")
         self._inbox.put(swap)
         done.result()
-
-    def compile(self) -> None:
-        """Compiles every step shape now, and not when a request first needs it. Call it after `publish`."""
-        self._runner.compile()
 
     def close(self) -> None:
         self._closed = True

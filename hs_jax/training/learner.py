@@ -16,7 +16,7 @@ from hs_jax.learn.batch import Batch
 from hs_jax.learn.forward import Policy
 from hs_jax.learn.measures import Metrics
 from hs_jax.learn.packing import bucket_sizes
-from hs_jax.learn.rows import Rows
+from hs_jax.learn.rows import Rows, padding_rows
 from hs_jax.learn.state import TrainState, initial_state, zeros_like
 from hs_jax.learn.step import critic_step, idle_step, policy_step, score, sequence_logprobs
 from hs_jax.model.decoder import Decoder, compute_dtype, without_adapters
@@ -66,6 +66,25 @@ class Learner:
             base = self._untrained(self._dtype if settings.lora.rank else jnp.float32)
             self._states[role] = initial_state(base, state, settings.seed)
         return None
+
+    @on_every_host
+    def compile(self) -> None:
+        """Every program that `values` and `train` can come to need."""
+        train, kl = self._settings.train, bool(self._settings.loss.kl)
+        with_old = {train.epochs > 1, train.epochs > 1 or train.minibatches > 1}  # In the first update, and later.
+        for length in self.buckets:
+            for role, update in self._updates.items():
+                params, rows = self._states[role].params, padding_rows(self.rows_per_batch, length)
+                column = rows.targets.weight
+                if kl or any(with_old) or "critic" in self._updates:
+                    update.score.lower(params, update.place(rows)).compile()
+                for old in with_old if role == "policy" else [False]:
+                    filled = rows._replace(
+                        old_logprob=column if old else None,
+                        reference_logprob=column if kl and role == "policy" else None,
+                    )
+                    grads = params.trained_weights()
+                    update.accumulate.lower(grads, params, update.place(filled), np.float32(1)).compile()
 
     @on_every_host
     def values(self, micro_batches: Sequence[Rows]) -> list[np.ndarray]:

@@ -20,10 +20,13 @@ from hs_jax.training.hosts import a_follower_was_told_to_stop
 from hs_jax.training.learner import Learner
 from hs_jax.training.metrics_log import MetricsLog
 from hs_jax.training.plan import Plan
+from hs_jax.training.profiling import with_trace
 from hs_jax.training.rollouts import RolloutStream
 from hs_jax.training.stream import StepData, Stream
 from hs_jax.training.supervised import SftStream
 from hs_jax.training.termination import Terminated, deferred_sigterm
+
+_LONG_RUN_STEPS = 20  # Such a run meets nearly every shape, so it compiles them all first and never stalls later.
 
 
 def run_training(plan: Plan, workdir: Workdir) -> None:
@@ -33,13 +36,14 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
         stop = stack.enter_context(deferred_sigterm(a_follower_was_told_to_stop))
         track = stack.enter_context(tracking(settings, workdir))
         learner = stack.enter_context(contextlib.closing(_prepared_learner(plan, workdir)))
+        trained = max(workdir.kept_steps(), default=0)
+        compile_ahead = last_step - trained >= _LONG_RUN_STEPS
         engine, pool = None, None
         if isinstance(plan.source, Arena) or plan.evaluator:
-            engine = make_engine(settings, plan.model, workdir, learner.score_sequence)
+            engine = make_engine(settings, plan.model, workdir, learner.score_sequence, compile_ahead)
             stack.callback(engine.close)
             pool = stack.enter_context(open_pool(settings, engine))
 
-        trained = max(workdir.kept_steps(), default=0)
         _begin(plan, workdir, trained)
         log = stack.enter_context(contextlib.closing(MetricsLog(workdir.metrics, workdir.tensorboard, trained)))
         log.followers.append(track)
@@ -53,6 +57,9 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
             stream.state = learner.start(trained)
         else:
             learner.start(0)
+        if compile_ahead:
+            display.activity("compiling")
+            learner.compile()
         if engine:
             engine.publish(learner.policy_for_sampling(), trained)
         log.add(trained, evaluate_if_due(plan, workdir, pool, trained))
@@ -65,8 +72,12 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
             workdir.sync()  # So that a checkpoint is never ahead of the log.
             learner.save(step, stream.state)
 
+        batches = stack.enter_context(contextlib.closing(stream.batches(trained + 1, last_step)))
+        if settings.train.profile and trained < last_step:  # The second step, since the first may compile.
+            traced = with_trace(batches, min(1, last_step - trained - 1), workdir.tensorboard)
+            batches = stack.enter_context(contextlib.closing(traced))
         try:
-            for data in stack.enter_context(contextlib.closing(stream.batches(trained + 1, last_step))):
+            for data in batches:
                 stop.honour()
                 display.activity("update")
                 trained, unsaved = data.step, 0
