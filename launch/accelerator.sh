@@ -10,3 +10,4 @@ PATH=$(realpath "${VENV:-.venv}")/bin:$PATH
 export JAX_PLATFORMS=$1,cpu # Named, so that a missing accelerator is an error and not a quiet run on the CPU.
 pytest --tier=full --no-skips -m accelerator
 python benchmarks/attention.py
+python benchmarks/run.py

@@ -20,7 +20,7 @@ from hs_jax.sampler.pages import PAGE_TOKENS, SCRATCH_PAGE
 from hs_jax.sampler.step import StepInputs, sample_step
 from hs_jax.settings import EngineSettings
 
-_TILE_ROWS = 8
+_DECODE_TILE, _PREFILL_TILE = 8, 4  # Rows. Where they share nothing, a tile multiplies the arithmetic of attention.
 
 
 class Runner:
@@ -73,8 +73,9 @@ class Runner:
             self._run([], *shape)
 
     def _run(self, spans: Sequence[Span], rows: int, width: int) -> tuple[list[int], list[float]]:
-        # In a tile, rounding would depend on the neighbours. And prompts are bound by arithmetic, which a tile adds.
-        tile = 1 if self._settings.deterministic or width > 1 else math.gcd(rows, _TILE_ROWS)
+        tile = math.gcd(rows, _DECODE_TILE if width == 1 else _PREFILL_TILE)
+        if self._settings.deterministic:  # In a tile, rounding depends on the neighbours.
+            tile = 1
         # Taken out first: the step donates it, so after a failed step the next one starts a new cache.
         cache, self._cache = self._cache or self._empty_cache(), None
         inputs = self._inputs(spans, rows, width)

@@ -1,0 +1,134 @@
+"""Times the sides of a benchmark in turn, each in a process of its own, after checking that they agree.
+
+A side is a generator. It sets up, does the work once and yields what it computed. After that it does the
+work once more for each `next`, and only that is timed.
+"""
+
+import contextlib
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+OURS = "hs_jax"
+_USE_JAX = (OURS, "tunix")
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Path
+    scratch: Path
+    platform: str  # cpu, gpu or tpu
+    dtype: str
+    shrink: int = 1  # Divides every length, for a quick check of the benchmark itself.
+
+
+Side = Callable[[Setup], Iterator[Any]]
+
+
+class UnavailableError(Exception):
+    """A peer cannot run here."""
+
+
+class DisagreementError(Exception):
+    """The sides did not compute the same thing, so their times mean nothing."""
+
+
+def duel(
+    sides: Mapping[str, Side],
+    difference: Callable[[Any, Any, Setup], float],
+    tolerance: float,
+    setup: Setup,
+    repeats: int,
+) -> dict[str, Any]:
+    """The figures of each side. A peer's `speedup` is the median of its time over ours, round by round."""
+    figures: dict[str, dict[str, Any]] = {}
+    with contextlib.ExitStack() as stack:
+        workers, results = {}, {}
+        for name, side in sides.items():
+            worker = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            try:
+                results[name], figures[name] = worker.submit(_warm_up, side, setup, name in _USE_JAX).result()
+                workers[name] = worker
+            except UnavailableError as reason:
+                figures[name] = {"skipped": str(reason)}
+        for name in workers.keys() - {OURS}:
+            figures[name]["difference"] = found = difference(results[OURS], results[name], setup)
+            if not found <= tolerance:
+                raise DisagreementError(f"{name} differs from {OURS} by {found:.2g}; the tolerance is {tolerance:g}.")
+        rounds = [
+            {name: worker.submit(_time_once).result() for name, worker in workers.items()} for _ in range(repeats)
+        ]
+        for name, worker in workers.items():
+            figures[name] |= {"seconds": statistics.median(times[name] for times in rounds)}
+            figures[name] |= worker.submit(_finish).result()
+            if name != OURS:
+                ratios = [times[name] / times[OURS] for times in rounds]
+                figures[name] |= {"speedup": statistics.median(ratios), "spread": [min(ratios), max(ratios)]}
+    return figures
+
+
+def in_a_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """This process never touches a device, so that the sides can have it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        return worker.submit(function, *arguments).result()
+
+
+def torch_device(setup: Setup) -> str:
+    import torch
+
+    if setup.platform == "tpu" or (setup.platform == "gpu" and not torch.cuda.is_available()):
+        raise UnavailableError(f"This build of PyTorch cannot use the {setup.platform.upper()}.")
+    return "cuda" if setup.platform == "gpu" else "cpu"
+
+
+# The rest runs in a side's process.
+
+_work: Iterator[Any]
+_compile_seconds: list[float] = []
+
+
+def _warm_up(side: Side, setup: Setup, uses_jax: bool) -> tuple[Any, dict[str, float]]:
+    global _work
+    if uses_jax:
+        import jax
+
+        jax.monitoring.register_event_duration_secs_listener(_note_compilation)
+    _work = side(setup)
+    result = next(_work)
+    compile_seconds = sum(_compile_seconds)
+    _compile_seconds.clear()
+    return result, {"compile_seconds": compile_seconds}
+
+
+def _note_compilation(event: str, seconds: float, **_: Any) -> None:
+    if event.endswith(("/backend_compile_duration", "/jaxpr_to_mlir_module_duration")):
+        _compile_seconds.append(seconds)
+
+
+def _time_once() -> float:
+    start = time.perf_counter()
+    next(_work)
+    return time.perf_counter() - start
+
+
+def _finish() -> dict[str, float]:
+    _work.close()
+    return {"peak_gb": _peak_bytes() / 1e9, "late_compile_seconds": sum(_compile_seconds)}
+
+
+def _peak_bytes() -> int:
+    """Of the accelerator if one was used. Else of the whole process, with its imports and its compiler."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    if (jax := sys.modules.get("jax")) and not torch and (stats := jax.local_devices()[0].memory_stats()):
+        return stats["peak_bytes_in_use"]
+    # A side that is only a client has the size of its server.
+    usage = resource.getrusage(resource.RUSAGE_SELF if torch or jax else resource.RUSAGE_CHILDREN)
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,86 @@
+"""The benchmarks' model: Qwen3's shape and chat template, 29M random weights, and a vocabulary of 8,192.
+
+Random weights never call a tool. So the model for whole steps has a Markov chain written into its embedding and
+its head: some words, a call, and the end of the turn. Every trainer then samples it in its ordinary way.
+"""
+
+import importlib.util
+import itertools
+import string
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+VOCABULARY = 8192
+_SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
+_CALL = '\n{"name": "look_up", "arguments": {"topic": "next"}}\n'
+_STAGES, _STAY = 8, 2 / 3  # A reply has 24 words on average, give or take 7.
+
+
+def write_model(folder: Path, shrink: int, calls_tools: bool = False) -> Path:
+    import torch
+    import transformers
+
+    templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=_tokenizer(),
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        chat_template=(templates / "qwen3_instruct_2507.jinja").read_text(),
+    )
+    tokenizer.save_pretrained(folder)
+    config = transformers.Qwen3Config(
+        vocab_size=VOCABULARY,
+        hidden_size=512 // shrink,
+        intermediate_size=1536 // shrink,
+        num_hidden_layers=max(8 // shrink, 2),
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=64 // shrink,
+        max_position_embeddings=32_768,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+        tie_word_embeddings=not calls_tools,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=None,
+    )
+    torch.manual_seed(0)
+    model = transformers.Qwen3ForCausalLM(config)
+    if calls_tools:
+        states, logits = _chain(tokenizer.convert_tokens_to_ids(["<tool_call>", _CALL, "</tool_call>", "<|im_end|>"]))
+        with torch.no_grad():
+            # This entry dwarfs the others, so the final norm leaves it at the root of the width.
+            model.model.embed_tokens.weight[range(VOCABULARY), states.tolist()] = 1000.0
+            model.lm_head.weight[:, : logits.shape[1]] = torch.tensor(logits) / config.hidden_size**0.5
+    model.save_pretrained(folder)
+    return folder
+
+
+def _chain(ending: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The state that each token leads to, and each token's logit in each state. All but words lead to state 0."""
+    words = np.arange(1000, 8000).reshape(_STAGES, -1)
+    states, logits = np.zeros(VOCABULARY, int), np.full((VOCABULARY, _STAGES + len(ending) - 1), -40.0)
+    for stage, (own, following) in enumerate(zip(words, [*words[1:], ending[:1]], strict=True)):
+        states[own] = stage
+        logits[own, stage], logits[following, stage] = np.log(_STAY / len(own)), np.log((1 - _STAY) / len(following))
+    for state, (token, following) in enumerate(itertools.pairwise(ending), start=_STAGES):
+        states[token], logits[following, state] = state, 0
+    return states, logits
+
+
+def _tokenizer() -> Any:
+    """Bytes, and enough strings of two and three letters to fill the vocabulary."""
+    import tokenizers
+
+    alphabet, letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), string.ascii_lowercase
+    pairs = list(itertools.product(letters, letters))
+    merges = [*pairs, *((a + b, c) for (a, b), c in itertools.product(pairs, letters))]
+    merges = merges[: VOCABULARY - len(alphabet) - len(_SPECIAL) - len(_TAGS) - 1]
+    vocabulary = {token: index for index, token in enumerate([*alphabet, *map("".join, merges)])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.add_tokens([*_TAGS, _CALL])
+    return tokenizer

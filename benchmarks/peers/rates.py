@@ -1,0 +1,72 @@
+"""What the hardware can do, and how much arithmetic a piece of work is."""
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hs_jax.planning.hardware import CHIPS
+from peers.duel import Setup, UnavailableError, torch_device
+
+_DEVICE_KINDS = {"TPU v5": "v5p", "TPU v5p": "v5p", "TPU v6 lite": "v6e"}
+
+
+class Work(NamedTuple):
+    tokens: float
+    flops: float
+
+
+def forward_flops(model: Path, tokens: float, pairs: float, logits: float) -> float:
+    """Of a dense model. `pairs` counts each query with each key that it sees."""
+    c = json.loads((model / "config.json").read_text())
+    width, heads = c["hidden_size"], c["num_attention_heads"]
+    head_width = c.get("head_dim") or width // heads
+    layer = width * (2 * (heads + c["num_key_value_heads"]) * head_width + 3 * c["intermediate_size"])
+    products = c["num_hidden_layers"] * (tokens * layer + 2 * pairs * heads * head_width)
+    return 2 * (products + logits * width * c["vocab_size"])
+
+
+def find_device() -> tuple[str, str]:
+    """The platform, and the kind of its first device."""
+    import jax
+
+    return jax.default_backend(), jax.devices()[0].device_kind
+
+
+def peak_flops(device_kind: str) -> float | None:
+    """The maker's bfloat16 figure."""
+    name = _DEVICE_KINDS.get(device_kind, device_kind.lower())
+    return next((chip.flops for family, chip in CHIPS.items() if family in name), None)
+
+
+def jax_matmul_gflops(setup: Setup) -> float:
+    import jax
+
+    from hs_jax.model.ops import project
+
+    x, product = jax.random.normal(jax.random.key(0), (_side(setup),) * 2, setup.dtype), jax.jit(project)
+    return _gflops(lambda: product(x, x).block_until_ready(), len(x))
+
+
+def torch_matmul_gflops(setup: Setup) -> float | None:
+    import torch
+
+    try:
+        x = torch.randn((_side(setup),) * 2, dtype=getattr(torch, setup.dtype), device=torch_device(setup))
+    except UnavailableError:
+        return None
+    return _gflops(lambda: (x @ x.T)[0, 0].item(), len(x))
+
+
+def _side(setup: Setup) -> int:
+    return (2048 if setup.platform == "cpu" else 8192) // setup.shrink
+
+
+def _gflops(multiply: Callable[[], Any], side: int) -> float:
+    def seconds() -> float:
+        start = time.perf_counter()
+        multiply()
+        return time.perf_counter() - start
+
+    return 2 * side**3 / min(seconds() for _ in range(10)) / 1e9

@@ -1,0 +1,131 @@
+"""One GRPO gradient over a group of rollouts: tree rows here, and one merged row for each rollout in transformers."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from peers.duel import Setup, torch_device
+from peers.rates import Work, forward_flops
+
+ROLLOUTS = 8
+CLIP_LOW, CLIP_HIGH, CAP = 0.2, 0.28, 2.0
+_COMPARED = 4096  # Entries of each tensor's gradient.
+
+Samples = Mapping[str, np.ndarray]
+
+
+class Shape(NamedTuple):
+    shared: int
+    own: int
+    row_tokens: int  # train.row_tokens
+
+    def shrunk(self, setup: Setup) -> "Shape":
+        return Shape(*(length // setup.shrink for length in self))
+
+
+def make_group(shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """Each rollout's ids, and its advantage. Its own tokens are trained, except one with nothing before it."""
+    random = np.random.default_rng(0)
+    ids = random.integers(ROLLOUTS, 1000, (ROLLOUTS, shape.shared + shape.own))
+    ids[:, : shape.shared], ids[:, shape.shared] = ids[0, : shape.shared], range(ROLLOUTS)
+    rewards = random.random(ROLLOUTS)
+    return ids, ((rewards - rewards.mean()) / rewards.std()).astype(np.float32)
+
+
+def ours(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
+    import jax
+
+    from hs_jax.learn.batch import token_mean_batch
+    from hs_jax.learn.packing import bucket_sizes
+    from hs_jax.learn.paths import Path
+    from hs_jax.learn.rows import blank_targets
+    from hs_jax.learn.step import batch_gradient
+    from hs_jax.model.architecture import read_architecture
+    from hs_jax.model.decoder import compute_dtype
+    from hs_jax.model.huggingface import load_decoder
+    from hs_jax.model.kernels import checked_kernels, fused_kernels
+    from hs_jax.model.sharding import make_mesh
+    from hs_jax.model.weights import weight_table
+    from hs_jax.settings import ModelSettings, Settings
+    from hs_jax.training.updates import make_updates
+
+    shape, architecture = shape.shrunk(setup), read_architecture(setup.model)
+    settings = Settings(model=ModelSettings(dtype=setup.dtype, remat="keep_matmuls"))
+    mesh, dtype = make_mesh(settings.mesh, architecture, jax.devices()[:1]), compute_dtype(setup.dtype)
+    kernels, _ = checked_kernels(fused_kernels(setup.platform, dtype), architecture, dtype)
+    update = make_updates(settings, architecture, mesh, kernels, architecture.vocabulary, supervised=False)["policy"]
+    params, (ids, advantages) = load_decoder(setup.model, mesh), make_group(shape)
+
+    def gradient() -> Any:
+        first = max(shape.shared, 1)
+        count = ids.shape[1] - first
+        targets = blank_targets(count)._replace(
+            source=np.arange(first - 1, first - 1 + count, dtype=np.int32),
+            weight=np.ones(count, np.float32),
+            rollout_logprob=np.full(count, -np.log(architecture.vocabulary), np.float32),
+        )
+        paths = [
+            Path(row[:-1], targets._replace(token=row[first:], advantage=np.full(count, advantage)))
+            for row, advantage in zip(ids.astype(np.int32), advantages, strict=True)
+        ]
+        batch = token_mean_batch(paths, bucket_sizes(shape.row_tokens), rows_per_batch=1)
+        return jax.block_until_ready(batch_gradient(update, params, batch)[0])
+
+    table = weight_table(architecture)
+    yield {
+        table[name].hugging_face_name.format(*index): _sample(np.asarray(stack)[index])
+        for name, stack in gradient().items()
+        for index in np.ndindex(stack.shape[: table[name].stacked])
+    }
+    while True:
+        gradient()
+        yield None
+
+
+def pytorch(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
+    """SDPA, logits for trained tokens only, no checkpointing, and no separate pass for the old policy."""
+    import torch
+    import transformers
+
+    shape, device = shape.shrunk(setup), torch_device(setup)
+    model = transformers.AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32).to(device)
+    ids, advantages = (torch.tensor(array, device=device) for array in make_group(shape))
+    count = ids.shape[1] - max(shape.shared, 1)
+    rows = 1 if device == "cpu" else ROLLOUTS  # On a CPU one at a time is the fastest, and the smallest.
+
+    def gradient() -> None:
+        model.zero_grad()
+        for batch, advantage in zip(ids.split(rows), advantages[:, None].split(rows), strict=True):
+            with torch.autocast(device, torch.bfloat16, enabled=setup.dtype == "bfloat16"):
+                logits = model(batch[:, :-1], logits_to_keep=count, use_cache=False).logits
+            logprobs = logits.float().log_softmax(-1).gather(-1, batch[:, -count:, None])[..., 0]
+            ratio = (logprobs - logprobs.detach()).exp()
+            gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP_LOW, 1 + CLIP_HIGH) * advantage)
+            correction = (logprobs.detach() + np.log(model.config.vocab_size)).exp().clamp(max=CAP)
+            (-(correction * gain).sum() / (ROLLOUTS * count)).backward()
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    gradient()
+    yield {name: _sample(weight.grad.cpu().numpy()) for name, weight in model.named_parameters()}
+    while True:
+        gradient()
+        yield None
+
+
+def difference(ours: Samples, theirs: Samples, setup: Setup) -> float:
+    """The worst relative error of any tensor's gradient."""
+    return float(np.max([np.linalg.norm(ours[name] - grad) / np.linalg.norm(grad) for name, grad in theirs.items()]))
+
+
+def work(shape: Shape, setup: Setup) -> Work:
+    """Tokens as the peer sees them. Operations as we do them: forward and backward, and nothing computed twice."""
+    shared, own, _ = shape.shrunk(setup)
+    pairs = shared**2 / 2 + ROLLOUTS * own * (shared + own / 2)
+    flops = 3 * forward_flops(setup.model, shared + ROLLOUTS * own, pairs, logits=ROLLOUTS * own)
+    return Work(ROLLOUTS * (shared + own), flops)
+
+
+def _sample(tensor: np.ndarray) -> np.ndarray:
+    return tensor.ravel()[np.random.default_rng(0).integers(tensor.size, size=_COMPARED)]
