@@ -20,10 +20,11 @@ from hs_jax.design.sets import SETS
 from hs_jax.errors import UserError
 from hs_jax.harness.dispatch import call_for, run_call, with_canonical_form
 from hs_jax.harness.factory import make_harness
+from hs_jax.harness.perturbed import environment
 from hs_jax.harness.perturbed.interface import renamed, schemas
 from hs_jax.harness.perturbed.scene import MAX_STRIKES, Scene
 from hs_jax.harness.preview import preview
-from hs_jax.protocols import ShownTool
+from hs_jax.protocols import FollowUp, ShownTool
 from hs_jax.sandbox.files import changes, put_files, snapshot
 from hs_jax.settings import HarnessSettings, RolloutSettings, TaskSettings, ToolSettings
 from hs_jax.tasks.builtin.suite import BuiltinSuite
@@ -260,6 +261,54 @@ async def test_the_workspace_is_put_back_when_time_is_up_during_a_call(sandbox):
     with pytest.raises(asyncio.CancelledError):
         await running
     assert changes(before, await snapshot(sandbox)) == {"answer.txt": "added"}
+
+
+class Diary:
+    """A suite whose task has a follow-up. It pays if both prompts added their line, and the input is still there."""
+
+    name = "diary"
+
+    def __init__(self, argument):
+        pass
+
+    def ids(self):
+        return ["one"]
+
+    def load(self, task_id):
+        files, more = (hs_jax.File("input.txt", b"input\n"),), (FollowUp("Add another."),)
+        return hs_jax.Task(task_id, "Add a line.", self.grade, files, follow_ups=more)
+
+    async def grade(self, task, sandbox, transcript):
+        result = await sandbox.run(["cat", "input.txt", "diary.txt"], seconds=30)
+        return hs_jax.Grade(float(result.stdout == b"input\none\ntwo\n"))
+
+
+def keep_a_diary(policy):
+    for word in ("one", "two"):
+        yield from policy.shell("true")
+        yield from policy.shell(f"echo {word} >> diary.txt")
+        yield None
+
+
+async def test_a_follow_up_keeps_the_names_and_the_work(bubblewrap):
+    policy = Policy(keep_a_diary)
+    episode = await act(policy, f"{__file__}:Diary", f"{BASE}+renamed+schemas+moved")
+    assert (episode.reward, episode.changed_files) == (1, {"diary.txt": "added"})
+    assert policy.requests[0].tools == policy.requests[-1].tools
+
+
+async def test_a_move_that_breaks_off_loses_nothing(bubblewrap, monkeypatch):
+    """The follow-up's move carries one file over and half of another, as on a disk that the policy has filled."""
+    half = 'rm "$2"; mkdir "$2"; mv "$1/input.txt" "$2"; echo o > "$2/diary.txt"; exit 1'
+    monkeypatch.setattr(environment, "_MOVE", f'if [ -L "$2" ]; then {half}; fi\n{environment._MOVE}')
+
+    def stay(policy):
+        yield from policy.shell("echo one >> diary.txt")
+        yield None
+        yield policy.call("bash", "echo two >> diary.txt")
+
+    episode = await act(Policy(stay), f"{__file__}:Diary", f"{BASE}+moved")
+    assert (episode.reward, episode.changed_files) == (1, {"diary.txt": "added"})
 
 
 def without_a_shell(blueprint):

@@ -1,5 +1,6 @@
 """A scripted model that copes with every perturbation, from nothing but what its prompt shows."""
 
+import contextlib
 import re
 
 from hs_jax.rollout.episode import Environment, EpisodeSpec, run_episode
@@ -23,10 +24,10 @@ class Policy:
             return Reply(Message("assistant", "I am under way."))
         self.requests.append(request)
         results = [message.content for message in request.messages if message.role == "tool"]
-        try:
-            return Reply(Message("assistant", "", tool_calls=(self._steps.send(results[-1] if results else None),)))
-        except StopIteration:
-            return Reply(Message("assistant", "Done."))
+        call = None  # A plan also yields None, to answer and wait for a follow-up.
+        with contextlib.suppress(StopIteration):
+            call = self._steps.send(results[-1] if results else None)
+        return Reply(Message("assistant", "", tool_calls=(call,)) if call else Message("assistant", "Done."))
 
     def call(self, described_as, *values):
         """Finds the tool by its description, and its parameters by their order."""

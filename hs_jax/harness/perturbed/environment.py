@@ -33,18 +33,19 @@ _REFRESH = '[ -e "$2" ] || exit 0; mkdir -p -- "${1%/*}"; rm -rf -- "$1"; mv -T 
 _CARRY = r"""
 carry() {
   find "$1" -mindepth 1 -maxdepth 1 -type d ! -perm -u+w \
-    -exec sh -c 'chmod u+w "$1" && mv -t "$0" "$1" && chmod u-w "$0/${1##*/}"' "$2" {} \;
-  find "$1" -mindepth 1 -maxdepth 1 -exec mv -t "$2" -- {} +
+    -exec sh -c 'chmod u+w "$1" && mv -nt "$0" "$1" && chmod u-w "$0/${1##*/}"' "$2" {} \;
+  find "$1" -mindepth 1 -maxdepth 1 -exec mv -nt "$2" -- {} +
 }
 """
 # A link may remain from an earlier prompt of the task.
 _MOVE = _CARRY + 'rm -rf -- "$2" && mkdir -p -- "$2" && carry "$1" "$2" && echo "$3" > "$1/MOVED.txt"'
+# The old place is emptied only after a whole move ($3): until then it holds files that are nowhere else.
 # The link keeps whatever the agent made work, if that holds the new path.
 _PUT_BACK = """
 [ -d "$2" ] && [ ! -L "$2" ] || exit 0
 [ -d "$1" ] && [ ! -L "$1" ] || { rm -f -- "$1"; mkdir -p -- "$1"; }
-chmod -R u+rwX -- "$1"; chmod u+rwx -- "$2"
-find "$1" -mindepth 1 -delete
+if [ "$3" ]; then chmod -R u+rwX -- "$1"; find "$1" -mindepth 1 -delete; fi
+chmod u+rwx -- "$2"
 carry "$2" "$1"
 rmdir -- "$2" && ln -s -- "$1" "$2"
 """
@@ -77,34 +78,40 @@ class Stale:
         try:
             result = await tool(arguments, sandbox)
         except ToolError:  # Any other error ends the episode, which runs what is left in `undo`.
-            await self._refresh()
+            await scene.undo_last()
             raise
-        await self._refresh()
+        await scene.undo_last()
         return result
-
-    async def _refresh(self) -> None:
-        await self.scene.run(self.scene.undo[-1])
-        self.scene.undo.pop()
 
 
 @dataclass
 class Moved:
     scene: Scene
+    is_due: bool = True
 
     async def __call__(self, tool: Tool, arguments: Arguments, sandbox: Sandbox) -> ToolResult:
-        scene, old = self.scene, sandbox.workspace
-        if scene.workspace == old:
-            new = f"{_beside(old)}/project-{derive_seed(scene.seed, 'moved') % 16**4:04x}"
-            notice = HAS_MOVED.format(old=old, new=new)
-            scene.undo.append((_CARRY + _PUT_BACK, old, new))
-            moving = await scene.run((_MOVE, old, new, notice))
-            if moving.exit_code != 0 and scene.untouched:  # Else the policy may be the cause, and must be scored.
-                raise SandboxError(f"+moved could not move {old}: {moving.stderr.decode(errors='replace')[-500:]}")
-            scene.workspace = new
-            scene.notices.append(notice)
+        scene = self.scene
+        if self.is_due:
+            self.is_due = False
+            await self._move(sandbox.workspace)
         # The model cannot tell a task's own tool where to look, so that one follows the workspace.
         follows = tool.spec.name not in WORKSPACE_TOOLS
         return await tool(arguments, cast(Sandbox, _Elsewhere(sandbox, scene.workspace)) if follows else sandbox)
+
+    async def _move(self, old: str) -> None:
+        scene = self.scene
+        new = f"{_beside(old)}/project-{derive_seed(scene.seed, 'moved') % 16**4:04x}"
+        notice = HAS_MOVED.format(old=old, new=new)
+        scene.undo.append((_CARRY + _PUT_BACK, old, new))
+        moving = await scene.run((_MOVE, old, new, notice))
+        if moving.exit_code == 0:
+            scene.undo[-1] += ("whole",)
+            scene.workspace = new
+            scene.notices.append(notice)
+        elif scene.untouched:
+            raise SandboxError(f"+moved could not move {old}: {moving.stderr.decode(errors='replace')[-500:]}")
+        else:  # The policy may be the cause, so the episode goes on and is scored.
+            await scene.undo_last()
 
 
 @dataclass

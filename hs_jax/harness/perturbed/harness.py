@@ -66,7 +66,9 @@ class PerturbedHarness(WhiteBoxHarness):
         }
 
     async def run(self, session: Session) -> Status:
-        harness, sandbox = self.for_task(session.prompt), session.sandbox
+        # A follow-up keeps the names of the task's first prompt.
+        prompt = next((message.content for message in session.transcript if message.role == "user"), session.prompt)
+        harness, sandbox = self.for_task(prompt), session.sandbox
         tools = frozenset(map(interface.plain_name, harness.blueprint.tools))
         scene = Scene(sandbox, session.seed, tools, sandbox.workspace, untouched=not session.chat.calls)
         try:

@@ -52,6 +52,10 @@ class Scene:
     async def run(self, script: Script) -> CommandResult:
         return await self.sandbox.run(["sh", "-c", script[0], "sh", *script[1:]], seconds=_SECONDS, cwd="/")
 
+    async def undo_last(self) -> None:
+        await self.run(self.undo[-1])
+        self.undo.pop()  # Only now, so that `restore` takes over if that was interrupted.
+
     async def restore(self) -> None:
         """Runs to its end even if the episode's time is up meanwhile."""
         if self.undo:
@@ -65,7 +69,7 @@ class Scene:
         with contextlib.suppress(LimitReachedError):  # A lost sandbox has nothing left to grade.
             await self.sandbox.stop_processes()  # Which also makes it usable again after a limit.
             while self.undo:
-                await self.run(self.undo.pop())
+                await self.undo_last()
 
 
 @dataclass
