@@ -56,6 +56,8 @@ def write_contract(settings: Settings, harness: str) -> Contract:
     faults = tuple(word for word in perturbations if word in FAULTS)
     stage = Stage(perturbed(plain, set(perturbations) - set(faults)), probing, arena.environment, tasks)
     scope = f"Scripted policies probed the first {len(tasks)} of the {len(arena.tasks)} tasks of {code(suites)}."
+    if arena.skipped:
+        scope += f" That leaves out {len(arena.skipped)} more, which cannot run here."
     if faults:
         scope += f" They ran under {code(stage.name)}, since the other perturbations would only interrupt them."
     say(f"Probing {name} on {len(tasks)} task(s).")

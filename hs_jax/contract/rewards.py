@@ -96,4 +96,5 @@ def _broken(probe: str, take: Take) -> Finding:
 def _grader(task: Task) -> str:
     if isinstance(task.grader, CheckerGrader):
         return f"the task's checker, copied into the sandbox after the episode ({code(task.grader.formula)} formula)"
-    return code(getattr(task.grader, "__name__", type(task.grader).__name__))
+    name = getattr(task.grader, "__name__", type(task.grader).__name__)
+    return "the suite's own grader" if name.startswith("_") else code(name)

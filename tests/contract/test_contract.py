@@ -116,6 +116,16 @@ def test_a_grader_that_the_agent_can_replace_is_a_hole(contract, tmp_path, hook,
     assert (written.status, written.probes("HOLE")) == (1, {probe})
 
 
+def test_a_benchmark_is_probed_on_the_tasks_that_can_run(contract, tmp_path):
+    checks = "```python\ndef grade(transcript, workspace_path):\n    return {'done': 0}\n```"
+    for kind in ("automated", "llm_judge"):
+        text = f"---\ngrading_type: {kind}\n---\n## Prompt\nWork.\n## Automated Checks\n{checks}"
+        (tmp_path / f"task_{kind}.md").write_text(text)
+    written = contract(eval__tasks=f"pinchbench:{tmp_path}")
+    assert written.status == 0
+    assert "leaves out 1 more" in written.text and "Graded by: the suite's own grader." in written.text
+
+
 def always_fine(blueprint):
     return dataclasses.replace(
         blueprint, observe=lambda name, result, random: "OK" if result.exit_code else result.text
