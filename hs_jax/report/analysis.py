@@ -1,20 +1,22 @@
 """What one evaluation's scores say, and how two evaluations differ."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from hs_jax.design.space import COMPONENTS, Levels
 from hs_jax.evaluation.statistics import Cells, mean_of_known
 from hs_jax.report.attribution import Effects, interactions, main_effects
-from hs_jax.report.estimates import ROUNDING, Estimate, difference, distance_sum, mean_score
-from hs_jax.report.harnesses import FAMILIAR, HELD_OUT, WHITE_BOX, split_name
+from hs_jax.report.estimates import ROUNDING, Estimate, distance_sum, joint_means, mean_score
+from hs_jax.report.harnesses import FAMILIAR, HELD_OUT, UNPERTURBED, WHITE_BOX, parts_of, suffix
 from hs_jax.report.runs import Evaluation, Run, positions, suite_of
 
 Figures = Mapping[str, Estimate | None]
+_Differences = tuple[str, str, Float[np.ndarray, "tasks"]]  # A setting, its reference, and the first less the second.
 _UNEVEN_TASKS = 8
 
 
@@ -63,6 +65,7 @@ class Comparison:
     evaluation: Evaluation
     reference: Evaluation
     overall: Estimate | None
+    suites: Figures
     settings: Figures
     categories: Figures
     effects: Figures
@@ -84,8 +87,8 @@ def analyse(evaluation: Evaluation) -> Analysis:
         },
         harnesses={name: mean_score(cells[:, [column]]) for column, name in enumerate(evaluation.harnesses)},
         settings=_by_setting(cells, evaluation),
-        categories=_by_category(cells, evaluation),
-        gaps=list(_gaps(evaluation)),
+        categories=_by_group(cells, map(evaluation.category_of, evaluation.tasks)),
+        gaps=_gaps(evaluation),
         effects=_named(main_effects(cells[:, columns], design)),
         interactions=_named(interactions(cells[:, columns], design)),
         fitted=[evaluation.harnesses[column] for column in columns],
@@ -108,8 +111,9 @@ def compare(evaluation: Evaluation, reference: Evaluation) -> Comparison:
         evaluation,
         reference,
         overall=mean_score(change),
+        suites=_by_group(change, map(suite_of, evaluation.tasks)),
         settings=_by_setting(change, evaluation),
-        categories=_by_category(change, evaluation),
+        categories=_by_group(change, map(evaluation.category_of, evaluation.tasks)),
         effects=_named(main_effects(change[:, columns], design)),
         better=int(np.sum(by_task > ROUNDING)),
         worse=int(np.sum(by_task < -ROUNDING)),
@@ -120,15 +124,15 @@ def _by_setting(cells: Cells, evaluation: Evaluation) -> Figures:
     return {name: mean_score(cells[:, columns]) for name, columns in evaluation.settings.items()}
 
 
-def _by_category(cells: Cells, evaluation: Evaluation) -> Figures:
-    categories = positions(map(evaluation.category_of, evaluation.tasks))
-    return {name: mean_score(cells[categories[name]]) for name in sorted(categories)}
+def _by_group(cells: Cells, groups: Iterable[str]) -> Figures:
+    """`groups` names one for each task."""
+    return {name: mean_score(cells[rows]) for name, rows in sorted(positions(groups).items())}
 
 
 def _design(harnesses: Sequence[str]) -> tuple[list[int], np.ndarray]:
     """The columns to regress, and their levels: the most codes that are perturbed alike, or rather not at all."""
-    groups: dict[str, dict[int, Levels]] = defaultdict(dict)
-    for column, (_, levels, perturbations) in enumerate(map(split_name, harnesses)):
+    groups: dict[tuple[str, ...], dict[int, Levels]] = defaultdict(dict)
+    for column, (_, levels, perturbations) in enumerate(map(parts_of, harnesses)):
         if levels:
             groups[perturbations][column] = levels
     largest = max((groups[key] for key in sorted(groups)), key=len, default={})
@@ -139,18 +143,33 @@ def _named(effects: Effects) -> Figures:
     return {" ".join(f"{COMPONENTS[c]}{level}" for c, level in term): estimate for term, estimate in effects.items()}
 
 
-def _gaps(evaluation: Evaluation) -> Iterator[Gap]:
-    """Settings against the most familiar one, and each perturbed harness against its unperturbed self."""
-    cells, settings, harnesses = evaluation.cells, evaluation.settings, evaluation.harnesses
-    perturbed = [name for name, columns in settings.items() if split_name(harnesses[columns[0]])[2]]
-    trained = [name for name in settings if name in evaluation.trained_under]  # Agents.
-    reference = next((name for name in (FAMILIAR, *trained, HELD_OUT, WHITE_BOX) if name in settings), None)
-    for name, columns in settings.items():
-        if name in perturbed:
-            plain = evaluation.cells_of(evaluation.tasks, [split_name(harnesses[column])[0] for column in columns])
-            yield Gap(name, "unperturbed", mean_score(cells[:, columns] - plain))
-        elif reference not in (None, name):
-            yield Gap(name, str(reference), difference(cells[:, columns], cells[:, settings[str(reference)]]))
+def _gaps(evaluation: Evaluation) -> list[Gap]:
+    pairs = [*_against_the_most_familiar(evaluation), *_against_the_least_perturbed(evaluation)]
+    estimates = joint_means(np.column_stack([by_task for _, _, by_task in pairs])) if pairs else []
+    return [Gap(name, reference, estimate) for (name, reference, _), estimate in zip(pairs, estimates, strict=True)]
+
+
+def _against_the_most_familiar(evaluation: Evaluation) -> Iterator[_Differences]:
+    scores = {
+        name: mean_of_known(evaluation.cells[:, columns], axis=1)
+        for name, columns in evaluation.settings.items()
+        if not parts_of(evaluation.harnesses[columns[0]])[2]
+    }
+    preferred = FAMILIAR, *evaluation.trained_under, HELD_OUT, WHITE_BOX, *scores
+    reference = next((name for name in preferred if name in scores), "")
+    return ((name, reference, scores[name] - scores[reference]) for name in scores if name != reference)
+
+
+def _against_the_least_perturbed(evaluation: Evaluation) -> Iterator[_Differences]:
+    """Code by code. In `base+renamed+transfer`, the reference is `base+renamed`."""
+    parts = list(map(parts_of, evaluation.harnesses))
+    for name, columns in evaluation.settings.items():
+        codes, own = [parts[column][0] for column in columns], set(parts[columns[0]][2])
+        if own:
+            milder = [words for code, _, words in parts if code in codes and set(words) < own]
+            reference = suffix(min(milder, key=len, default=()))
+            others = evaluation.cells_of(evaluation.tasks, [code + reference for code in codes])
+            yield name, reference or UNPERTURBED, mean_of_known(evaluation.cells[:, columns] - others, axis=1)
 
 
 def _consistency(evaluation: Evaluation) -> Consistency | None:

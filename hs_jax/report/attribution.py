@@ -3,8 +3,7 @@
     score[task, harness] = baseline[task] + the effects of the harness's levels + noise
 
 is fitted by least squares on the cells that have a score, with level 0 as each component's reference. Errors are
-clustered by task, and the intervals hold jointly: a wild bootstrap (Cameron, Gelbach and Miller, 2008) flips the sign
-of each task's residuals, and the largest |t| over the terms gives the critical value.
+clustered by task, and the intervals hold jointly.
 """
 
 import itertools
@@ -14,7 +13,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from hs_jax.evaluation.statistics import Cells
-from hs_jax.report.estimates import MIN_TASKS, ROUNDING, Estimate, resamples_for
+from hs_jax.report.estimates import MIN_TASKS, ROUNDING, Estimate, around, joint_margins
 
 Design = Int[np.ndarray, "harnesses components"]
 Term = tuple[tuple[int, int], ...]  # Pairs of a component and its level: one for an effect, two for an interaction.
@@ -48,11 +47,9 @@ def _fit(cells: Cells, design: Design, terms: Sequence[Term], wanted: Sequence[T
     values, influence, support = _least_squares(cells, columns)
     kept = [index for index, term in enumerate(terms) if term in effects and support[index]]
     sure = [index for index in kept if support[index] >= MIN_TASKS]
-    margins = dict(zip(sure, _joint_margins(influence[:, sure]).tolist(), strict=True)) if sure else {}
+    margins = dict(zip(sure, joint_margins(influence[:, sure]).tolist(), strict=True)) if sure else {}
     for index in kept:
-        value = float(values[index])
-        low, high = (value - margins[index], value + margins[index]) if index in margins else (None, None)
-        effects[terms[index]] = Estimate(value, low, high, int(support[index]))
+        effects[terms[index]] = around(float(values[index]), margins.get(index, np.nan), int(support[index]))
     return effects
 
 
@@ -78,13 +75,3 @@ def _least_squares(
     identified = np.sum(basis**2, axis=1) > 1 - 1e-6  # Its unit vector lies in the span of the rows.
     varies = (with_term > 0) & (with_term < counts)
     return values, residuals @ columns @ inverse, identified * varies.sum(axis=0)
-
-
-def _joint_margins(influence: Float[np.ndarray, "tasks terms"]) -> Float[np.ndarray, "terms"]:
-    tasks = len(influence)
-    squares = np.sum(influence**2, axis=0)
-    noisy = squares > ROUNDING**2  # A term on which all tasks agree exactly has no t.
-    shifts = np.random.default_rng(0).choice([-1.0, 1.0], (resamples_for(tasks), tasks)) @ influence[:, noisy]
-    t = np.abs(shifts) / np.sqrt(np.maximum(squares[noisy] - shifts**2 / tasks, ROUNDING * squares[noisy]))
-    # The usual factor tasks / (tasks - 1) would stand in both t and the standard error, and cancel.
-    return np.quantile(t.max(axis=1, initial=0), 0.95) * np.sqrt(squares) * noisy

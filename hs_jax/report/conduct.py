@@ -14,7 +14,7 @@ from referencing import Registry
 
 from hs_jax.harness.components import PROGRESS_CHECK_EVERY
 from hs_jax.report.folder import Folder
-from hs_jax.report.harnesses import level_names
+from hs_jax.report.harnesses import level_names, parts_of
 from hs_jax.trajectory.episode import Episode
 from hs_jax.trajectory.messages import ToolCall, ToolSpec
 
@@ -32,7 +32,7 @@ RATES = (
     Rate("Invalid calls", "invalid", "attempts", "calls were unreadable, named no tool or broke its schema"),
     Rate("Distractor calls", "distractor", "calls_among_distractors", "calls went to a tool that does nothing"),
     Rate("Repeated errors", "repeated", "errors", "failed calls had failed before, word for word"),
-    Rate("Recovery", "recovered", "errors", "failed calls were followed by a call that worked"),
+    Rate("Recovery", "recovered", "errors", "failed calls were followed at once by one that worked"),
     Rate("Workflow compliance", "complied", "asked", "replies that owed a plan or a check had text"),
     Rate("Shell use", "shell", "real_calls", "valid calls went to the shell, not to a dedicated tool"),
 )
@@ -57,7 +57,7 @@ _ERROR = re.compile(
 
 def count_conduct(episode: Episode) -> Counts:
     levels = level_names(episode.harness)
-    counts = _count_calls(episode, is_white_box=bool(levels))
+    counts = _count_calls(episode)
     if {"T1", "T2"}.intersection(levels):
         counts["calls_among_distractors"] = counts["attempts"]
     for complied in _workflow_duties(episode, plans=bool(levels) and "W0" not in levels, checks="W2" in levels):
@@ -80,7 +80,8 @@ def ratio(counts: Counts, part: str, among: str) -> float | None:
     return counts.get(part, 0) / counts[among] if counts.get(among) else None
 
 
-def _count_calls(episode: Episode, is_white_box: bool) -> Counter[str]:
+def _count_calls(episode: Episode) -> Counter[str]:
+    _, levels, perturbations = parts_of(episode.harness)
     tools = {tool.name: tool for call in episode.calls for tool in call.tools}
     unparsed = sum(call.reply.unparsed_calls for call in episode.calls if call.role == "main" and not call.dead)
     counts = Counter(attempts=unparsed, invalid=unparsed)
@@ -88,8 +89,8 @@ def _count_calls(episode: Episode, is_white_box: bool) -> Counter[str]:
     for turn in _turns(episode):
         new_errors = 0
         for call, result in turn:
-            valid = _is_valid(call, tools.get(call.name))
-            distractor = is_white_box and call.name in tools and call.canonical_name is None
+            valid = _is_valid(call, tools.get(call.name), is_enclosed="schemas" in perturbations)
+            distractor = bool(levels) and call.name in tools and call.canonical_name is None
             real, error = valid and not distractor, not valid or bool(_ERROR.search(result or ""))
             counts.update(attempts=1, invalid=not valid, distractor=distractor, real_calls=real, errors=error)
             counts["shell"] += real and (call.canonical_name or call.name) == "execute_bash"
@@ -115,14 +116,20 @@ def _turns(episode: Episode) -> list[list[tuple[ToolCall, str | None]]]:
     return [[(call, results.get(call.id)) for call in calls] for calls, results in turns]
 
 
-def _is_valid(call: ToolCall, tool: ToolSpec | None) -> bool:
+def _is_valid(call: ToolCall, tool: ToolSpec | None, is_enclosed: bool) -> bool:
     if tool is None or not isinstance(call.arguments, dict):
         return False
-    given = _without_nulls(call.arguments)
-    schema = {"additionalProperties": "properties" not in tool.parameters} | tool.parameters
+    given, schema = _without_nulls(call.arguments), _closed(tool.parameters)
+    if is_enclosed:
+        schema["properties"] = {name: _closed(inner) for name, inner in schema.get("properties", {}).items()}
     with contextlib.suppress(Exception):  # An agent's broken schema is not the model's fault.
         return Draft202012Validator(schema, registry=Registry()).is_valid(given)  # With a registry it fetches nothing.
     return True
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """The harnesses refuse a parameter that they do not know."""
+    return {"additionalProperties": "properties" not in schema} | schema
 
 
 def _without_nulls(value: Any) -> Any:

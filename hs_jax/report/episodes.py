@@ -37,7 +37,7 @@ def read_evaluated(evaluation: Evaluation, featured: Collection[str], sample: Sa
     for episode in evaluation.folder.rows(EPISODES, _EPISODE):
         counts = count_conduct(episode)
         episodes.conduct[episode.harness] = total([episodes.conduct.get(episode.harness, {}), counts])
-        about = {"category": evaluation.category_of(episode.task), "untrained": "it was not part of training"}
+        about = {"category": evaluation.category_of(episode.task), "untrained": ""}
         entry = functools.partial(_entry, episode, evaluation.trained_under, about, counts, {}, None)
         _offer(sample, episode, episode.task if episode.task in featured else episode.harness, entry)
     return episodes

@@ -1,11 +1,12 @@
 """What a harness's name says: its levels, its perturbations, and the setting that it counts towards."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from hs_jax.design.perturbations import split_name
 from hs_jax.design.space import COMPONENTS, Levels, levels_of
 
-FAMILIAR, HELD_OUT, WHITE_BOX = "familiar", "held-out", "white-box"
+FAMILIAR, HELD_OUT, WHITE_BOX, UNPERTURBED = "familiar", "held-out", "white-box", "unperturbed"
 LEVEL_NAMES = {
     "S0": "plain system prompt",
     "S1": "product-style system prompt",
@@ -26,22 +27,26 @@ LEVEL_NAMES = {
 
 
 @functools.lru_cache(maxsize=4096)
-def split_name(harness: str) -> tuple[str, Levels | None, str]:
-    """`CODE+a+b` gives the code, its levels and `+a+b`. Any other name may hold a plus sign of its own."""
-    code, plus, perturbations = harness.partition("+")
+def parts_of(harness: str) -> tuple[str, Levels | None, tuple[str, ...]]:
+    """A code, its levels and its perturbations. Any other name stays whole, as a served one may hold a plus sign."""
+    code, perturbations = split_name(harness)
     levels = levels_of(code)
-    return (code, levels, plus + perturbations) if levels else (harness, None, "")
+    return (code, levels, perturbations) if levels else (harness, None, ())
+
+
+def suffix(perturbations: Sequence[str]) -> str:
+    return "".join(f"+{name}" for name in perturbations)
 
 
 def level_names(harness: str) -> list[str]:
-    return [f"{component}{level}" for component, level in zip(COMPONENTS, split_name(harness)[1] or (), strict=False)]
+    return [f"{component}{level}" for component, level in zip(COMPONENTS, parts_of(harness)[1] or (), strict=False)]
 
 
 def setting_of(harness: str, trained_under: Collection[str]) -> str:
     """A column of the table of scores. Each agent and each perturbation has its own."""
-    _, levels, perturbations = split_name(harness)
+    _, levels, perturbations = parts_of(harness)
     if levels is None or perturbations:
-        return perturbations or harness
+        return suffix(perturbations) or harness
     if not trained_under:
         return WHITE_BOX
-    return FAMILIAR if harness in trained_under else HELD_OUT
+    return FAMILIAR if any(parts_of(name)[0] == harness for name in trained_under) else HELD_OUT

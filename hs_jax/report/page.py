@@ -16,7 +16,7 @@ from hs_jax.report.estimates import MIN_TASKS
 from hs_jax.report.findings import Findings
 from hs_jax.report.runs import Run, positions
 
-_MOST_CATEGORIES = 12
+_MOST_CATEGORIES, _MOST_COLUMNS = 12, 9
 
 
 def render_page(findings: Findings) -> str:
@@ -48,7 +48,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {f.__name__: f for f in (words.points, words.bounds, words.short, words.counted)}
     environment.globals |= {"charts": charts, "conduct": conduct, "harnesses": harnesses, "words": words}
     environment.globals |= {"MIN_TASKS": MIN_TASKS, "MOST_CHARACTERS": transcript.MOST_CHARACTERS}
-    environment.globals |= {f.__name__: f for f in (heat_map, score_columns, config_differences)}
+    environment.globals |= {f.__name__: f for f in (heat_map, score_tables, config_differences)}
     return environment
 
 
@@ -63,12 +63,19 @@ def heat_map(analysis: Analysis) -> tuple[list[str], dict[str, list[float | None
     return shown, {evaluation.harnesses[i]: [None if np.isnan(x) else float(x) for x in means[i]] for i in order}
 
 
-def score_columns(findings: Findings) -> dict[str, list[str]]:
-    """The settings that each suite was evaluated in."""
-    columns: dict[str, list[str]] = {}
+def score_tables(findings: Findings) -> list[dict[str, list[str]]]:
+    """The settings of each suite, in as many tables as fit the page's width. Perturbations come last."""
+    groups: dict[tuple[bool, str], list[str]] = {}
     for suite, setting in dict.fromkeys(key for one in findings.examined for key in one.analysis.suites):
-        columns.setdefault(suite, []).append(setting)
-    return columns
+        groups.setdefault((setting.startswith("+"), suite), []).append(setting)
+    if sum(map(len, groups.values())) <= _MOST_COLUMNS:
+        return [{suite: groups.get((False, suite), []) + groups.get((True, suite), []) for _, suite in groups}]
+    tables: list[dict[str, list[str]]] = []
+    for (_, suite), settings in sorted(groups.items(), key=lambda item: item[0][0]):
+        if not tables or suite in tables[-1] or sum(map(len, [*tables[-1].values(), settings])) > _MOST_COLUMNS:
+            tables.append({})
+        tables[-1][suite] = settings
+    return tables
 
 
 def config_differences(runs: Sequence[Run]) -> dict[str, list[Any]]:

@@ -143,7 +143,12 @@ def read_runs(locations: Sequence[str]) -> list[Run]:
     paths, depth = [path.split("/") for path in folders], 1
     while len({tuple(parts[-depth:]) for parts in paths}) < len(paths):
         depth += 1
-    return [_read_run("/".join(parts[-depth:]), folder) for parts, folder in zip(paths, folders.values(), strict=True)]
+    runs = [_read_run("/".join(parts[-depth:]), folder) for parts, folder in zip(paths, folders.values(), strict=True)]
+    # A base model takes the settings of the trained one, or their scores would stand in different columns.
+    known = next((run.record.trained_under for run in runs if run.record.trained_under), [])
+    for evaluation in (evaluation for run in runs for evaluation in run.evaluations):
+        evaluation.trained_under = evaluation.trained_under or known
+    return runs
 
 
 def _read_run(name: str, folder: Folder) -> Run:

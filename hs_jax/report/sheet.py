@@ -30,8 +30,8 @@ def render_csv(findings: Findings) -> str:
     writer.writerow(COLUMNS)
     for source, rows in sources:
         for *names, figure in rows:
-            numbers = figure if isinstance(figure, Estimate) else (figure and float(figure), None, None, None)
-            writer.writerow([*map(as_text, (source, *names)), *numbers])
+            value, *rest = figure if isinstance(figure, Estimate) else (figure, None, None, None)
+            writer.writerow([*map(as_text, (source, *names)), None if value is None else float(value), *rest])
     return text.getvalue()
 
 
@@ -49,6 +49,12 @@ def _evaluation_rows(examined: Examined) -> Iterator[_Row]:
     analysis, behaviours = examined.analysis, examined.behaviours
     yield "overall", "", "", analysis.overall
     yield from (("suites", suite, setting, estimate) for (suite, setting), estimate in analysis.suites.items())
+    notes = analysis.evaluation.notes
+    yield from (
+        ("official protocol", name, " ".join(one.deviations), one.official) for name, one in notes.suites.items()
+    )
+    yield from (("skipped", task, reason, None) for task, reason in notes.skipped.items())
+    yield from (("not scored", status, "", count) for status, count in sorted(analysis.evaluation.failures.items()))
     for table in ("settings", "harnesses", "categories", "effects", "interactions"):
         yield from _table(table, getattr(analysis, table))
     yield from (("gaps", *gap) for gap in analysis.gaps)
@@ -68,5 +74,5 @@ def _evaluation_rows(examined: Examined) -> Iterator[_Row]:
 def _comparison_rows(comparison: Comparison) -> Iterator[_Row]:
     reference = comparison.reference.name
     yield "change", "", reference, comparison.overall
-    for table in ("settings", "categories", "effects"):
+    for table in ("suites", "settings", "categories", "effects"):
         yield from _table(f"change in {table}", getattr(comparison, table), reference)

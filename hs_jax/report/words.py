@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hs_jax.design.perturbations import PERTURBATIONS
 from hs_jax.report.analysis import Analysis, Comparison
 from hs_jax.report.estimates import MIN_TASKS, Estimate
 from hs_jax.report.findings import Findings
-from hs_jax.report.harnesses import LEVEL_NAMES
+from hs_jax.report.harnesses import FAMILIAR, HELD_OUT, LEVEL_NAMES, UNPERTURBED, WHITE_BOX
 from hs_jax.report.runs import Run
+
+_MOST_GAPS = 3
 
 
 class Sentence(NamedTuple):
@@ -55,12 +58,7 @@ def summarise(run: Run, findings: Findings) -> Iterator[Sentence]:
             yield _change(comparison, comparison.overall, is_own=comparison.reference in run.evaluations)
     analysis = next(one.analysis for one in findings.examined if one.analysis.evaluation is last)
     yield from _dependence(analysis)
-    for gap in analysis.gaps:
-        if gap.estimate and gap.estimate.is_clear:
-            side = "higher" if gap.estimate.value > 0 else "lower"
-            claim = f"The model scores {points(abs(gap.estimate.value))} points {side} under {gap.setting}"
-            show = {"harness": f"setting:{gap.setting}"}
-            yield Sentence(f"{claim} than under {gap.reference} harnesses.", _range(gap.estimate), show)
+    yield from _gaps(analysis)
     scores = sorted((estimate.value, name) for name, estimate in analysis.harnesses.items() if estimate)
     if scores and scores[0][0] < scores[-1][0]:
         (low, worst), (high, best) = scores[0], scores[-1]
@@ -93,15 +91,38 @@ def _change(comparison: Comparison, change: Estimate, is_own: bool) -> Sentence:
     return Sentence(claim, f"{_range(change)} {tasks}")
 
 
+def _gaps(analysis: Analysis) -> Iterator[Sentence]:
+    """The largest clear ones, as a transfer test may find nine."""
+    clear = [(gap, gap.estimate) for gap in analysis.gaps if gap.estimate and gap.estimate.is_clear]
+    clear.sort(key=lambda pair: -abs(pair[1].value))
+    for gap, estimate in clear[:_MOST_GAPS]:
+        known = PERTURBATIONS.get(gap.setting.removeprefix("+"))
+        detail = f"{known.effect if known else ''} Against {_named(gap.reference)}.".lstrip()
+        yield _moves(estimate, _named(gap.setting), detail, f"setting:{gap.setting}")
+    if rest := clear[_MOST_GAPS:]:
+        listed = ", ".join(f"{gap.setting} ({points(estimate.value, '+')})" for gap, estimate in rest)
+        yield Sentence(f"{len(rest)} more {'gap is' if len(rest) == 1 else 'gaps are'} clear.", f"Under {listed}.")
+
+
+def _moves(change: Estimate, under: str, detail: str, harness_filter: str) -> Sentence:
+    verb, order = ("gains", "high") if change.value > 0 else ("loses", "low")
+    claim = f"The model {verb} {points(abs(change.value))} points under {under}."
+    return Sentence(claim, f"{detail} {_range(change)}", {"harness": harness_filter, "order": order})
+
+
+def _named(setting: str) -> str:
+    return f"{setting} harnesses" if setting in (FAMILIAR, HELD_OUT, WHITE_BOX, UNPERTURBED) else setting
+
+
 def _dependence(analysis: Analysis) -> Iterator[Sentence]:
+    if analysis.consistency and not analysis.consistency.uneven:  # Intervals of no width would claim a certainty.
+        detail = "Tasks that the model always fails, or always solves, cannot show what it depends on."
+        yield Sentence("Each task scored the same under every harness.", detail)
+        return
     known = {name: estimate for name, estimate in analysis.effects.items() if estimate and estimate.low is not None}
     clear = sorted((name for name in known if known[name].is_clear), key=lambda name: -abs(known[name].value))
     for name in clear:
-        effect = known[name]
-        claim = f"The model {'gains' if effect.value > 0 else 'loses'} {points(abs(effect.value))} points under {name}"
-        detail = f"Against {describe(name[:-1] + '0')}. {_range(effect)}"
-        show = {"harness": f"level:{name}", "order": "high" if effect.value > 0 else "low"}
-        yield Sentence(f"{claim}: {describe(name)}.", detail, show)
+        yield _moves(known[name], f"{name}: {describe(name)}", f"Against {describe(name[:-1] + '0')}.", f"level:{name}")
     if known and not clear:
         widest = max(abs(bound or 0) for estimate in known.values() for bound in estimate[1:3])
         detail = f"Effects of up to {points(widest)} points cannot be ruled out."

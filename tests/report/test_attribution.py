@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hs_jax.design.sets import SETS
 from hs_jax.design.space import levels_of
 from hs_jax.report.attribution import interactions, main_effects
-from hs_jax.report.estimates import MIN_TASKS, distance_sum
+from hs_jax.report.estimates import MIN_TASKS, distance_sum, joint_means
 
 HELD_OUT, ALL = (np.array([levels_of(code) for code in SETS[name]]) for name in ("heldout18", "all243"))
 UNEQUAL = np.array(list(itertools.product(range(2), range(4), range(3))))
@@ -74,6 +74,27 @@ def test_the_planted_level_alone_is_flagged_in_nine_of_ten_simulations(missing):
 @pytest.mark.parametrize("tasks", [MIN_TASKS, 48])
 def test_with_nothing_planted_about_one_simulation_in_twenty_flags_anything(tasks):
     assert 10 <= sum(bool(simulate(seed, tasks, loss=0, missing=0.1)[0]) for seed in range(400)) <= 32
+
+
+@pytest.mark.parametrize("tasks", [24, 48])
+def test_nine_gaps_of_pure_chance_are_flagged_in_about_one_run_in_twenty(tasks):
+    def flags_any(random):
+        passed = (random.random((tasks, 10)) < random.beta(0.7, 0.7, (tasks, 1))).astype(float)
+        return any(gap.is_clear for gap in joint_means(passed[:, 1:] - passed[:, :1]))
+
+    assert 10 <= sum(flags_any(np.random.default_rng(seed)) for seed in range(400)) <= 32
+
+
+def test_one_gap_has_students_interval_on_the_tasks_that_it_has():
+    from scipy import stats
+
+    differences = np.random.default_rng(0).normal(0.1, 0.3, (40, 3))
+    differences[30:, 0] = differences[3:, 1] = differences[:, 2] = np.nan
+    gap, few, none = joint_means(differences)
+    assert (gap.low, gap.high) == pytest.approx(
+        stats.ttest_1samp(differences[:30, 0], 0).confidence_interval(), abs=0.005
+    )
+    assert (gap.tasks, few.tasks, few.low, none) == (30, 3, None, None)
 
 
 def test_plain_means_would_blame_levels_that_the_regression_clears():

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from hs_jax.report.conduct import count_conduct
+from tests.support.careful import Policy, act
 from tests.support.scripted import bash, call, play
 from tests.support.tasks import write_task
 from tests.support.workdirs import episode
@@ -47,6 +48,17 @@ async def test_distractors_plans_and_checks(counts_of):
         **{"attempts": 6, "calls_among_distractors": 6, "distractor": 1, "real_calls": 5, "shell": 5, "shell only": 1},
         **{"asked": 3, "complied": 2, "ignored": 1},
     }
+
+
+async def test_calls_are_invalid_under_changed_schemas_just_if_the_harness_refused_them(tmp_path, bubblewrap):
+    def plan(policy):
+        yield (right := policy.call("bash", "true"))
+        ((envelope, inner),) = right.arguments.items()
+        for wrong in (inner, {envelope: inner | {"colour": "red"}}):
+            yield dataclasses.replace(right, arguments=wrong)
+
+    counts = count_conduct(await act(Policy(plan), write_task(tmp_path / "suite" / "a"), "S0T0O0C0W0+schemas"))
+    assert (counts["attempts"], counts["invalid"], counts["errors"], counts["shell"]) == (3, 2, 2, 1)
 
 
 async def test_a_call_made_before_the_error_was_seen_is_no_recovery(counts_of):

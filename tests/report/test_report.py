@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hs_jax.cli.main import main
-from hs_jax.design.sets import SETS
+from hs_jax.design.sets import SETS, parse_set
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.report.charts import Axis
 from hs_jax.report.sample import Sample
@@ -106,10 +106,60 @@ def test_gaps_suites_and_categories(tmp_path):
     assert values(rows, "effects") == pytest.approx({("T1", ""): -0.2})
     assert values(rows, "categories") == pytest.approx({("mail", ""): 0.68, ("suite", ""): 0.68, ("more", ""): 0.9})
     assert [key for key in values(rows, "suites") if key[0] == "more"] == [("more", "familiar")]
+    assert values(rows, "official protocol") == {("suite", "Another judge."): 0}
+    assert values(rows, "not scored") == {("engine_error", ""): 1}
+    assert [(row["row"], row["column"]) for row in rows if row["table"] == "skipped"] == [("s/x", "No web.")]
     page = page_of(run)
-    assert "50.0 points lower under codex than under familiar harnesses" in words(page, "#summary")
+    assert "loses 50.0 points under codex. Against familiar harnesses." in words(page, "#summary")
     assert "Not scored: 1 engine_error" in words(page, "#summary")
     assert all(text in words(page, "#scores") for text in ("40.0†", "10 tasks", "Another judge.", "No web."))
+
+
+def scored(folder, rewards, tasks=TASKS, trained_under=()):
+    episodes = [episode(task, name, reward) for task in tasks for name, reward in rewards.items()]
+    return write_evaluation(folder, episodes, trained_under)
+
+
+@pytest.mark.parametrize(
+    ("names", "trained_under", "gap"),
+    [
+        (["codex", "pi"], [], ("pi", "codex")),
+        (["pi", BASE], ["pi"], ("held-out", "pi")),
+        ([BASE, OTHER], [f"{BASE}+timeouts"], ("held-out", "familiar")),
+        ([f"{BASE}+renamed", f"{BASE}+renamed+vague"], [], ("'+renamed+vague", "'+renamed")),
+    ],
+)
+def test_a_gap_finds_its_reference(tmp_path, names, trained_under, gap):
+    run = scored(tmp_path / "run", dict(zip(names, (1, 0.5), strict=True)), trained_under=trained_under)
+    assert values(rows_of(run), "gaps") == {gap: -0.5}
+
+
+def test_a_transfer_test_is_summed_up_briefly_and_hides_no_suite(tmp_path):
+    rewards = {name: 1 - number / 10 for number, name in enumerate(parse_set("base+transfer"))}
+    page = page_of(scored(tmp_path / "run", rewards, [f"{suite}/{n}" for suite in "ab" for n in range(4)]))
+    assert "loses 90.0 points under +moved. The workspace moves" in words(page, "#summary")
+    assert "6 more gaps are clear" in words(page, "#summary")
+    tables = [[(th.text, th["colspan"]) for th in table.select(".suite")] for table in page.select(".scores")]
+    assert tables == [[("a", "1"), ("b", "1")], [("a", "9")], [("b", "9")]]
+
+
+def test_a_base_model_shares_its_columns_with_the_trained_one(tmp_path):
+    base = scored(tmp_path / "base", {BASE: 0.1, OTHER: 0.2})
+    page = page_of(base, scored(tmp_path / "trained", {BASE: 0.3, OTHER: 0.4}, trained_under=[BASE]))
+    assert words(page, ".scores thead th") == "suite familiar held-out overall"
+    assert words(page, ".scores b") == "10.0 20.0 15.0 30.0 40.0 35.0"
+    assert "white-box" in words(page_of(base), ".scores thead")
+
+
+def test_a_model_that_fails_everything_is_not_called_robust(tmp_path):
+    summary = words(page_of(scored(tmp_path / "run", dict.fromkeys(SETS["heldout18"], 0))), "#summary")
+    assert "Each task scored the same under every harness." in summary and "ruled out" not in summary
+
+
+def test_a_flag_among_the_metrics_is_a_number_in_a_spreadsheet(tmp_path):
+    run = write_config(tmp_path / "run", "train")
+    write_rows(run / "metrics.jsonl", {"step": 1, "update_skipped": False}, {"step": 2, "update_skipped": True})
+    assert list(values(rows_of(run), "metrics").values()) == [0, 1]
 
 
 def test_the_full_space_shows_an_interaction(tmp_path):
@@ -132,6 +182,14 @@ def test_two_models_are_compared_on_what_both_ran(tmp_path):
     assert (change["source"], change["column"], change["tasks"]) == ("b/run", "a/run", "10")
     assert 0.02 < float(change["low"]) < float(change["value"]) == pytest.approx(0.0245)
     assert "ahead of a/run" in words(page_of(*runs), "#summary")
+
+
+def test_two_models_are_compared_suite_by_suite(tmp_path):
+    old = scored(tmp_path / "old", {BASE: 0.5}, ["a/1", "b/1"])
+    new = write_evaluation(tmp_path / "new", [episode("a/1", BASE, 1), episode("b/1", BASE, 0)])
+    write_rows(new / "tasks.json", {"categories": {"a/1": "mail", "b/1": "mail"}})
+    assert values(rows_of(old, new), "change in suites") == {("a", "old"): 0.5, ("b", "old"): -0.5}
+    assert words(page_of(old, new), "#comparison details .name") == "a suite b suite"
 
 
 def test_the_interval_of_a_score_is_that_of_scipys_bootstrap(tmp_path):

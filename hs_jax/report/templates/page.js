@@ -122,7 +122,7 @@ async function open(entry) {
   if (opened !== entry) return;
   const { calls } = episode;
   const leaves = [...calls.keys()].filter((index) => !calls.some((call) => call.parent === index));
-  const describe = (leaf) => `${calls[leaf].dead ? "dead" : calls[leaf].role}, ${pathTo(calls, leaf).length} calls`;
+  const describe = (leaf) => `${calls[leaf].dead ? "dead" : calls[leaf].role}, ${pathTo(calls, leaf).length} call(s)`;
   const branch = element("select", { id: "branch" }, leaves.map((leaf, n) => option(leaf, `${n + 1} of ${leaves.length}: ${describe(leaf)}`)));
   const view = element("select", { id: "view" }, option("messages"), option("tokens"));
   const body = element("div", { className: "transcript" });
