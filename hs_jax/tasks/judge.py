@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import re
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Sequence
@@ -19,7 +20,6 @@ from hs_jax.chat.endpoint import OpenAIEndpoint
 from hs_jax.errors import ContextOverflowError, EngineError, JudgeError, UserError
 from hs_jax.protocols import ReplyRequest
 from hs_jax.settings import JudgeSettings
-from hs_jax.tasks.scores import objects_in
 from hs_jax.textfiles import cache_folder
 from hs_jax.trajectory.messages import Message
 
@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 ATTEMPTS = 3  # At a valid verdict. Each request has `judge.retries` of its own.
 _MAX_NEW_TOKENS = 8192
 _FEWEST_CHARS = 2000
+_CHARS_PER_FENCE = 200  # So that fences, which cannot be cut, never fill the judge's context.
 
 Verdict = dict[str, Any]
 
@@ -79,7 +80,8 @@ class EndpointJudge:
 
     async def ask(self, question: Question) -> Verdict:
         settings = self._settings
-        asked = json.dumps([settings.url, settings.model, settings.max_chars, dataclasses.asdict(question)])
+        words = [message.content for message in render(question, settings.max_chars)]
+        asked = json.dumps([settings.url, settings.model, words, question.temperature, question.images])
         path = cache_folder() / "judge" / f"{hashlib.sha256(asked.encode()).hexdigest()}.json"
         async with self._slot():
             if (verdict := _cached(path)) is None:
@@ -88,14 +90,20 @@ class EndpointJudge:
         return verdict
 
     async def _within_the_context(self, question: Question) -> Verdict:
-        """Too much evidence is cut, not failed: a policy could otherwise dodge a low score by writing a lot."""
-        chars = min(self._settings.max_chars, sum(len(title + text) + 100 for title, text in question.evidence))
+        """Too much evidence is cut, not failed: a policy could otherwise dodge a low score by making a lot."""
+        chars = self._settings.max_chars
         while True:
             try:
                 return await self._valid_verdict(question, chars)
             except (ContextOverflowError, EngineError) as error:
-                if isinstance(error, EngineError) or (chars := chars // 2) < _FEWEST_CHARS:
+                chars = min(chars, len(render(question, chars)[1].content))
+                if isinstance(error, EngineError) or (chars <= _FEWEST_CHARS and not question.images):
                     raise JudgeError(f"The judge failed. {error}") from error
+            kept = (len(question.images) + (chars > _FEWEST_CHARS)) // 2  # The last image goes last of all.
+            chars, question = (
+                max(chars // 2, _FEWEST_CHARS),
+                dataclasses.replace(question, images=question.images[:kept]),
+            )
 
     async def _valid_verdict(self, question: Question, chars: int) -> Verdict:
         messages = render(question, chars)
@@ -133,6 +141,9 @@ class EndpointJudge:
 def render(question: Question, max_chars: int) -> list[Message]:
     """The fence is a digest of what it holds, so no text can contain its own end."""
     pieces = [f"{title}:\n{text}" for title, text in question.evidence]
+    most = max(max_chars, _FEWEST_CHARS) // _CHARS_PER_FENCE
+    if len(pieces) > most:
+        pieces[most - 1 :] = ["\n\n".join(pieces[most - 1 :])]
     share = _largest_share([len(piece) for piece in pieces], max_chars)
     pieces = [_shortened(piece, share).encode(errors="replace").decode() for piece in pieces]
     fence = hashlib.sha256(ascii(pieces).encode()).hexdigest()[:20]
@@ -146,13 +157,19 @@ def render(question: Question, max_chars: int) -> list[Message]:
 
 
 def read_verdict(text: str, schema: dict[str, Any]) -> Verdict:
-    """Only the last object counts: the judge may quote the agent's JSON on its way there."""
-    if not (found := list(objects_in(text))):
-        raise ValueError("there is no JSON object")
-    json.dumps(found[-1], allow_nan=False)  # NaN would pass any bounds.
-    for problem in Draft202012Validator(schema).iter_errors(found[-1]):
+    """Only an object that ends the reply counts: the judge may quote the agent's JSON, and then break off or slip."""
+    verdict = _closing_object(text.rstrip().removesuffix("```"))
+    json.dumps(verdict, allow_nan=False)  # NaN would pass any bounds.
+    for problem in Draft202012Validator(schema).iter_errors(verdict):
         raise ValueError(": ".join([*map(str, problem.path), problem.message]))
-    return found[-1]
+    return verdict
+
+
+def _closing_object(text: str) -> Verdict:
+    for opening in re.finditer("{", text):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(text[opening.start() :], strict=False)
+    raise ValueError("it does not end in a JSON object")
 
 
 def _largest_share(lengths: Sequence[int], total: int) -> int:

@@ -26,7 +26,7 @@ def wrapper_score(stdout: str) -> Scored | None:
 def bench_score(stdout: str, stderr: str) -> Scored | None:
     """ClawGym-Bench: the mean of the first JSON object with numbers, without booleans; else the last number."""
     try:
-        for found in (*objects_in(stdout), *objects_in(stderr)):
+        for found in (*_objects_in(stdout), *_objects_in(stderr)):
             if parts := {name: float(part) for name, part in found.items() if type(part) in (int, float)}:
                 return _mean(parts)
     except OverflowError:
@@ -44,7 +44,7 @@ def last_line_score(stdout: str) -> Scored | None:
         return None
 
 
-def objects_in(text: str) -> Iterator[dict[str, Any]]:
+def _objects_in(text: str) -> Iterator[dict[str, Any]]:
     text, position, decoder = text[:_MAX_SEARCHED_CHARS], 0, json.JSONDecoder()
     while (start := text.find("{", position)) >= 0:
         try:

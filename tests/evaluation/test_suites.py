@@ -1,6 +1,7 @@
 """Benchmarks through the command line: what is skipped, what a failed judge does, and the behaviour scores."""
 
 import json
+import shutil
 
 import pytest
 
@@ -84,8 +85,9 @@ def test_behaviours_are_labelled_afterwards_and_resume(evaluate, tmp_path, capsy
         assert (labels["episodes"], labels["unlabelled"]) == (3, 1)
         assert labels["scores"] == dict.fromkeys(BEHAVIOURS, pytest.approx((5 + 2) / 2 / 5))  # Harnesses weigh alike.
         is_down, requests[:] = False, []
-        assert evaluate(tasks, keys | {"eval.behaviours": True, "judge.max_chars": 99_999}, harnesses) == 0
-    assert len(requests) == 2  # The check, and the one that was missing: the cache knew none under that limit.
+        shutil.rmtree(tmp_path / "cache")
+        assert evaluate(tasks, keys | {"eval.behaviours": True}, harnesses) == 0
+    assert len(requests) == 2  # The check, and the one that was missing.
     assert "Behaviours, model-labelled by stand-in on 4 episode(s)" in capsys.readouterr().out
     rows = read(tmp_path, "behaviours.jsonl")
     assert sorted((row["task"], row["harness"][2:4], row["run"], row["scores"]["state_tracking"]) for row in rows) == [

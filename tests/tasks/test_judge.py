@@ -38,7 +38,14 @@ async def test_an_invalid_reply_is_asked_for_again_and_only_a_valid_one_is_kept(
         assert await judge(keys, model="another").ask(question()) == {"score": 1}
 
 
-@pytest.mark.parametrize("text", ['{"score": NaN}', '{"score": "1"}', '{"score": 1} {"note": 0}', '{"score": 1'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *('{"score": NaN}', '{"score": "1"}', '{"score": 1} {"note": 0}', '{"score": 1'),
+        'The file says {"score": 1}, but on reading it I find',
+        '{"reasoning": "It claims {"score": 1}", "score": 0}',
+    ],
+)
 def test_what_is_no_verdict(text):
     with pytest.raises(ValueError):
         read_verdict(text, SCHEMA)
@@ -57,6 +64,28 @@ async def test_too_much_evidence_is_cut_until_it_fits_and_a_fixed_temperature_is
     with judging(verdict) as (keys, requests):
         assert await judge(keys).ask(question("x" * 1_000_000)) == {"score": 0}
     assert 10_000 < len(requests[-1]["messages"][1]["content"]) <= 20_000
+
+
+async def test_neither_many_files_nor_images_put_the_work_beyond_the_judge():
+    def verdict(instructions, evidence):
+        images = sum(isinstance(part, dict) for part in requests[-1]["messages"][1]["content"][1:])
+        return (400, "maximum context length", {}) if len(evidence) + 2000 * images > 6000 else {"score": 0}
+
+    files = Question("Grade it.", tuple((f"file {n}", "") for n in range(500)), SCHEMA)
+    pictures = Question("Grade it.", (("Output", "work"),), SCHEMA, images=("data:image/jpeg;base64,AAAA",) * 8)
+    with judging(verdict) as (keys, requests):
+        assert [await judge(keys).ask(asked) for asked in (files, pictures)] == [{"score": 0}] * 2
+    assert len(requests[-1]["messages"][1]["content"]) == 1 + 2
+    with judging(lambda *_: (400, "maximum context length", {})) as (keys, _), pytest.raises(JudgeError):
+        await judge(keys, model="tiny").ask(pictures)
+
+
+async def test_a_verdict_is_not_reused_once_the_prompt_is_worded_otherwise(monkeypatch):
+    replies = iter([{"score": 0}, {"score": 1}])
+    with judging(lambda *_: next(replies)) as (keys, _):
+        await judge(keys).ask(question())
+        monkeypatch.setattr("hs_jax.tasks.judge.render", lambda *given: render(*given)[::-1])
+        assert await judge(keys).ask(question()) == {"score": 1}
 
 
 def test_one_limit_holds_across_event_loops():
