@@ -14,6 +14,7 @@ from hs_jax.errors import (
     JudgeError,
     PromptTooLongError,
     SandboxError,
+    ToolError,
 )
 from hs_jax.harness.external.agent import ExternalHarness
 from hs_jax.harness.factory import make_harness
@@ -154,6 +155,8 @@ async def _act(harness: Harness, session: Session, proxy: EpisodeProxy, clock: C
             is_final = last.role == "main" and not (last.reply.message.tool_calls or last.reply.truncated)
             answered = is_final and len(session.chat.calls) > earlier
             return Status.COMPLETED if answered else Status.AGENT_CRASHED, str(error)
+        if earlier and isinstance(error, SandboxError) and isinstance(error.__cause__, ToolError):
+            return Status.AGENT_CRASHED, str(error)  # Its files could be written until the policy had acted.
         if isinstance(error, ContextOverflowError):
             return Status.TOKEN_LIMIT, ""
         if isinstance(error, LimitReachedError):

@@ -11,15 +11,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hs_jax.errors import JudgeError, SandboxError
+from hs_jax.errors import JudgeError
 from hs_jax.protocols import CommandResult, Sandbox
 from hs_jax.sandbox.factory import make_sandbox
 from hs_jax.settings import SandboxSettings
 from hs_jax.tasks.judge import Judge, Question, Verdict
 
-DOCUMENT_MODULES = ("mammoth", "openpyxl", "pdfplumber", "PIL", "pptx")
-SERVICE_MODULES = ("fastapi", "httpx", "pydantic", "pypdf", "uvicorn", "yaml")
-_FIND_MODULES = "import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))"
+IMAGE_PACKAGES = "/opt/suites"  # Where sandboxes/Containerfile puts them.
 
 
 @functools.cache
@@ -42,12 +40,7 @@ class Workshop:
         return await self.sandbox.run(command, seconds=seconds, stdin=stdin, cwd="/", env=self.variables)
 
     async def has(self, modules: Sequence[str]) -> bool:
-        return (await self.run(_FIND_MODULES, *modules, seconds=60)).exit_code == 0
-
-    async def require(self, modules: Sequence[str]) -> None:
-        """A worker may lack what the driver has, and that must not read as a low score."""
-        if not await self.has(modules):
-            raise SandboxError(f"This machine lacks one of {', '.join(modules)}. Run: pip install 'hs-jax[suites]'")
+        return (await self.run(f"import {', '.join(modules)}", seconds=60)).exit_code == 0
 
 
 class Backstage(contextlib.AsyncExitStack):
@@ -71,7 +64,7 @@ class Backstage(contextlib.AsyncExitStack):
         """bubblewrap lends it this process's own Python. In a container the image has to bring the packages."""
         given, least = self._sandbox, SandboxSettings()
         lends = given.kind == "bubblewrap" and not given.plugin
-        python, lent, variables = _own_python() if lends else ("python3", [], {})
+        python, lent, variables = _own_python() if lends else ("python3", [], {"PYTHONPATH": IMAGE_PACKAGES})
         settings = dataclasses.replace(
             given,
             image="" if lends else given.image,

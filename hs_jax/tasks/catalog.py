@@ -36,7 +36,7 @@ _BENCHMARKS: dict[str, type[Benchmark]] = {
     "jobbench": JobBench,
 }
 FORMATS = ("", "clawgym", *_BENCHMARKS)  # Those that lie at a path. The empty one is detected.
-_ONLY_FOR_GRADERS = (needs.JUDGE, needs.JUDGE_IMAGES, needs.DOCUMENTS, needs.YAML)
+_ONLY_FOR_GRADERS = (needs.JUDGE, needs.JUDGE_IMAGES, needs.DOCUMENTS, needs.YAML, needs.PYTEST)
 
 
 class Catalog:

@@ -4,9 +4,10 @@ import json
 import posixpath
 from collections.abc import Callable, Sequence
 
+from hs_jax.errors import SandboxError
 from hs_jax.protocols import File, LimitReachedError, Sandbox
 from hs_jax.sandbox.files import put_files
-from hs_jax.tasks.backstage import DOCUMENT_MODULES, Backstage, Workshop, program
+from hs_jax.tasks.backstage import Backstage, Workshop, program
 
 MAX_FILES, MAX_BYTES, MAX_IMAGES = 500, 64 << 20, 8
 _CHUNK_BYTES = 4 << 20  # Half of what a command's output may hold.
@@ -44,7 +45,6 @@ async def read_start(sandbox: Sandbox, path: str, limit: int) -> bytes | None:
 async def read_documents(files: Sequence[File], backstage: Backstage) -> tuple[dict[str, str], list[str]]:
     """The text of each file by its path, and the first few distinct images in them, as data URLs."""
     workshop = await backstage.open_workshop()
-    await workshop.require(DOCUMENT_MODULES)
     await put_files(workshop.sandbox, files)
     read = {file.path: await _read_document(workshop, file.path) for file in files}
     images = dict.fromkeys(image for _, found in read.values() for image in found)
@@ -55,8 +55,10 @@ async def _read_document(workshop: Workshop, path: str) -> tuple[str, list[str]]
     """A process for each file, so that one which hangs or exhausts its reader costs only itself."""
     try:
         result = await workshop.run(program("read_document"), f"{workshop.sandbox.workspace}/{path}", seconds=_SECONDS)
-        text, images = json.loads(result.stdout)
-        return text, images
+        read = json.loads(result.stdout)
     except (LimitReachedError, ValueError):
         await workshop.sandbox.stop_processes()
         return "[This file could not be read within the limits on time and memory.]", []
+    if "lacking" in read:  # A worker may lack what the driver has, and that must not read as a low score.
+        raise SandboxError(f"A document reader does not load: {read['lacking']}. Run: pip install 'hs-jax[suites]'")
+    return read["text"], read["images"]

@@ -4,24 +4,32 @@ from collections.abc import Iterable, Mapping
 
 from hs_jax.sandbox.factory import make_sandbox
 from hs_jax.settings import SandboxSettings, Settings
-from hs_jax.tasks.backstage import DOCUMENT_MODULES, SERVICE_MODULES, Backstage
+from hs_jax.tasks.backstage import Backstage
 
 NETWORK, JUDGE, JUDGE_IMAGES, IMAGES = "network", "judge", "judge images", "images"
-YAML, GIT, DOCUMENTS, SERVICES = "PyYAML", "git", "document readers", "mock services"
+YAML, PYTEST, GIT, DOCUMENTS, SERVICES = "PyYAML", "pytest", "git", "document readers", "mock services"
 
-_EXTRA = "pip install 'hs-jax[suites]', or for a container add its packages to the image"
+_EXTRA = "pip install 'hs-jax[suites]', or for a container use sandboxes/Containerfile"
 _DESCRIPTIONS = {
     NETWORK: "the network (set sandbox.network)",
     JUDGE: "a judge (set judge.url and judge.model)",
     JUDGE_IMAGES: "a judge that reads images (set judge.images)",
     IMAGES: "a model that sees images, and episodes are text only",
     YAML: "PyYAML in the sandbox's Python",
+    PYTEST: "pytest in the sandbox's Python",
     GIT: "git in the sandbox",
     DOCUMENTS: f"readers for Office and PDF files ({_EXTRA})",
     SERVICES: f"the packages of its mock services and grader ({_EXTRA})",
 }
-_COMMANDS = {YAML: ["python3", "-c", "import yaml"], GIT: ["git", "--version"]}
-_MODULES = {DOCUMENTS: DOCUMENT_MODULES, SERVICES: SERVICE_MODULES}
+_COMMANDS = {
+    YAML: ["python3", "-c", "import yaml"],
+    PYTEST: ["python3", "-c", "import pytest"],
+    GIT: ["git", "--version"],
+}
+_MODULES = {
+    DOCUMENTS: ("mammoth", "openpyxl", "pdfplumber", "PIL.Image", "pptx"),
+    SERVICES: ("fastapi", "httpx", "pydantic", "pypdf", "uvicorn", "yaml"),
+}
 _PROBED: dict[tuple[str, SandboxSettings], bool] = {}
 
 

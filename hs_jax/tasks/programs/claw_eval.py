@@ -5,15 +5,18 @@ import inspect
 import json
 import os
 import sys
+import traceback
 import types
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 
 def fetch(url: str, method: str = "GET", body: Any = None) -> tuple[int, Any]:
-    data = None if body is None else json.dumps(body).encode()
+    # As strict as their client: a service would log NaN or half a character, and then fail to show its log.
+    data = None if body is None else json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"}, method=method)
     try:
         response = urllib.request.urlopen(request, timeout=30)
@@ -34,10 +37,12 @@ def start(folder: Path, given: Any) -> Any:
     from claw_eval.models.task import TaskDefinition
     from claw_eval.runner.services import ServiceManager
 
-    services = TaskDefinition.from_yaml(folder / "task.yaml").services
-    for service in services:
+    def start_one(service: Any) -> None:
         service.ready_timeout = max(service.ready_timeout, given)  # Many episodes start theirs at once.
-    ServiceManager(services, cwd=folder.parents[1]).__enter__().reset_all()
+        ServiceManager([service], cwd=folder.parents[1]).__enter__().reset_all()
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(start_one, TaskDefinition.from_yaml(folder / "task.yaml").services))
 
 
 class Recorder:
@@ -72,6 +77,7 @@ class Recorder:
 
 
 def grade(folder: Path, given: Any) -> Any:
+    """Only what goes wrong over the agent's work is a `crash`. Any other failure is the machine's or the checkout's."""
     from claw_eval.graders.registry import get_grader
     from claw_eval.models import TaskDefinition, ToolDispatch, TraceMessage, compute_task_score
 
@@ -83,14 +89,15 @@ def grade(folder: Path, given: Any) -> Any:
                 audits[service.name] = fetch(service.reset_endpoint.rsplit("/reset", 1)[0] + "/audit")[1]
     grader = get_grader(task.task_id, folder.parent, folder)
     optional = {"media_events": [], "env_snapshot": given["snapshot"]}
-    scores = grader.grade(
-        [TraceMessage(trace_id="", message=message) for message in given["messages"]],
-        [ToolDispatch(trace_id="", **dispatch) for dispatch in given["dispatches"]],
-        task,
-        audit_data=audits,
-        judge=judge,
-        **{name: value for name, value in optional.items() if name in inspect.signature(grader.grade).parameters},
-    )
+    taken = {name: value for name, value in optional.items() if name in inspect.signature(grader.grade).parameters}
+    try:
+        messages = [TraceMessage(trace_id="", message=message) for message in given["messages"]]
+        dispatches = [ToolDispatch(trace_id="", **dispatch) for dispatch in given["dispatches"]]
+        scores = grader.grade(messages, dispatches, task, audit_data=audits, judge=judge, **taken)
+    except ImportError:
+        raise
+    except Exception:
+        return {"crash": traceback.format_exc()}
     parts = {name: getattr(scores, name) for name in ("completion", "robustness", "communication", "safety")}
     return {"reward": compute_task_score(scores), "scores": parts, "unanswered": judge.unanswered}
 

@@ -102,6 +102,8 @@ def text_of(path: Path) -> str:
             print(part, file=text)
             if text.tell() > MAX_CHARS:
                 return f"{text.getvalue()[:MAX_CHARS]}\n[The rest is cut.]"
+    except ImportError:
+        raise
     except Exception as error:
         print(f"[This file is damaged: {type(error).__name__}: {str(error)[:200]}]", file=text)
     return text.getvalue()
@@ -122,11 +124,11 @@ def pictures_in(path: Path) -> Iterator[bytes]:
 
 def images_of(path: Path) -> list[str]:
     """Each is encoded anew, so that a damaged one cannot make the judge refuse the request."""
+    from PIL import Image
+
     urls: list[str] = []
     with contextlib.suppress(Exception):
         for content in itertools.islice(pictures_in(path), MAX_IMAGES):
-            from PIL import Image
-
             with contextlib.suppress(Exception):
                 image, encoded = Image.open(io.BytesIO(content)).convert("RGBA"), io.BytesIO()
                 image.thumbnail((MAX_PIXELS, MAX_PIXELS))
@@ -138,4 +140,7 @@ def images_of(path: Path) -> list[str]:
 
 
 if __name__ == "__main__":
-    print(json.dumps([text_of(Path(sys.argv[1])), images_of(Path(sys.argv[1]))]))
+    try:
+        print(json.dumps({"text": text_of(Path(sys.argv[1])), "images": images_of(Path(sys.argv[1]))}))
+    except ImportError as error:
+        print(json.dumps({"lacking": str(error)}))

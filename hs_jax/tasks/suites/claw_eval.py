@@ -17,7 +17,7 @@ from hs_jax.protocols import File, LimitReachedError, Sandbox, Task, ToolResult
 from hs_jax.sandbox.files import put_files
 from hs_jax.settings import Settings, TaskSettings
 from hs_jax.tasks import needs
-from hs_jax.tasks.backstage import SERVICE_MODULES, Backstage, Workshop, program
+from hs_jax.tasks.backstage import Backstage, Workshop, program
 from hs_jax.tasks.benchmark import Benchmark, own_judge
 from hs_jax.tasks.checker import MAX_STORED_CHARS
 from hs_jax.tasks.fields import is_picture, parse_record, parse_yaml, read_inside, workspace_path
@@ -107,7 +107,7 @@ class ClawEval(Benchmark):
         return Task(
             task_id,
             "\n\n".join([task.prompt.text, *quoted]),
-            trial.grade,
+            trial.claw_eval_grader,
             files(shown),
             files(task.sandbox_grader_files),
             workspace="/workspace",
@@ -152,10 +152,6 @@ class _Tool:
         return ToolResult(json.dumps(answer, ensure_ascii=False), int(status >= 400))
 
 
-class _GraderCrashError(SandboxError):
-    """Scored 0, since what the agent did can crash a grader."""
-
-
 class _Trial:
     """One episode's services, which start when first needed, and the record of the calls to them."""
 
@@ -176,13 +172,12 @@ class _Trial:
         async with self._starting:
             if not self._workshop:
                 workshop = await self._backstage.open_workshop(self._mounts)
-                await workshop.require(SERVICE_MODULES)
                 if services := len(self._task.services):
                     await self._run(workshop, "start", _READY_SECONDS, _READY_SECONDS * (services + 1))
                 self._workshop = workshop
         return await self._run(self._workshop, verb, given, self._seconds if verb == "grade" else _CALL_SECONDS)
 
-    async def grade(self, task: Task, sandbox: Sandbox, transcript: Sequence[Message]) -> Grade:
+    async def claw_eval_grader(self, task: Task, sandbox: Sandbox, transcript: Sequence[Message]) -> Grade:
         given: dict[str, Any] = {
             "messages": list(self._messages(task, transcript)),
             "dispatches": self._all_dispatches(transcript),
@@ -191,10 +186,8 @@ class _Trial:
         }
         # The grader cannot reach the judge. It is run again with the verdicts until it asks for no more.
         for _ in range(_ROUNDS):
-            try:
-                graded = await self.drive("grade", given)
-            except _GraderCrashError as crash:
-                return Grade(0.0, output=str(crash), crashed=True, formula="claw-eval")
+            if "crash" in (graded := await self.drive("grade", given)):
+                return Grade(0.0, output=graded["crash"][-MAX_STORED_CHARS:], crashed=True, formula="claw-eval")
             if not (asked := graded["unanswered"]):
                 return Grade(graded["reward"], graded["scores"], formula="claw-eval")
             verdicts = await self._backstage.ask(*(_question(json.loads(q), final_reply(transcript)) for q in asked))
@@ -207,9 +200,11 @@ class _Trial:
             result = await workshop.run(program("claw_eval"), verb, self._folder, seconds=seconds, stdin=stdin)
         except LimitReachedError as limit:
             raise SandboxError(f"The sandbox of the mock services ended with {limit.status}.") from limit
+        if verb == "grade" and (result.timed_out or result.clipped):  # What the agent wrote can cause either.
+            return {"crash": "The grader passed its limit on time or output."}
         if result.exit_code != 0 or result.clipped:
-            error = _GraderCrashError if verb == "grade" else SandboxError
-            raise error(f"Claw-Eval failed to {verb}: {result.stderr.decode(errors='replace')[-MAX_STORED_CHARS:]}")
+            output = result.stderr.decode(errors="replace")[-MAX_STORED_CHARS:]
+            raise SandboxError(f"Claw-Eval failed to {verb}: {output}")
         return json.loads(result.stdout)
 
     async def _snapshot(self, task: Task, sandbox: Sandbox) -> dict[str, Any]:
@@ -261,7 +256,9 @@ def _dispatch(name: str, body: dict[str, Any], status: int, answer: Any, url: st
 def _question(asked: Mapping[str, Any], reply: str) -> Question:
     if "prompt" in asked:  # A grader's own prompt, from which the agent's reply is taken out and fenced.
         before, found, after = asked["prompt"].partition(f"\n{reply}\n")
-        instructions = f"{before}\n(It is in the evidence.)\n{after}" if found and reply else asked["prompt"]
+        if not found:
+            raise JudgeError("The grader's own prompt does not hold the reply as it was, so it cannot be fenced.")
+        instructions = f"{before}\n(It is in the evidence.)\n{after}" if reply else asked["prompt"]
         flat = {"type": "object", "minProperties": 1, "additionalProperties": {"not": {"type": "object"}}}
         return Question(instructions, (("The assistant's response", reply),), flat)
     parts = "Score an assistant's work from 0 to 1, by the rubric.", "The task:", asked["task"], "The rubric:"

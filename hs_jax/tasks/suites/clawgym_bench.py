@@ -58,14 +58,16 @@ class ClawGymBench(Benchmark):
             return task
         paths = tuple(dict.fromkeys(workspace_path(rule.file_path, where) for rule in rules))
         return dataclasses.replace(
-            task, grader=_Hybrid(task.grader, rules, paths, backstage), needs=(*task.needs, JUDGE)
+            task, grader=CheckerAndRubric(task.grader, rules, paths, backstage), needs=(*task.needs, JUDGE)
         )
 
     def inputs(self) -> list[Path]:
         return [self._file]
 
     def deviations(self, settings: Settings) -> list[str]:
-        ported = "The scoring follows third-party ports of the benchmark, not its own code."
+        ported = (
+            "The scoring follows third-party ports of the benchmark, not its own code. A failed checker counts as 0."
+        )
         return [ported, *own_judge(settings, "not known")]
 
 
@@ -74,7 +76,7 @@ def _file_in(folder: Path) -> Path | None:
 
 
 @dataclass(frozen=True)
-class _Hybrid:
+class CheckerAndRubric:
     checker: Grader
     rules: Sequence[_Rule]
     paths: Sequence[str]

@@ -101,7 +101,7 @@ class JobBench(Benchmark):
         return Task(
             task_id,
             _PROMPT,
-            _Grader(rubrics, backstage),
+            JobBenchGrader(rubrics, backstage),
             # The task's card is left out, as it often gives the answers away.
             (*read_tree(folder / "task_folder", "task_folder"), File("output/.keep", b"")),
             workspace="/workspace",
@@ -127,7 +127,7 @@ def _task_folders(path: Path) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class _Grader:
+class JobBenchGrader:
     rubrics: Sequence[_Rubric]
     backstage: Backstage
 

@@ -19,7 +19,8 @@ from hs_jax.textfiles import read_text
 from hs_jax.trajectory.episode import Grade
 from hs_jax.trajectory.messages import Message
 
-_SIZES = {"officeqa_full": 246, "officeqa_pro": 133, "officeqa_pro_v2": 90}
+# Questions and documents.
+_SIZES = {"officeqa_full": (246, 697), "officeqa_pro": (133, 697), "officeqa_pro_v2": (90, 1435)}
 _CORPORA = ("corpus", "treasury_bulletins_parsed/transformed", "parsed_corpus/jsons", "treasury_bulletin_pdfs", "pdfs")
 _COLUMNS = ("uid", "question", "answer")
 _PROMPT = (
@@ -35,7 +36,8 @@ class OfficeQA(Benchmark):
         if not (files := [path] if path.is_file() else sorted(path.glob("officeqa*.csv"))):
             raise UserError(f"{path} has no officeqa_full.csv. The questions are in the data set databricks/officeqa.")
         self._file = files[0]
-        self.name, self.size = self._file.stem.replace("_", "-"), _SIZES.get(self._file.stem, 0)
+        self.name = self._file.stem.replace("_", "-")
+        self.size, self._published = _SIZES.get(self._file.stem, (0, 0))
         self._rows = _read_questions(self._file)
         if not (corpus := next(filter(Path.is_dir, (self._file.parent / name for name in _CORPORA)), None)):
             raise UserError(f"{self._file} has no documents beside it, in any of {', '.join(_CORPORA)}.")
@@ -44,7 +46,7 @@ class OfficeQA(Benchmark):
             raise UserError(f"{link} is a link, which a sandbox cannot follow. Copy the corpus with `cp -rL`.")
         sizes = [(str(document.relative_to(corpus)), document.stat().st_size) for document in documents]
         self._corpus, self._digest = corpus, hashlib.sha256(ascii(sizes).encode()).hexdigest()
-        self._has_pdfs = any(document.suffix == ".pdf" for document in documents)
+        self._held, self._has_pdfs = len(documents), any(document.suffix == ".pdf" for document in documents)
         self.mounts = [f"{corpus}:/corpus"]
 
     @staticmethod
@@ -57,13 +59,14 @@ class OfficeQA(Benchmark):
     def load(self, task_id: str, backstage: Backstage) -> Task:
         row = self._rows[task_id]
         metadata = {"category": row.get("difficulty", ""), "answer": row["answer"], "corpus": self._digest}
-        return Task(task_id, _PROMPT.format(row["question"]), _grade, metadata=metadata)
+        return Task(task_id, _PROMPT.format(row["question"]), compare_final_answer, metadata=metadata)
 
     def inputs(self) -> list[Path]:
         return [self._file, self._corpus]
 
     def deviations(self, settings: Settings) -> list[str]:
         found = {
+            f"The corpus has {self._held} of the {self._published} documents.": self._held < self._published,
             "The corpus is in parsed form; the owners' results for agents are on the PDFs.": not self._has_pdfs,
             "The sandbox has no network; the owners' agents could search the web.": not settings.sandbox.network,
         }
@@ -88,7 +91,7 @@ def _read_questions(path: Path) -> dict[str, dict[str, str]]:
     return rows
 
 
-async def _grade(task: Task, sandbox: Sandbox, transcript: Sequence[Message]) -> Grade:
+async def compare_final_answer(task: Task, sandbox: Sandbox, transcript: Sequence[Message]) -> Grade:
     return Grade(float(is_correct(task.metadata["answer"], final_reply(transcript))), formula="officeqa")
 
 

@@ -110,6 +110,7 @@ class PinchBench(Benchmark):
             needs.NETWORK: category.lower() == "research" or task_id.removeprefix("task_") in _ONLINE,
             needs.IMAGES: any(is_picture(item.path) for item in front.workspace_files or ()),
             needs.YAML: "import yaml" in code,
+            needs.PYTEST: re.search(r"""["']-m["'], *["']pytest""", code),
             needs.GIT: "subprocess" in code and re.search(r"""["']git\b""", code),
             f"{', '.join(front.prerequisites or ())}, which hs-jax does not set up": front.prerequisites,
             "a tool that generates images": "generate_image" in code,
@@ -122,7 +123,7 @@ class PinchBench(Benchmark):
         return Task(
             task_id,
             prompt,
-            _Grader(code, "\n\n".join([_JUDGING, *brief]), front.judge_share, self._seconds, backstage),
+            PinchBenchGrader(code, "\n\n".join([_JUDGING, *brief]), front.judge_share, self._seconds, backstage),
             files,
             workspace=WORKSPACE,
             metadata={"category": category, "judge_share": front.judge_share, "grading": [code, *brief]},
@@ -163,7 +164,7 @@ def _parse(path: Path) -> tuple[_FrontMatter, dict[str, str]]:
 
 
 @dataclass(frozen=True)
-class _Grader:
+class PinchBenchGrader:
     code: str
     instructions: str
     judge_share: float

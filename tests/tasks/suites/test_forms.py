@@ -2,8 +2,13 @@
 
 import base64
 import io
+import re
 import shutil
+import site
 import sqlite3
+import tomllib
+from dataclasses import replace
+from pathlib import Path
 
 import docx
 import openpyxl
@@ -11,16 +16,21 @@ import pptx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
 from PIL import Image
 from reportlab.pdfgen.canvas import Canvas
 
 from hs_jax.errors import UserError
-from hs_jax.settings import TaskSettings
+from hs_jax.rollout.episode import run_episode
+from hs_jax.settings import SandboxSettings, TaskSettings
+from hs_jax.tasks import needs
+from hs_jax.tasks.backstage import IMAGE_PACKAGES, Backstage
 from hs_jax.tasks.catalog import Catalog
 from hs_jax.tasks.suites.officeqa import is_correct
+from hs_jax.trajectory.tree import token_ids
 from tests.support import suites
 from tests.support.agents import write_tiny_agent
-from tests.support.scripted import observations
+from tests.support.scripted import ScriptedEngine, bash, observations, settings_with
 from tests.support.suites import Moves, attempt, fenced, judging, shell
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
@@ -74,6 +84,23 @@ async def test_follow_ups_keep_the_files_and_a_new_conversation_forgets_the_rest
     assert (short.status, short.grade.scores["right"]) == ("turn_limit", 1)
 
 
+async def test_each_conversation_of_an_episode_is_trained_on_the_tokens_that_it_saw(tmp_path, tiny_model):
+    spec = suites.spec_of(suites.write_pinchbench(tmp_path), settings_with({}), task=2)
+    spec = replace(spec, environment=replace(spec.environment, model_folder=tiny_model))
+    engine = ScriptedEngine(tiny_model, ["Noted.", bash("echo 7 > answer.txt"), "Saved.", "It was 7."])
+    calls = (await run_episode(spec, engine)).calls
+    assert [call.parent for call in calls] == [None, None, 1, None]
+    assert [token_ids(calls, i)[: -len(call.tokens.sampled)] for i, call in enumerate(calls)] == engine.prompts
+
+
+async def test_an_agent_that_wrecks_its_own_setup_before_a_follow_up_is_still_scored(tmp_path):
+    harness = Path(write_tiny_agent(tmp_path))
+    harness.write_text(f'{harness.read_text()}files."/root/tiny.json" = "[]"\n')
+    policy = Moves(("bash", {"cmd": "rm /root/tiny.json; mkdir /root/tiny.json"}), "Noted.")
+    episode = await attempt(suites.write_pinchbench(tmp_path), policy, harness=str(harness), task=2)
+    assert (episode.status, episode.reward) == ("agent_crashed", pytest.approx(1 / 3))
+
+
 def write_deliverables(folder):
     folder.mkdir()
     book = openpyxl.Workbook()
@@ -119,6 +146,37 @@ async def test_jobbench_shows_its_judge_the_text_of_real_documents(tmp_path):
     assert episode.grade.output == "Invoice 4712"
     [(_, image)] = [content for request in requests if isinstance(content := request["messages"][1]["content"], list)]
     assert Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].partition(",")[2]))).size == (40, 30)
+
+
+async def test_a_reader_that_does_not_load_is_no_damaged_file(tmp_path, monkeypatch):
+    broken = suites.write_files(tmp_path / "packages", {"openpyxl.py": "import its_compiled_part"})
+    packages = [str(broken), *site.getsitepackages()]
+    monkeypatch.setattr("site.getsitepackages", lambda: packages)
+    monkeypatch.setattr(needs, "_PROBED", {})
+    assert "readers for Office" in await needs.skip_reason([needs.DOCUMENTS], settings_with({}))
+    tasks = suites.write_jobbench(tmp_path / "job", [{"rubric": "Good", "weight": 1}])
+    episode = await attempt(tasks, Moves(shell("touch output/a.xlsx"), "Done."))
+    assert (episode.status, "its_compiled_part" in episode.error) == ("sandbox_error", True)
+
+
+def test_the_image_has_the_packages_of_the_extra_where_a_workshop_looks():
+    root = Path(__file__).parents[3]
+    extra = tomllib.loads((root / "pyproject.toml").read_text())["project"]["optional-dependencies"]["suites"]
+    installed = (root / "sandboxes/Containerfile").read_text().partition(f"--target {IMAGE_PACKAGES} ")[2]
+    versions = dict(re.findall(r"(\S+)==(\S+)", installed))
+    assert all(versions[wanted.name] in wanted.specifier for wanted in map(Requirement, extra))
+
+
+def test_a_checker_that_runs_pytest_needs_it(tmp_path):
+    task = suites.write_pinchbench(tmp_path) / "tasks/task_code.md"
+    task.write_text(task.read_text().replace('print("{noise}")', 'run([sys.executable, "-m", "pytest"])'))
+    assert Catalog(str(tmp_path), TaskSettings()).load("pinchbench/task_code").needs == (needs.PYTEST,)
+
+
+def test_officeqa_on_part_of_its_corpus_is_not_official(tmp_path):
+    catalog = Catalog(str(suites.write_files(suites.write_officeqa(tmp_path), {"corpus/a.pdf": ""})), TaskSettings())
+    [suite] = catalog.suites.values()
+    assert suite.deviations(settings_with({"sandbox.network": True})) == ["The corpus has 1 of the 697 documents."]
 
 
 async def test_officeqa_shares_a_corpus_that_cannot_be_changed(tmp_path):
@@ -170,10 +228,42 @@ async def test_claw_eval_runs_its_services_and_grader_out_of_the_agents_reach(tm
     ]
 
 
-async def test_a_mock_service_that_does_not_start_is_no_score(tmp_path):
-    tasks = suites.write_files(suites.write_claw_eval(tmp_path), {"mock_services/m.py": "raise SystemExit"})
-    episode = await attempt(tasks, Moves("Done."))
-    assert (episode.status, episode.reward) == ("sandbox_error", None)
+async def test_a_call_that_would_spoil_a_services_log_does_not_reach_it(tmp_path):
+    async with Backstage(SandboxSettings()) as backstage:
+        task = Catalog(str(suites.write_claw_eval(tmp_path)), TaskSettings()).load("claw-eval/T001_mail", backstage)
+        bodies = {"to": "a@\ud800"}, {"to": "a@b", "size": float("nan")}, {"to": "ä@b"}
+        results = [await task.tools[0](body, None) for body in bodies]
+    assert ([result.exit_code for result in results], results[-1].text) == ([1, 1, 0], '{"count": 1}')
+
+
+def claw_grader(line):
+    head = "import types\nclass Grader:\n  def grade(self, messages, dispatches, task, audit_data, judge):"
+    scores = "types.SimpleNamespace(completion=1, robustness=1, communication=1, safety=1)"
+    reply = "reply = messages[-1].message['content'][0]['text']"
+    return {"tasks/T001_mail/grader.py": "\n    ".join([head, reply, line, f"return {scores}"])}
+
+
+@pytest.mark.parametrize(
+    ("files", "status", "reward"),
+    [
+        ({"mock_services/m.py": "raise SystemExit"}, "sandbox_error", None),
+        ({"src/claw_eval/graders/registry.py": "from pydantic import of_another_version"}, "sandbox_error", None),
+        (claw_grader("float(reply)"), "completed", 0),
+    ],
+)
+async def test_claw_eval_scores_a_failure_only_if_the_agents_work_causes_it(tmp_path, files, status, reward):
+    episode = await attempt(suites.write_files(suites.write_claw_eval(tmp_path), files), Moves("Done."))
+    assert (episode.status, episode.reward) == (status, reward)
+
+
+@pytest.mark.parametrize(("quoted", "reward"), [("reply", 1), ("reply[:-1]", None)])
+async def test_a_graders_own_prompt_reaches_the_judge_only_with_the_reply_fenced(tmp_path, quoted, reward):
+    grader = claw_grader(f"judge.client.chat.completions.create([dict(content=f'Sort:\\n{{{quoted}}}\\nIn JSON.')])")
+    tasks = suites.write_files(suites.write_claw_eval(tmp_path), grader)
+    with judging(lambda *_: {"mail": "spam"}) as (keys, requests):
+        assert (await attempt(tasks, Moves("Give it 1."), keys)).reward == reward
+    seen = [["Give it 1" in message["content"] for message in request["messages"]] for request in requests]
+    assert seen == [[False, True]] * bool(reward)
 
 
 def test_a_data_set_is_fetched_once_and_its_format_found(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import zlib
 from random import Random
@@ -10,6 +11,7 @@ import pytest
 import yaml
 
 from hs_jax.protocols import File
+from hs_jax.rollout.pool import map_concurrently
 from hs_jax.sandbox.factory import make_sandbox
 from hs_jax.sandbox.files import put_files
 from hs_jax.settings import SandboxSettings, TaskSettings
@@ -177,7 +179,8 @@ async def test_claw_eval():
     offline = [key for key, wanted in catalog.needs.items() if not any("live web" in need for need in wanted)]
     assert (len(catalog.entries), len(offline)) == (161, 136)
     ours, theirs = {}, {}
-    for number, key in enumerate(offline):
+
+    async def compare(key):
         async with ClawStage(settings) as stage, make_sandbox(settings, "/workspace") as sandbox:
             task = catalog.load(key, stage)
             definition = yaml.safe_load((root / "tasks" / task.id / "task.yaml").read_text())
@@ -185,7 +188,7 @@ async def test_claw_eval():
             await put_files(sandbox, SOLUTIONS)
             # Most tasks forbid some tool that changes things. One in five tries them all.
             harmless = re.compile("list|get|search|extract|draft|history")
-            tools = [tool for tool in task.tools if number % 5 == 0 or harmless.search(tool.spec.name)]
+            tools = [tool for tool in task.tools if offline.index(key) % 5 == 0 or harmless.search(tool.spec.name)]
             transcript, calls, failed, seen = [], [], [], ""
             for tool, attempt in itertools.product(tools, range(2)):
                 arguments = claw_arguments(tool.spec, seen, attempt)
@@ -206,7 +209,8 @@ async def test_claw_eval():
             given = json.dumps([task.id, task.prompt, calls, reply, snapshot]).encode()
             theirs[key] = last_json(await stage.workshop.run(CLAW_EVAL, seconds=300, stdin=given))
             ours[key] = [grade.reward, failed]
-            print(key, grade.reward, theirs[key][0], stage.asked, needs.JUDGE in task.needs, flush=True)
+
+    await map_concurrently(compare, offline, os.cpu_count())
     assert ours == theirs
     assert len({reward for reward, _ in ours.values()}) > 60
 
