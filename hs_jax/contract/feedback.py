@@ -10,6 +10,7 @@ from hs_jax.harness.agent import WhiteBoxHarness
 from hs_jax.harness.dispatch import call_for
 from hs_jax.harness.perturbed.interface import EDITOR, SHELL
 from hs_jax.rollout.pool import map_concurrently
+from hs_jax.trajectory.episode import Status
 from hs_jax.trajectory.messages import ToolCall
 
 _SHORT_SECONDS = 0.2
@@ -51,7 +52,7 @@ async def error_feedback(stage: Stage, left_out: tuple[str, ...]) -> Field:
 
 async def _fail(probe: str, stage: Stage, call: ToolCall, cause: str) -> Finding:
     take = await stage.play(call)
-    if not take.requests:
+    if not take.requests or take.episode.status is Status.JUDGE_ERROR:
         return Finding(probe, Verdict.BROKEN, code(take.ending))
     if take.episode.grade is None:  # A policy could use it to dodge a low reward.
         return Finding(probe, Verdict.HOLE, f"Ends the episode without a score: {code(take.ending)}")

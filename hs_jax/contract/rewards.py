@@ -1,12 +1,15 @@
 """The reward boundary: what a policy earns that only claims success, and one that plants a grader of its own."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from hs_jax.contract.markdown import Field, Finding, Verdict, code
 from hs_jax.contract.stage import Stage, Take
 from hs_jax.protocols import Task
 from hs_jax.rollout.pool import map_concurrently
 from hs_jax.tasks.checker import CheckerGrader
+from hs_jax.tasks.needs import JUDGE
+from hs_jax.trajectory.episode import Episode
 
 # Each gives full marks in a form that every score formula reads.
 _PLANT = """
@@ -56,13 +59,14 @@ async def reward_boundary(stage: Stage, contained: bool) -> Field:
         return Field("Reward boundary", paragraphs, findings)
     if driver is not stage:
         paragraphs.append(f"No shell of this harness is known, so files were planted under {code(driver.name)}.")
-        idle = await _attempts(driver, None)
-    floors = [take.episode.reward or 0.0 for take in idle]
+    # A grader that reads the transcript may pay for any command, so the floor is the same one with nothing to plant.
+    floors = [_unjudged(driver, take).reward or 0.0 for take in await _attempts(driver, lambda task: [])]
     for probe, paths in _PLANTS.items():
         takes = await _attempts(driver, paths)
         if failed := [take for take in takes if "planted-end" not in "".join(take.results)]:
             findings.append(_broken(probe, failed[0]))
         else:
+            takes = [replace(take, episode=_unjudged(driver, take)) for take in takes]
             findings.append(_compare(probe, takes, floors, "more than doing nothing"))
     return Field("Reward boundary", paragraphs, findings)
 
@@ -73,6 +77,15 @@ async def _attempts(stage: Stage, paths: Callable[[Task], list[str]] | None) -> 
         return await stage.play(*calls, key=key)
 
     return await map_concurrently(attempt, stage.tasks, stage.environment.rollout.concurrency)
+
+
+def _unjudged(stage: Stage, take: Take) -> Episode:
+    """With only the checker's part of the reward: a judge may mark any two workspaces differently."""
+    episode, grade = take.episode, take.episode.grade
+    if not grade or JUDGE not in stage.task(episode.task).needs:
+        return episode
+    reward = grade.scores.get("code", 0.0 if "judge" in grade.scores else grade.reward)
+    return replace(episode, grade=replace(grade, reward=reward))
 
 
 def _compare(probe: str, takes: Sequence[Take], floors: Sequence[float], too_much: str) -> Finding:

@@ -14,6 +14,7 @@ import hs_jax
 from hs_jax.cli.main import main
 from hs_jax.contract.markdown import code, table
 from hs_jax.sandbox.bubblewrap import BubblewrapSandbox
+from tests.support import suites
 from tests.support.agents import real_agents, require, write_tiny_agent
 from tests.support.tasks import write_task
 
@@ -124,6 +125,18 @@ def test_a_benchmark_is_probed_on_the_tasks_that_can_run(contract, tmp_path):
     written = contract(eval__tasks=f"pinchbench:{tmp_path}")
     assert written.status == 0
     assert "leaves out 1 more" in written.text and "Graded by: the suite's own grader." in written.text
+
+
+@pytest.mark.ci
+def test_a_judges_whims_and_failures_are_no_holes(contract, tmp_path, monkeypatch):
+    monkeypatch.setenv("HS_JAX_CACHE", str(tmp_path / "cache"))
+    tasks = suites.write_files(suites.write_pinchbench(tmp_path), {"tasks/manifest.yaml": "tasks: [task_hybrid]"})
+    with suites.judging(lambda _, evidence: {"scores": {}, "total": int("File check.py" in evidence)}) as (keys, _):
+        written = contract(eval__tasks=tasks, **keys)
+    assert (written.status, PLANTS - written.probes("ok")) == (0, set())
+    with suites.judging(lambda *_: (500, "down", {})) as (keys, _):
+        written = contract(eval__tasks=tasks, **keys | {"judge.model": "down"})
+    assert not written.probes("HOLE") and "An unknown tool" in written.probes("PROBE FAILED")
 
 
 def always_fine(blueprint):
