@@ -45,7 +45,7 @@ BENCHMARKS = {
     "rollout": Benchmark(
         {OURS: rollout.ours, "transformers": rollout.pytorch, "llama.cpp": llama_cpp},
         rollout.difference,
-        {"float32": 5e-3, "bfloat16": 0.2},
+        {"float32": 1e-2, "bfloat16": 0.2},
         rollout.work,
     ),
     "step": Benchmark(

@@ -1,4 +1,7 @@
-"""The rollout benchmark against llama.cpp's server, with a slot for each episode and its prompt cache on."""
+"""The rollout benchmark against llama.cpp's server, with a slot for each episode and its prompt cache on.
+
+The weights are float32. The KV cache stays at its default of float16, which is faster there.
+"""
 
 import asyncio
 import itertools
@@ -21,23 +24,8 @@ def llama_cpp(setup: Setup) -> Iterator[list[Record]]:
     if not (program := shutil.which("llama-server")) or setup.platform == "tpu":
         raise UnavailableError("llama-server is not on the PATH, or this is a TPU.")
     model, socket = _write_gguf(setup), setup.scratch / "llama.sock"
-    cache = {"float32": "f32", "bfloat16": "bf16"}[setup.dtype]
-    command = [
-        program,
-        "--model",
-        model,
-        "--host",
-        socket,
-        "--offline",
-        "--parallel",
-        _SLOTS,
-        "-ctk",
-        cache,
-        "-ctv",
-        cache,
-    ]
-    command += ["--ctx-size", _SLOTS * LONGEST // 2, "--gpu-layers", 0 if setup.platform == "cpu" else 999]
-    command += ["--flash-attn", "off"] if setup.platform == "cpu" else []  # There it is slower, as is a float16 cache.
+    command = [program, "--model", model, "--host", socket, "--offline", "--parallel", _SLOTS]
+    command += ["--ctx-size", _SLOTS * LONGEST, "--gpu-layers", 0 if setup.platform == "cpu" else 999]
     with (
         (setup.scratch / "llama.log").open("w") as log,
         subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as server,

@@ -11,7 +11,7 @@ from peers.rates import Work, forward_flops
 
 GROUPS, GROUP_SIZE, TURNS = 4, 8, 6
 HARNESS_TOKENS, TASK_TOKENS, REPLY_TOKENS, OBSERVATION_TOKENS = 384, (64, 192), (8, 40), (16, 80)
-LONGEST = 2048
+LONGEST = 1280
 _CHECKED = slice(None, None, 9)  # One episode of each group.
 
 
