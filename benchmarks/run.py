@@ -19,6 +19,7 @@ from peers import rates, rollout, sandbox, step, update
 from peers.duel import OURS, DisagreementError, Setup, Side, duel, in_a_process
 from peers.llama_cpp import llama_cpp
 from peers.model import write_model
+from peers.tunix_step import tunix
 
 from hs_jax.errors import SandboxError, UserError
 from hs_jax.model_files import find_model
@@ -49,7 +50,10 @@ BENCHMARKS = {
         rollout.work,
     ),
     "step": Benchmark(
-        {OURS: step.ours, "trl": step.trl}, step.difference, {"float32": 0.15, "bfloat16": 0.15}, step.work
+        {OURS: step.ours, "trl": step.trl, "tunix": tunix},
+        step.difference,
+        {"float32": 0.15, "bfloat16": 0.15},
+        step.work,
     ),
 }
 NAMES = [*BENCHMARKS, "sandbox"]

@@ -130,7 +130,7 @@ async def _grade(task: hs_jax.Task, sandbox: hs_jax.Sandbox, transcript: Sequenc
     return hs_jax.Grade(reward([message.content for message in transcript if message.role == "assistant"]))
 
 
-class _LookUp:
+class LookUp:
     _topic = {"type": "string", "description": "What to look up."}  # noqa: RUF012
     spec = hs_jax.ToolSpec(
         "look_up", "Looks a topic up.", {"type": "object", "properties": {"topic": _topic}, "required": ["topic"]}
@@ -142,7 +142,7 @@ class _LookUp:
 
 def one_tool(blueprint: hs_jax.Blueprint) -> hs_jax.Blueprint:
     shown = dataclasses.replace(
-        blueprint.tools[0], spec=_LookUp.spec, tool=_LookUp(), canonical_parameters={"topic": "topic"}
+        blueprint.tools[0], spec=LookUp.spec, tool=_LookUp(), canonical_parameters={"topic": "topic"}
     )
     return dataclasses.replace(blueprint, system=(words(SYSTEM_WORDS, "system"),), tools=(shown,))
 

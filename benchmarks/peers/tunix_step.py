@@ -15,7 +15,7 @@ RESPONSE_TOKENS = 384  # Tunix pads every response to this length, so it is as s
 PROMPT_BUCKET = 128
 _EPISODES = TASKS_PER_STEP * GROUP_SIZE
 _SYSTEM = {"role": "system", "content": words(step.SYSTEM_WORDS, "system")}
-_SCHEMA = {"type": "function", "function": dataclasses.asdict(step._LookUp.spec)}
+_SCHEMA = {"type": "function", "function": dataclasses.asdict(step.LookUp.spec)}
 
 
 def tunix(setup: Setup) -> Iterator[Step]:
