@@ -100,10 +100,10 @@ def _regroup(x: Shaped[Array, "rows targets"], parts: int) -> Shaped[Array, "row
 
 
 def _hidden_states(decoder: Decoder, rows: Rows, policy: Policy) -> Hidden:
-    def attend(q: Heads, k: Heads, v: Heads, layer: Array, cache: None) -> tuple[Heads, None]:
+    def attend(q: Heads, k: Heads, v: Heads) -> tuple[Heads, None]:
         return tree_attention(q, k, v, jnp.asarray(rows.subtree_end), policy.mesh, policy.kernels.attention), None
 
-    hidden, _ = decoder(
+    return decoder(
         jnp.asarray(rows.token),
         jnp.asarray(rows.position),
         attend,
@@ -112,4 +112,3 @@ def _hidden_states(decoder: Decoder, rows: Rows, policy: Policy) -> Hidden:
         remat=policy.remat,
         grouped_matmul=policy.kernels.grouped_matmul,
     )
-    return hidden

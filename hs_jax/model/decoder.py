@@ -20,12 +20,12 @@ from hs_jax.model.grouped_matmul import GroupedMatmul, tiled_matmul
 from hs_jax.model.lora import merge_adapters
 from hs_jax.model.ops import project, rms_norm, rope_table, rotate
 from hs_jax.model.sharding import constrain
-from hs_jax.model.weights import trained_names, weight_table
+from hs_jax.model.weights import head_name, trained_names, weight_table
 
 Heads = Float[Array, "rows tokens heads head_width"]
 Hidden = Float[Array, "rows tokens width"]
-# From queries, keys, values, the layer's index and a cache, to the attended values and the cache.
-Attend = Callable[[Heads, Heads, Heads, Int[Array, ""], Any], tuple[Heads, Any]]
+# From queries, keys and values, to the attended values and what the caller wants back, such as its KV cache.
+Attend = Callable[[Heads, Heads, Heads], tuple[Heads, Any]]
 
 _REMAT_POLICIES = {
     "layers": jax.checkpoint_policies.nothing_saveable,
@@ -41,9 +41,7 @@ class Layer(nnx.Module):
         self.architecture = architecture
         self.weights = nnx.Dict({name: nnx.Param(weight) for name, weight in weights.items()})
 
-    def __call__(
-        self, x: Hidden, rope: Array, attend: Callable[..., tuple[Heads, Any]], mesh: Mesh, matmul: GroupedMatmul
-    ) -> tuple[Hidden, Any]:
+    def __call__(self, x: Hidden, rope: Array, attend: Attend, mesh: Mesh, matmul: GroupedMatmul) -> tuple[Hidden, Any]:
         a = self.architecture
         w = merge_adapters({name: weight[...] for name, weight in self.weights.items()}, a.adapters, x.dtype)
 
@@ -73,7 +71,7 @@ class Decoder(nnx.Module):
 
     @property
     def head(self) -> Float[Array, "vocabulary width"]:
-        return self.outer["embedding" if self.architecture.tied else "head"][...]
+        return self.outer[head_name(self.architecture)][...]
 
     def named_weights(self) -> dict[str, Any]:
         """The inverse of the constructor. Checkpoints hold these names, never Flax's own structure."""
@@ -91,27 +89,27 @@ class Decoder(nnx.Module):
         tokens: Int[Array, "rows tokens"],
         positions: Int[Array, "rows tokens"],
         attend: Attend,
-        cache: Any = None,
         *,
         mesh: Mesh,
         dtype: jnp.dtype,
         remat: str = "none",
         grouped_matmul: GroupedMatmul = tiled_matmul,
-    ) -> tuple[Hidden, Any]:
-        """The final hidden states, and the cache as `attend` left it."""
+    ) -> Hidden:
+        """The final hidden states."""
         rope = rope_table(positions, self.architecture)
 
-        def step(carry: tuple[Hidden, Any], scanned: tuple[Layer, Array]) -> tuple[tuple[Hidden, Any], None]:
-            (x, cache), (layer, index) = carry, scanned
-            x = constrain(x, mesh, "rows", "tokens", None)
-            return layer(x, rope, lambda q, k, v: attend(q, k, v, index, cache), mesh, grouped_matmul), None
+        def step(x: Hidden, layer: Layer) -> tuple[Hidden, Any]:
+            return layer(constrain(x, mesh, "rows", "tokens", None), rope, attend, mesh, grouped_matmul)
 
         if remat != "none":
             step = jax.checkpoint(step, policy=_REMAT_POLICIES[remat], prevent_cse=False)
-        # Gathered along its width first, as every other weight is; else XLA would replicate the activations.
-        x = constrain(self.outer["embedding"][...], mesh, "vocabulary", None)[tokens].astype(dtype)
-        (x, cache), _ = jax.lax.scan(step, (x, cache), (self.layers, jnp.arange(self.architecture.layers)))
-        return rms_norm(x, self.outer["final_norm"][...], self.architecture.norm_epsilon), cache
+        x, _ = jax.lax.scan(step, embed(self.outer["embedding"][...], tokens, mesh).astype(dtype), self.layers)
+        return rms_norm(x, self.outer["final_norm"][...], self.architecture.norm_epsilon)
+
+
+def embed(embedding: Float[Array, "vocabulary width"], tokens: Int[Array, "rows tokens"], mesh: Mesh) -> Hidden:
+    # Gathered along its width first, as every other weight is; else XLA would replicate the activations.
+    return constrain(embedding, mesh, "vocabulary", None)[tokens]
 
 
 def without_adapters(decoder: Decoder, dtype: jnp.dtype) -> Decoder:

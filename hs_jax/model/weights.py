@@ -44,6 +44,10 @@ def weight_table(a: Architecture) -> dict[str, Weight]:
     return table
 
 
+def head_name(a: Architecture) -> str:
+    return "embedding" if a.tied else "head"
+
+
 def trained_names(a: Architecture) -> list[str]:
     """With adapters, whatever came from the model's files is frozen."""
     return [name for name, weight in weight_table(a).items() if not (a.adapters and weight.hugging_face_name)]

@@ -16,11 +16,13 @@ from hs_jax.model.decoder import Heads
 from hs_jax.sampler.pages import PAGE_TOKENS, SCRATCH_PAGE
 
 PAGES_PER_BLOCK = 8
-CACHE_AXES = (None, None, "heads", None, None)
-Pages = Float[Array, "layers pages kv_heads page_tokens head_width"]
+CACHE_AXES = (None, "heads", None, None)
+Pages = Float[Array, "pages kv_heads page_tokens head_width"]
 
 
 class Cache(NamedTuple):
+    """Of one layer."""
+
     keys: Pages
     values: Pages
 
@@ -57,9 +59,9 @@ def plan_pages(
     return PagePlan(positions, jnp.where(real, written, SCRATCH_PAGE), read, starts, blocks)
 
 
-def paged_attention(plan: PagePlan, q: Heads, k: Heads, v: Heads, layer: Array, cache: Cache) -> tuple[Heads, Cache]:
+def paged_attention(plan: PagePlan, cache: Cache, q: Heads, k: Heads, v: Heads) -> tuple[Heads, Cache]:
     (tiles, tile, _), (_, span, kv_heads, width) = plan.starts.shape, k.shape
-    slot = (layer, plan.written, slice(None), plan.positions % PAGE_TOKENS)
+    slot = (plan.written, slice(None), plan.positions % PAGE_TOKENS)
     cache = Cache(cache.keys.at[slot].set(k), cache.values.at[slot].set(v))
 
     group = q.shape[2] // kv_heads
@@ -71,7 +73,7 @@ def paged_attention(plan: PagePlan, q: Heads, k: Heads, v: Heads, layer: Array, 
             jax.lax.dynamic_slice_in_dim(x, block * PAGES_PER_BLOCK, PAGES_PER_BLOCK, axis=-1)
             for x in (plan.read, plan.starts)
         )
-        index = (layer, pages[:, None, :], jnp.arange(kv_heads)[:, None])
+        index = (pages[:, None, :], jnp.arange(kv_heads)[:, None])
         keys, values = (stored[index].reshape(tiles, kv_heads, -1, width) for stored in cache)
         key_positions = (starts[..., None] + jnp.arange(PAGE_TOKENS)).reshape(tiles, tile, 1, -1)
         visible = (key_positions <= query_positions).reshape(tiles, 1, tile * span, -1)

@@ -1,5 +1,6 @@
 """The engine's device side: its own copy of the weights, the KV cache, and a few fixed step shapes."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,10 +18,11 @@ from hs_jax.model.weights import weight_table
 from hs_jax.sampler.attention import CACHE_AXES, PAGES_PER_BLOCK, Cache
 from hs_jax.sampler.batcher import PREFILL_ROWS, Span
 from hs_jax.sampler.pages import PAGE_TOKENS, SCRATCH_PAGE
-from hs_jax.sampler.step import StepInputs, sample_step
+from hs_jax.sampler.step import Draws, Program, StepInputs, Weights, sample_step
 from hs_jax.settings import EngineSettings
 
 _DECODE_TILE, _PREFILL_TILE = 8, 4  # Rows. Where they share nothing, a tile multiplies the arithmetic of attention.
+_unstack = jax.jit(jnp.unstack)
 
 
 class Runner:
@@ -34,9 +36,9 @@ class Runner:
         max_tokens: int,
     ) -> None:
         self._architecture, self._mesh, self._settings = architecture, mesh, settings
-        self._dtype, self._valid_ids = dtype, valid_ids
-        self._decoder: Decoder | None = None
-        self._cache: Cache | None = None
+        self._dtype, self._program = dtype, Program(architecture, mesh, valid_ids)
+        self._weights: Weights | None = None
+        self._caches: list[Cache] = []
         self._shapes = _step_shapes(settings)
 
         sequence_pages = math.ceil(max_tokens / PAGE_TOKENS)
@@ -53,15 +55,17 @@ class Runner:
 
     def load(self, decoder: Decoder) -> None:
         """Takes a copy of the weights, never an alias: the trainer donates its buffers."""
-        self._decoder = self._cache = None  # Freed first, so that two copies never exist.
-        table = weight_table(self._architecture)
-        weights = {
-            name: jax.device_put(
-                weight.astype(self._dtype), sharding_for(self._mesh, table[name].axes, weight.shape), may_alias=False
-            )
-            for name, weight in decoder.named_weights().items()
-        }
-        self._decoder = Decoder(self._architecture, jax.block_until_ready(weights))
+        self._weights, self._caches = None, []  # Freed first, so that two copies never exist.
+        table, weights = weight_table(self._architecture), Weights([{} for _ in range(self._architecture.layers)], {})
+        for name, weight in decoder.named_weights().items():
+            sharding = sharding_for(self._mesh, table[name].axes, weight.shape)
+            copy = jax.device_put(weight.astype(self._dtype), sharding, may_alias=False)
+            if table[name].stacked:
+                for layer, part in zip(weights.layers, jax.block_until_ready(_unstack(copy)), strict=True):
+                    layer[name] = part
+            else:
+                weights.outer[name] = copy
+        self._weights = jax.block_until_ready(weights)
 
     def run(self, spans: Sequence[Span]) -> tuple[list[int], list[float]]:
         """For each span, the token that follows it and its log-probability."""
@@ -76,24 +80,24 @@ class Runner:
         tile = math.gcd(rows, _DECODE_TILE if width == 1 else _PREFILL_TILE)
         if self._settings.deterministic:  # In a tile, rounding depends on the neighbours.
             tile = 1
-        # Taken out first: the step donates it, so after a failed step the next one starts a new cache.
-        cache, self._cache = self._cache or self._empty_cache(), None
-        inputs = self._inputs(spans, rows, width)
-        cache, tokens, logprobs = sample_step(
-            self._decoder, cache, inputs, mesh=self._mesh, valid_ids=self._valid_ids, tile=tile
-        )
+        # Taken out first: the step donates them, so after a failed step the next one starts new ones.
+        caches, self._caches = self._caches or self._empty_caches(), []
+        assert self._weights is not None
+        inputs, draws = self._inputs(spans, rows, width)
+        caches, tokens, logprobs = sample_step(self._program, self._weights, caches, inputs, draws, tile)
         results = np.asarray(tokens).tolist()[: len(spans)], np.asarray(logprobs).tolist()[: len(spans)]
         if not all(map(math.isfinite, results[1])):
             raise FloatingPointError("The model's logits are not finite.")
-        self._cache = cache
+        self._caches = caches
         return results
 
-    def _empty_cache(self) -> Cache:
-        shape = (self._architecture.layers, self.pages, *self._page_shape)
+    def _empty_caches(self) -> list[Cache]:
+        shape = (self.pages, *self._page_shape)
         sharding = sharding_for(self._mesh, CACHE_AXES, shape)
-        return Cache(*(jnp.zeros(shape, self._dtype, device=sharding) for _ in Cache._fields))
+        zeros = functools.partial(jnp.zeros, shape, self._dtype, device=sharding)
+        return [Cache(zeros(), zeros()) for _ in range(self._architecture.layers)]
 
-    def _inputs(self, spans: Sequence[Span], rows: int, width: int) -> StepInputs:
+    def _inputs(self, spans: Sequence[Span], rows: int, width: int) -> tuple[StepInputs, Draws]:
         arrays: dict[str, Any] = {
             "tokens": np.zeros((rows, width), np.int32),
             "start": np.zeros(rows, np.int32),
@@ -108,7 +112,8 @@ class Runner:
             arrays["page_table"][row, : len(job.pages)] = job.pages
             arrays["temperature"][row] = job.request.temperature
             arrays["seed"][row] = divmod(job.request.seed % 2**64, 2**32)
-        return StepInputs(**arrays)
+        draws = Draws(arrays.pop("temperature"), arrays.pop("seed"))
+        return StepInputs(**arrays), draws
 
 
 def _step_shapes(settings: EngineSettings) -> list[tuple[int, int]]:

@@ -147,10 +147,10 @@ def our_logits(folder, ids, **axes):
 
     @jax.jit
     def forward(decoder, tokens):
-        def attend(q, k, v, layer, cache):
+        def attend(q, k, v):
             return tree_attention(q, k, v, jnp.full_like(tokens, len(ids)), mesh), None
 
-        hidden, _ = decoder(tokens, jnp.arange(len(ids))[None], attend, mesh=mesh, dtype=jnp.float32)
+        hidden = decoder(tokens, jnp.arange(len(ids))[None], attend, mesh=mesh, dtype=jnp.float32)
         return policy_logits(hidden[0], decoder.head, 1.0, len(decoder.head))
 
     return np.asarray(forward(load_decoder(folder, mesh), jnp.array([list(ids)])))
