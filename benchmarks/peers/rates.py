@@ -1,8 +1,10 @@
 """What the hardware can do, and how much arithmetic a piece of work is."""
 
+import itertools
 import json
+import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +19,12 @@ class Work(NamedTuple):
     flops: float
 
 
-def forward_flops(model: Path, tokens: float, pairs: float, logits: float) -> float:
-    """Of a dense model. `pairs` counts each query with each key that it sees."""
+def forward_flops(model: Path, sequences: Sequence[Sequence[int]], logits: int) -> float:
+    """Of a dense model. A prefix that sequences share is counted once, as it is computed here."""
+    ordered = sorted(map(list, sequences))
+    shared = [sum(itertools.takewhile(bool, map(operator.eq, a, b))) for a, b in itertools.pairwise(ordered)]
+    tokens = sum(map(len, ordered)) - sum(shared)
+    pairs = (sum(len(sequence) ** 2 for sequence in ordered) - sum(length**2 for length in shared)) / 2
     c = json.loads((model / "config.json").read_text())
     width, heads = c["hidden_size"], c["num_attention_heads"]
     head_width = c.get("head_dim") or width // heads

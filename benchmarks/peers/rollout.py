@@ -148,11 +148,14 @@ def difference(ours: Sequence[Record], theirs: Sequence[Record], setup: Setup) -
 
 
 def work(setup: Setup) -> Work:
-    """The sampled tokens. Each token of each episode is counted as computed once."""
-    scripts = make_scripts(setup, 0)
-    sampled = sum(turn.reply_tokens for script in scripts for turn in script)
-    lengths = np.array([sum(len(turn.context) + turn.reply_tokens for turn in script) for script in scripts])
-    return Work(sampled, forward_flops(setup.model, int(lengths.sum()), float(np.sum(lengths**2 / 2)), sampled))
+    """The sampled tokens."""
+
+    async def stand_in(prompt: list[int], count: int, episode: int) -> tuple[Sequence[int], Sequence[float]]:
+        return [episode] * count, [0.0] * count
+
+    records = asyncio.run(play(make_scripts(setup, 0), stand_in))
+    sampled = sum(len(record.logprobs) for record in records)
+    return Work(sampled, forward_flops(setup.model, [record.tokens for record in records], sampled))
 
 
 def _worst_logprob_error(records: Sequence[Record], setup: Setup) -> float:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import hs_jax
+from hs_jax.trajectory.tree import token_ids
 from peers.duel import OURS, Setup, torch_device
 from peers.rates import Work, forward_flops
 
@@ -75,6 +76,7 @@ def stepwise(train: Callable[[Callable[[Step], None]], None]) -> Iterator[Step]:
 
 def ours(setup: Setup) -> Iterator[Step]:
     """With all that a run does: a sandbox for each episode, and every episode written to the workdir."""
+    from hs_jax.model.sharding import make_mesh
     from hs_jax.training.rollouts import RolloutStream
 
     config = {
@@ -107,7 +109,13 @@ def ours(setup: Setup) -> Iterator[Step]:
             step_done(Step(rows[-1]["tokens_trained"] / count, calls / count - 1, rows[-1]["gradient_norm"]))
             return []
 
-        with mock.patch.object(RolloutStream, "observe", observe):
+        def on_one_device(settings: Any, architecture: Any, devices: Sequence[Any]) -> Any:
+            return make_mesh(settings, architecture, devices[:1])  # As the peers.
+
+        with (
+            mock.patch.object(RolloutStream, "observe", observe),
+            mock.patch("hs_jax.training.learner.make_mesh", on_one_device),
+        ):
             hs_jax.train(hs_jax.load_config("base", config), setup.scratch / OURS)
 
     return stepwise(train)
@@ -196,17 +204,15 @@ def trl(setup: Setup) -> Iterator[Step]:
 
 
 def difference(ours: Step, theirs: Step, setup: Setup) -> float:
-    """Each trainer draws its own samples, so the work is equal only on average."""
+    """Each trainer draws its own samples, so this compares only the amount of work."""
     if not (ours.tool_calls == theirs.tool_calls == TURNS - 1 and ours.gradient_norm > 0 and theirs.gradient_norm > 0):
         return float("inf")
     return abs(ours.sampled_tokens / theirs.sampled_tokens - 1)
 
 
 def work(setup: Setup) -> Work:
-    """The sampled tokens. Each token of each episode is counted as computed once to sample and once to train."""
-    episodes = list(hs_jax.read_episodes(setup.scratch / OURS))
-    steps, calls = max(episode.step for episode in episodes), [call.tokens for e in episodes for call in e.calls]
-    sampled = sum(len(call.sampled) for call in calls)
-    lengths = [sum(len(call.tokens.context) + len(call.tokens.sampled) for call in e.calls) for e in episodes]
-    flops = 4 * forward_flops(setup.model, sum(lengths), sum(length**2 / 2 for length in lengths), sampled)
-    return Work(sampled / steps, flops / steps)
+    """The tokens sampled in the last step, which runs forward to sample, and forward and backward to train."""
+    episodes = list(hs_jax.read_episodes(setup.scratch / OURS))[-TASKS_PER_STEP * GROUP_SIZE :]
+    sampled = sum(len(call.tokens.sampled) for episode in episodes for call in episode.calls)
+    sequences = [token_ids(episode.calls, len(episode.calls) - 1) for episode in episodes]
+    return Work(sampled, 4 * forward_flops(setup.model, sequences, sampled))

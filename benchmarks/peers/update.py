@@ -120,11 +120,9 @@ def difference(ours: Samples, theirs: Samples, setup: Setup) -> float:
 
 
 def work(shape: Shape, setup: Setup) -> Work:
-    """Tokens as the peer sees them. Operations as we do them: forward and backward, and nothing computed twice."""
-    shared, own, _ = shape.shrunk(setup)
-    pairs = shared**2 / 2 + ROLLOUTS * own * (shared + own / 2)
-    flops = 3 * forward_flops(setup.model, shared + ROLLOUTS * own, pairs, logits=ROLLOUTS * own)
-    return Work(ROLLOUTS * (shared + own), flops)
+    """The tokens of all rollouts, forward and backward."""
+    ids, _ = make_group(shape := shape.shrunk(setup))
+    return Work(ids.size, 3 * forward_flops(setup.model, ids.tolist(), ROLLOUTS * shape.own))
 
 
 def _sample(tensor: np.ndarray) -> np.ndarray:

@@ -41,4 +41,5 @@ class Rows(NamedTuple):
 
 def padding_rows(*shape: int) -> Rows:
     """To compile for."""
-    return Rows(*[np.zeros(shape, np.int32)] * 3, blank_targets(*shape))
+    zeros = np.zeros(shape, np.int32)
+    return Rows(zeros, zeros, zeros, blank_targets(*shape))

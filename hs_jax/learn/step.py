@@ -25,6 +25,14 @@ def score(update: Update, params: Decoder, rows: Rows) -> Any:
     return jax.device_get(update.score(params, update.place(plain)))
 
 
+def compile_ahead(update: Update, params: Decoder, rows: Rows, scored: Sequence[Any], trained: Sequence[Rows]) -> None:
+    """Compiles `score` on `rows` for each of the models `scored`, and `accumulate` for each of the rows `trained`."""
+    for model in scored:
+        update.score.lower(model, update.place(rows)).compile()
+    for filled in trained:
+        update.accumulate.lower(params.trained_weights(), params, update.place(filled), np.float32(1)).compile()
+
+
 def sequence_logprobs(
     params: Decoder, tokens: Sequence[int], update: Update, policy: Policy, length: int
 ) -> list[float]:

@@ -17,21 +17,24 @@ def einsum(subscripts: str, a: Array, b: Array, *, dtype: jnp.dtype | type | Non
 
 
 def project(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*batch outputs"]:
-    return einsum("ti,oi->to", _as_matrix(x), weight).reshape(*x.shape[:-1], -1)
+    return einsum("...i,oi->...o", _merge_rows(x), weight).reshape(*x.shape[:-1], -1)
 
 
 def rms_norm(
     x: Float[Array, "*batch width"], scale: Float[Array, "width"], epsilon: float
 ) -> Float[Array, "*batch width"]:
-    wide = _as_matrix(x).astype(jnp.float32)
+    wide = _merge_rows(x).astype(jnp.float32)
     normalised = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
     # The scale is rounded first, so that master weights and the sampler's copy give the same result.
     return (normalised.astype(x.dtype) * scale.astype(x.dtype)).reshape(x.shape)
 
 
-def _as_matrix(x: Float[Array, "*batch width"]) -> Float[Array, "tokens width"]:
-    """With more axes, XLA's CPU backend transposes activations for a gradient, and reduces ten times as slowly."""
-    return x.reshape(-1, x.shape[-1])
+def _merge_rows(x: Array) -> Array:
+    """Rows and tokens as one axis. Else a CPU transposes activations for a gradient, and sums ten times as slowly.
+
+    An axis of heads stays apart, since a merged axis could not express its sharding.
+    """
+    return x.reshape(-1, *x.shape[2:]) if x.ndim > 2 else x
 
 
 def rope_table(

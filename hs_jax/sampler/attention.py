@@ -1,6 +1,6 @@
 """Attention over the paged KV cache.
 
-Decoding is bound by reading the cache. So neighbouring rows form a tile, which reads each page once, however many
+Decoding is bound by reading the cache. So neighbouring rows may form a tile, which reads each page once, however many
 of its rows hold it: a group's prompt is read once for the group. A mask keeps each row to its own pages.
 """
 

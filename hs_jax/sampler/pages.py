@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 PAGE_TOKENS = 32
-SCRATCH_PAGE = 0  # Padding writes here, and nothing reads it.
+SCRATCH_PAGE = 0  # Padding writes here, and it is read only under a mask, so it must stay finite.
 
 
 def extend_names(names: list[bytes], tokens: Sequence[int]) -> None:

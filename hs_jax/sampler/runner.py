@@ -18,11 +18,10 @@ from hs_jax.model.weights import weight_table
 from hs_jax.sampler.attention import CACHE_AXES, PAGES_PER_BLOCK, Cache
 from hs_jax.sampler.batcher import PREFILL_ROWS, Span
 from hs_jax.sampler.pages import PAGE_TOKENS, SCRATCH_PAGE
-from hs_jax.sampler.step import Draws, Program, StepInputs, Weights, sample_step
+from hs_jax.sampler.step import Draws, Named, Program, StepInputs, Weights, sample_step
 from hs_jax.settings import EngineSettings
 
 _DECODE_TILE, _PREFILL_TILE = 8, 4  # Rows. Where they share nothing, a tile multiplies the arithmetic of attention.
-_unstack = jax.jit(jnp.unstack)
 
 
 class Runner:
@@ -40,6 +39,8 @@ class Runner:
         self._weights: Weights | None = None
         self._caches: list[Cache] = []
         self._shapes = _step_shapes(settings)
+        # In a tile, rounding depends on the neighbours. And it means more, smaller products, which suit only a CPU.
+        self._tiled = not settings.deterministic and mesh.devices.flat[0].platform == "cpu"
 
         sequence_pages = math.ceil(max_tokens / PAGE_TOKENS)
         self._table_width = math.ceil(sequence_pages / PAGES_PER_BLOCK) * PAGES_PER_BLOCK
@@ -56,16 +57,18 @@ class Runner:
     def load(self, decoder: Decoder) -> None:
         """Takes a copy of the weights, never an alias: the trainer donates its buffers."""
         self._weights, self._caches = None, []  # Freed first, so that two copies never exist.
-        table, weights = weight_table(self._architecture), Weights([{} for _ in range(self._architecture.layers)], {})
-        for name, weight in decoder.named_weights().items():
-            sharding = sharding_for(self._mesh, table[name].axes, weight.shape)
-            copy = jax.device_put(weight.astype(self._dtype), sharding, may_alias=False)
-            if table[name].stacked:
-                for layer, part in zip(weights.layers, jax.block_until_ready(_unstack(copy)), strict=True):
-                    layer[name] = part
-            else:
-                weights.outer[name] = copy
-        self._weights = jax.block_until_ready(weights)
+        table, named = weight_table(self._architecture), decoder.named_weights()
+
+        def copy(weight: jax.Array, axes: Sequence[str | None]) -> jax.Array:
+            sharding = sharding_for(self._mesh, axes, weight.shape)
+            return jax.device_put(weight.astype(self._dtype), sharding, may_alias=False)
+
+        def layer(index: int) -> Named:
+            parts = {name: copy(named[name][index], w.axes[1:]) for name, w in table.items() if w.stacked}
+            return jax.block_until_ready(parts)  # So that the slices of only one layer are alive.
+
+        outer = {name: copy(named[name], w.axes) for name, w in table.items() if not w.stacked}
+        self._weights = Weights(list(map(layer, range(self._architecture.layers))), jax.block_until_ready(outer))
 
     def run(self, spans: Sequence[Span]) -> tuple[list[int], list[float]]:
         """For each span, the token that follows it and its log-probability."""
@@ -77,9 +80,7 @@ class Runner:
             self._run([], *shape)
 
     def _run(self, spans: Sequence[Span], rows: int, width: int) -> tuple[list[int], list[float]]:
-        tile = math.gcd(rows, _DECODE_TILE if width == 1 else _PREFILL_TILE)
-        if self._settings.deterministic:  # In a tile, rounding depends on the neighbours.
-            tile = 1
+        tile = math.gcd(rows, _DECODE_TILE if width == 1 else _PREFILL_TILE) if self._tiled else 1
         # Taken out first: the step donates them, so after a failed step the next one starts new ones.
         caches, self._caches = self._caches or self._empty_caches(), []
         assert self._weights is not None

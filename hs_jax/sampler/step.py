@@ -54,7 +54,8 @@ def sample_step(
     for layer, cache in zip(weights.layers, caches, strict=True):
         x, cache = _run_layer(program, layer, x, rope, plan, cache)
         filled.append(cache)
-    return filled, *_draw(program, weights.outer, x, inputs.start, inputs.length, draws)
+    tokens, logprobs = _draw(program, weights.outer, x, inputs.start, inputs.length, draws)
+    return filled, tokens, logprobs
 
 
 @functools.partial(jax.jit, static_argnames=("program", "tile"))

@@ -356,7 +356,8 @@ if __name__ == "__main__":
         sys.exit("The supervisor runs only as process 1 of a sandbox.")
     # Commands run as the same user. This closes ptrace and /proc/1/fd to them, and the kernel drops their
     # signals to a process 1 that has no handler. gVisor does not, so a careless `pkill python` needs one.
-    CFunction(_ctypes.dlsym(_ctypes.dlopen(None), "prctl"))(PR_SET_DUMPABLE, 0, 0, 0, 0)
+    this_program = _ctypes.dlopen(None)  # type: ignore[arg-type]
+    CFunction(_ctypes.dlsym(this_program, "prctl"))(PR_SET_DUMPABLE, 0, 0, 0, 0)
     for usual in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(usual, lambda *_: None)
     os.umask(0o022)

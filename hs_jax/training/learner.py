@@ -18,7 +18,7 @@ from hs_jax.learn.measures import Metrics
 from hs_jax.learn.packing import bucket_sizes
 from hs_jax.learn.rows import Rows, padding_rows
 from hs_jax.learn.state import TrainState, initial_state, zeros_like
-from hs_jax.learn.step import critic_step, idle_step, policy_step, score, sequence_logprobs
+from hs_jax.learn.step import compile_ahead, critic_step, idle_step, policy_step, score, sequence_logprobs
 from hs_jax.model.decoder import Decoder, compute_dtype, without_adapters
 from hs_jax.model.gather import gather_to_host
 from hs_jax.model.kernels import Kernels
@@ -69,22 +69,20 @@ class Learner:
 
     @on_every_host
     def compile(self) -> None:
-        """Every program that `values` and `train` can come to need."""
-        train, kl = self._settings.train, bool(self._settings.loss.kl)
+        """For every row length, what `values` and `train` can come to need."""
+        train, reference = self._settings.train, self._reference()
         with_old = {train.epochs > 1, train.epochs > 1 or train.minibatches > 1}  # In the first update, and later.
+        policy, critic = self._states["policy"].params, self._states.get("critic")
+        scored = [policy] * bool(any(with_old) or critic) + [reference] * (reference is not None)
         for length in self.buckets:
-            for role, update in self._updates.items():
-                params, rows = self._states[role].params, padding_rows(self.rows_per_batch, length)
-                column = rows.targets.weight
-                if kl or any(with_old) or "critic" in self._updates:
-                    update.score.lower(params, update.place(rows)).compile()
-                for old in with_old if role == "policy" else [False]:
-                    filled = rows._replace(
-                        old_logprob=column if old else None,
-                        reference_logprob=column if kl and role == "policy" else None,
-                    )
-                    grads = params.trained_weights()
-                    update.accumulate.lower(grads, params, update.place(filled), np.float32(1)).compile()
+            rows = padding_rows(self.rows_per_batch, length)
+            column = rows.targets.weight
+            filled = rows._replace(reference_logprob=None if reference is None else column)
+            trained = [filled._replace(old_logprob=column if old else None) for old in with_old]
+            compile_ahead(self._updates["policy"], policy, rows, scored, trained)
+            if critic:
+                compile_ahead(self._updates["critic"], critic.params, rows, [critic.params], [rows])
+        wait_for_all_hosts()  # One may take longer than a collective would wait.
 
     @on_every_host
     def values(self, micro_batches: Sequence[Rows]) -> list[np.ndarray]:

@@ -20,10 +20,9 @@ CHANGES = {"train.steps": STEPS, "train.tasks_per_step": 2, "rollout.group_size"
 CHANGES |= {"eval.tasks": "", "checkpoint.every": COMPARED, "train.profile": True}
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory, bubblewrap):
-    """The workdir, and how many programs had been compiled by the end of each step."""
-    workdir, compiled, counts = tmp_path_factory.mktemp("long") / "run", [], []
+def train_and_count(workdir, changes):
+    """How many programs had been compiled by the end of each step, and their names."""
+    compiled, counts = [], []
 
     def note(event, seconds, **details):
         if event.endswith("backend_compile_duration"):
@@ -31,9 +30,15 @@ def run(tmp_path_factory, bubblewrap):
 
     jax.monitoring.register_event_duration_secs_listener(note)
     with using_devices(1), mock.patch.object(Display, "step_done", lambda *_: counts.append(len(compiled))):
-        hs_jax.train(hs_jax.load_config("quickstart", CHANGES), workdir)
+        hs_jax.train(hs_jax.load_config("quickstart", CHANGES | changes), workdir)
     jax.monitoring.unregister_event_duration_listener(note)
-    return workdir, counts, compiled
+    return counts, compiled
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, bubblewrap):
+    workdir = tmp_path_factory.mktemp("long") / "run"
+    return workdir, *train_and_count(workdir, {})
 
 
 def test_nothing_is_compiled_after_the_first_step(run):
@@ -73,3 +78,10 @@ def test_twenty_steps_give_the_weights_and_logprobs_of_a_plain_pytorch_trainer(r
     print(f"weights differ by {error:.1e} of their change, log-probabilities by {gap:.1e}; those moved by {change:.1f}")
     assert error < 1e-2  # Adam magnifies the rounding of gradients near 0.
     assert gap < 1e-4 < 0.1 < change
+
+
+@pytest.mark.full
+def test_ppo_with_a_reference_in_bfloat16_compiles_nothing_late_either(tmp_path, bubblewrap):
+    ppo = {"loss.algorithm": "ppo", "loss.kl": 0.01, "train.minibatches": 2, "model.dtype": "bfloat16"}
+    counts, compiled = train_and_count(tmp_path / "run", ppo | {"train.steps": 20, "train.profile": False})
+    assert counts[0] == counts[-1] > 0, compiled[counts[0] :]
