@@ -11,6 +11,7 @@ from pydantic.dataclasses import dataclass
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 UpToOne = Annotated[float, Field(ge=0, le=1)]
+AboveZeroToOne = Annotated[float, Field(gt=0, le=1)]
 _PROJECTIONS = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
 
 
@@ -78,7 +79,7 @@ class HarnessSettings:
     rename_parameters: bool = True
     compact_after_c1: PositiveInt = 5
     compact_after_c2: PositiveInt = 2
-    compact_at: Annotated[float, Field(gt=0, le=1)] = 0.8
+    compact_at: AboveZeroToOne = 0.8
     components: str = ""
 
 
@@ -93,10 +94,24 @@ class ToolSettings:
 
 @_section
 class ScheduleSettings:
-    kind: Literal["nearest", "even"] = "nearest"
+    kind: Literal["nearest", "random", "repeat", "even", "uniform", "bandit"] = "nearest"
     repeats: PositiveInt = 2
     ties: Literal["random", "first"] = "random"
     plugin: str = ""
+
+
+@_section
+class BanditSettings:
+    warmup_steps: NonNegativeInt = 30
+    window: PositiveInt = 32
+    transfer_weight: UpToOne = 0.5
+    value_rate: AboveZeroToOne = 0.3
+    exploration: NonNegativeFloat = 0.3
+    temperature: PositiveFloat = 0.3
+    floor: UpToOne = 0.15
+    sketch_size: Annotated[int, Field(ge=1, le=1 << 20)] = 65_536
+    sketch_layers: PositiveInt = 4
+    sketch_rate: AboveZeroToOne = 0.3
 
 
 @_section
@@ -259,6 +274,7 @@ class Settings:
     harnesses: HarnessSettings = HarnessSettings()
     tools: ToolSettings = ToolSettings()
     schedule: ScheduleSettings = ScheduleSettings()
+    bandit: BanditSettings = BanditSettings()
     rollout: RolloutSettings = RolloutSettings()
     sandbox: SandboxSettings = SandboxSettings()
     engine: EngineSettings = EngineSettings()

@@ -1,11 +1,13 @@
 """Named sets of harnesses. `train18` and `heldout18` are those of Bai et al., arXiv 2610.29458."""
 
 import itertools
+import re
 from collections.abc import Sequence
 
 from hs_jax.design.perturbations import PERTURBATIONS, TRANSFER, split_name, variants_of
 from hs_jax.design.space import COMPONENTS, LEVELS, code_of, levels_of
 from hs_jax.errors import UserError, did_you_mean
+from hs_jax.seeds import derive_seed
 from hs_jax.settings import split_list
 from hs_jax.textfiles import shipped_folder
 
@@ -22,8 +24,15 @@ SETS = {
         "02112 21120 01022 22001 01201 10021 00012 00101 02220 10110 10222 11000 12102 12211 20200 21112 21221 22010"
     ),
     "base": _codes("00000"),
+    "cover3": _codes("00000 11111 22222"),
     "all243": tuple(map(code_of, itertools.product(range(LEVELS), repeat=len(COMPONENTS)))),
 }
+
+
+def random18(draw: int) -> tuple[str, ...]:
+    """Any 18 that are not held out, with no care for balance."""
+    allowed = [code for code in SETS["all243"] if code not in SETS["heldout18"]]
+    return tuple(sorted(sorted(allowed, key=lambda code: derive_seed("random18", draw, code))[:18]))
 
 
 def shipped_agents() -> list[str]:
@@ -65,11 +74,13 @@ def _with_perturbations(item: str) -> Sequence[str]:
 def _expand(item: str) -> tuple[str, ...]:
     if item in SETS:
         return SETS[item]
+    if match := re.fullmatch(r"random18(?:@([0-9]{1,18}))?", item):
+        return random18(int(match[1] or 0))
     if levels_of(item.upper()):
         return (item.upper(),)
     if ":" in item or is_agent(item):
         return (item,)
-    names = [*SETS, *shipped_agents()]
+    names = [*SETS, "random18", *shipped_agents()]
     raise UserError(
         f"Unknown harness {item}.{did_you_mean(item, names)} Choose from {', '.join(names)}, "
         "a code like S0T1O2C0W1 with levels 0 to 2, FILE.toml or FILE.py:NAME."

@@ -57,6 +57,7 @@ _NEVER_MATTER = (
 _TRAINING_ONLY = (
     "harnesses.train",
     "schedule.",
+    "bandit.",
     "rollout.group_size",
     "loss.",
     "optimizer.",

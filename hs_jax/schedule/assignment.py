@@ -4,6 +4,14 @@ from collections.abc import Sequence
 from random import Random
 
 from hs_jax.design.space import hamming
+from hs_jax.settings import ScheduleSettings
+
+
+def repeats_of(settings: ScheduleSettings, harnesses: int) -> int:
+    """K. Only `repeat` gives a task the same harness twice."""
+    if settings.kind in ("uniform", "bandit"):
+        return 1
+    return settings.repeats if settings.kind == "repeat" else min(settings.repeats, harnesses)
 
 
 def nearest_harnesses(harnesses: Sequence[str], count: int, random: Random, random_ties: bool) -> list[str]:

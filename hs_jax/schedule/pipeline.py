@@ -9,7 +9,7 @@ from random import Random
 import grain
 
 from hs_jax.protocols import Assignment, Feedback
-from hs_jax.schedule.assignment import harnesses_in_turn, nearest_harnesses
+from hs_jax.schedule.assignment import harnesses_in_turn, nearest_harnesses, repeats_of
 from hs_jax.seeds import derive_seed
 from hs_jax.settings import ScheduleSettings
 
@@ -21,13 +21,13 @@ def task_batches(tasks: Sequence[str] | Sequence[int], batch_size: int, seed: in
 
 
 class RepeatingScheduler:
-    """Each batch of tasks comes K times in a row, every task under another harness each time."""
+    """Each batch of tasks comes K times in a row, and the kind of schedule says under which harnesses."""
 
     def __init__(
         self, batches: grain.MapDataset, harnesses: Sequence[str], settings: ScheduleSettings, seed: int
     ) -> None:
         self._harnesses = harnesses
-        self._repeats = min(settings.repeats, len(harnesses))
+        self._repeats = repeats_of(settings, len(harnesses))
         self._settings = settings
         self._seed = seed
         self._rounds = batches.map_with_index(self._plan_round)
@@ -43,8 +43,16 @@ class RepeatingScheduler:
         return state
 
     def _plan_round(self, index: int, tasks: Sequence[str]) -> list[tuple[str, list[str]]]:
-        if self._settings.kind == "even":
-            slots = enumerate(tasks, start=index * len(tasks))
-            return [(task, harnesses_in_turn(self._harnesses, self._repeats, slot)) for slot, task in slots]
-        random, random_ties = Random(derive_seed(self._seed, "harnesses", index)), self._settings.ties == "random"
-        return [(task, nearest_harnesses(self._harnesses, self._repeats, random, random_ties)) for task in tasks]
+        random = Random(derive_seed(self._seed, "harnesses", index))
+        return [(task, self._meetings(slot, random)) for slot, task in enumerate(tasks, start=index * len(tasks))]
+
+    def _meetings(self, slot: int, random: Random) -> list[str]:
+        match self._settings.kind:
+            case "nearest":
+                return nearest_harnesses(self._harnesses, self._repeats, random, self._settings.ties == "random")
+            case "random":
+                return random.sample(self._harnesses, self._repeats)
+            case "even":
+                return harnesses_in_turn(self._harnesses, self._repeats, slot)
+            case _:
+                return [random.choice(self._harnesses)] * self._repeats
