@@ -42,6 +42,7 @@ async def _round(setup: Setup, round_number: int, socket: Path, server: subproce
     sampling = {
         "samplers": ["temperature"],
         "temperature": 1.0,
+        "ignore_eos": True,
         "return_tokens": True,
         "n_probs": int(round_number == 0),
     }
@@ -72,7 +73,7 @@ async def _is_ready(http: aiohttp.ClientSession) -> bool:
 
 
 def _write_gguf(setup: Setup) -> Path:
-    """With made-up token texts and no token that ends a reply, since only ids go in and out."""
+    """With made-up token texts, since only ids go in and out."""
     try:
         import gguf
     except ImportError as error:
@@ -97,7 +98,6 @@ def _write_gguf(setup: Setup) -> Path:
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list([f"t{number}" for number in range(config["vocab_size"])])
     writer.add_token_merges(["t 1"])
-    writer.add_eos_token_id(config["vocab_size"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
     for file in sorted(setup.model.glob("*.safetensors")):
         for name, tensor in safetensors.numpy.load_file(file).items():

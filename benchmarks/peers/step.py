@@ -102,7 +102,7 @@ def ours(setup: Setup) -> Iterator[Step]:
     }
 
     def train(step_done: Callable[[Step], None]) -> None:
-        def observe(stream: RolloutStream, data: Any, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+        def warnings(stream: RolloutStream, data: Any, rows: Sequence[Mapping[str, Any]]) -> list[str]:
             # The last turn's call is run too, though the model never sees its result.
             calls = sum(message.role == "tool" for episode in data.episodes for message in episode.messages)
             count = len(data.episodes)
@@ -113,7 +113,7 @@ def ours(setup: Setup) -> Iterator[Step]:
             return make_mesh(settings, architecture, devices[:1])  # As the peers.
 
         with (
-            mock.patch.object(RolloutStream, "observe", observe),
+            mock.patch.object(RolloutStream, "warnings", warnings),
             mock.patch("hs_jax.training.learner.make_mesh", on_one_device),
         ):
             hs_jax.train(hs_jax.load_config("base", config), setup.scratch / OURS)
@@ -150,7 +150,7 @@ class LookUp:
 
 def one_tool(blueprint: hs_jax.Blueprint) -> hs_jax.Blueprint:
     shown = dataclasses.replace(
-        blueprint.tools[0], spec=LookUp.spec, tool=_LookUp(), canonical_parameters={"topic": "topic"}
+        blueprint.tools[0], spec=LookUp.spec, tool=LookUp(), canonical_parameters={"topic": "topic"}
     )
     return dataclasses.replace(blueprint, system=(words(SYSTEM_WORDS, "system"),), tools=(shown,))
 
