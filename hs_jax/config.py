@@ -23,7 +23,7 @@ def default_config() -> ConfigDict:
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """Reads a shipped config by name, or a file with `get_config()`, and applies `{"a.b": value}`."""
-    get_config = load_plugin(f"{_config_file(name)}:get_config")
+    get_config = load_plugin(f"{config_file(name)}:get_config")
     try:
         config = get_config()
     except Exception as error:
@@ -71,7 +71,7 @@ def _describe(problem: Mapping[str, Any]) -> str:
     return f"{message}." if whole_section else f"{key}={problem['input']!r}: {message}."
 
 
-def _config_file(name: str) -> Path:
+def config_file(name: str) -> Path:
     if name.endswith(".py"):
         return Path(name)
     folder = shipped_folder("configs")

@@ -2,9 +2,10 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from hs_jax.errors import UserError
-from hs_jax.textfiles import user_path
+from hs_jax.textfiles import read_json, user_path
 
 # Everything but the weights: what a chat needs, and what an export carries over.
 DESCRIPTION_FILES = (
@@ -32,6 +33,7 @@ def find_model(path: str, *, weights: bool) -> Path:
         folder = _download(path, [*DESCRIPTION_FILES, *([WEIGHT_INDEX, "model*.safetensors"] * weights)])
     if not (folder / "config.json").is_file():
         raise UserError(f"model.path: {path} has no config.json. Name a Hugging Face model folder or id.")
+    _refuse_hybrid(path, read_json(folder / "config.json"))
     return folder.resolve()
 
 
@@ -40,6 +42,19 @@ def copy_description(source: Path, target: Path) -> None:
     for name in DESCRIPTION_FILES:
         if (source / name).is_file():
             shutil.copyfile(source / name, target / name)
+
+
+def _refuse_hybrid(path: str, config: Any) -> None:
+    """A recurrent layer carries its state along a row, so the branches of a tree would leak into each other."""
+    if not isinstance(config, dict):
+        raise UserError(f"model.path: the config.json of {path} must hold an object.")
+    layers = (config.get("text_config") or config).get("layer_types") or ()
+    if "linear_attention" in layers or str(config.get("model_type")).startswith(("qwen3_5", "qwen3_next")):
+        raise UserError(
+            f"model.path: {path} is a hybrid model with linear-attention layers, as Qwen3.5 and Qwen3-Next are. Tree "
+            "rows and the sampler's cache need full attention in every layer. Use a Qwen3, Qwen3-MoE or Llama model. "
+            "To evaluate this one, serve it yourself and use --endpoint."
+        )
 
 
 def _download(model_id: str, patterns: list[str]) -> Path:

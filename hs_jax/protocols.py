@@ -4,11 +4,15 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hs_jax.trajectory.episode import Grade, Status
 from hs_jax.trajectory.messages import Message, Reply, ToolSpec
 from hs_jax.trajectory.tree import Call, CallRole
+
+if TYPE_CHECKING:
+    import numpy as np
+    from jaxtyping import Float
 
 # Sampling
 
@@ -267,6 +271,7 @@ class Feedback:
     step: int
     assignments: tuple[Assignment, ...]
     metrics: Mapping[str, Any]  # The step's row of metrics.jsonl.
+    gradient_sketch: "Float[np.ndarray, 'size'] | None" = None  # With schedule.kind=bandit, if the policy was updated.
 
 
 class Scheduler(Protocol):

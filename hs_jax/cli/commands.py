@@ -50,6 +50,22 @@ def evaluate(arguments: Namespace) -> int:
     return int(bool(summary["failures"] or summary.get("behaviours", {}).get("unlabelled")))
 
 
+def study(arguments: Namespace) -> int:
+    """Train and score arms x seeds, and compare the arms. Run it again to resume."""
+    from hs_jax.study.protocol import choose_arms, load_study, plan_runs
+
+    study = load_study(arguments.config, arguments.seeds)
+    runs = plan_runs(
+        arguments.config, study, choose_arms(study, arguments.arms), arguments.overrides, arguments.workdir
+    )
+    from hs_jax.study.run import command_line, run_study
+
+    if arguments.dry_run:
+        print(*(command_line(stage) for run in runs for stage in run.stages), sep="\n")
+        return 0
+    return int(not run_study(study, runs, arguments.workdir))
+
+
 def serve(arguments: Namespace) -> int:
     """Offer a model in four vendors' APIs, and record what your own agent does with it."""
     from hs_jax.serving.run import serve

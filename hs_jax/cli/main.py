@@ -78,8 +78,13 @@ def _parser() -> argparse.ArgumentParser:
 
     train, sft = add(top, "train", commands.train), add(top, "sft", commands.sft)
     evaluate, serve = add(top, "eval", commands.evaluate), add(top, "serve", commands.serve)
-    for command in (train, sft, evaluate, serve):
+    study = add(top, "study", commands.study)
+    for command in (train, sft, evaluate, serve, study):
         command.add_argument("--workdir", required=True, metavar="DIR")
+
+    study.add_argument("--arms", default="*", metavar="NAME[,NAME]", help="run only these; * matches any text")
+    study.add_argument("--seeds", metavar="N[,N]", help="default: those of the config")
+    study.add_argument("--dry-run", action="store_true", help="print each run's commands, and start nothing")
 
     # Each of these flags is short for the config key that it stores to.
     for command in (evaluate, serve):

@@ -7,19 +7,26 @@ from ml_collections import ConfigDict
 
 from hs_jax.config import settings_of
 from hs_jax.evaluation.evaluator import Evaluator
-from hs_jax.experiment.models import with_pinned_wording
+from hs_jax.experiment.models import Model, with_pinned_wording
 from hs_jax.experiment.policy import locate_policy, open_engine
 from hs_jax.experiment.terminal import say
 from hs_jax.experiment.workdir import RunRecord, Workdir
 from hs_jax.report.write import leave_report
 from hs_jax.rollout.pool import open_pool
+from hs_jax.settings import Settings
+
+
+def plan_evaluation(settings: Settings) -> tuple[Settings, Model | None, Evaluator]:
+    """Finds a mistake before JAX or any weights load."""
+    settings, model = locate_policy(settings)
+    settings = with_pinned_wording(settings, model) if model else settings
+    return settings, model, Evaluator(settings, model)
 
 
 def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     """Evaluates `endpoint.url`, or else `model.path`, or resumes doing so. Returns what `summary.json` holds."""
-    (settings, model), folder = locate_policy(settings_of(config)), Workdir(workdir)
-    settings = with_pinned_wording(settings, model) if model else settings
-    evaluator = Evaluator(settings, model)
+    folder = Workdir(workdir)
+    settings, model, evaluator = plan_evaluation(settings_of(config))
     run = RunRecord(
         "eval", settings, evaluator.arena.fingerprints | ({"model.path": model.fingerprint()} if model else {})
     )

@@ -15,12 +15,12 @@ def summary_table(summary: Summary) -> str:
     k = str(summary["runs"])
 
     def row(name: str, figures: Summary) -> list[str]:
-        passes = [_points(figures[key][k]["value"]) for key in ("pass_at_k", "pass_hat_k")]
-        return [name, *_with_interval(figures["pass_at_1"]), *passes, str(sum(figures["failures"].values()))]
+        passes = [points(figures[key][k]["value"]) for key in ("pass_at_k", "pass_hat_k")]
+        return [name, *with_interval(figures["pass_at_1"]), *passes, str(sum(figures["failures"].values()))]
 
     rows = [row(name, figures) for name, figures in summary["harnesses"].items()]
     lines = [
-        *_aligned([["", "Pass@1", "95% interval", f"pass@{k}", f"Pass^{k}", "failed"], *rows, row("overall", summary)]),
+        *aligned([["", "Pass@1", "95% interval", f"pass@{k}", f"Pass^{k}", "failed"], *rows, row("overall", summary)]),
         "",
         f"{_size(summary)}. Pass@1 is the mean score; a run passes at {summary['pass_score']:g}.",
         f"Worst harness: {_worst(summary)}.",
@@ -36,34 +36,34 @@ def summary_table(summary: Summary) -> str:
 
 def before_and_after(title: str, before: Summary, after: Summary, change: Summary, step: int) -> str:
     def row(name: str, summary: Summary) -> list[str]:
-        return [name, *_with_interval(summary["pass_at_1"]), _worst(summary), str(sum(summary["failures"].values()))]
+        return [name, *with_interval(summary["pass_at_1"]), _worst(summary), str(sum(summary["failures"].values()))]
 
     rows = [
         ["", "Pass@1", "95% interval", "worst harness", "failed"],
         row("before", before),
         row(f"after step {step}", after),
-        ["change", *_with_interval(change, sign="+"), "", ""],
+        ["change", *with_interval(change, sign="+"), "", ""],
     ]
     retry = ["Failed episodes have no score. Run again to retry them."] * bool(before["failures"] or after["failures"])
-    return printable("\n".join([f"{title}: {_size(after)}", *_aligned(rows), *retry]))
+    return printable("\n".join([f"{title}: {_size(after)}", *aligned(rows), *retry]))
 
 
 def headline(summary: Summary) -> str:
-    return "Pass@1 {} ({})".format(*_with_interval(summary["pass_at_1"])) + f", worst harness {_worst(summary)}"
+    return "Pass@1 {} ({})".format(*with_interval(summary["pass_at_1"])) + f", worst harness {_worst(summary)}"
 
 
 def suite_lines(suites: Mapping[str, Summary]) -> list[str]:
     def score(suite: Summary) -> str:
-        return "Pass@1 {} ({}) on ".format(*_with_interval(suite["pass_at_1"])) if "pass_at_1" in suite else ""
+        return "Pass@1 {} ({}) on ".format(*with_interval(suite["pass_at_1"])) if "pass_at_1" in suite else ""
 
     return [line for name, suite in suites.items() for line in describe_suite(name, suite, score(suite))]
 
 
 def _behaviours(behaviours: Summary) -> list[str]:
-    rows = [[f"  {name.replace('_', ' ')}", _points(score)] for name, score in behaviours["scores"].items()]
+    rows = [[f"  {name.replace('_', ' ')}", points(score)] for name, score in behaviours["scores"].items()]
     lines = [f"Behaviours, model-labelled by {behaviours['judge']} on {behaviours['episodes']} episode(s):"]
     missing = [f"{behaviours['unlabelled']} more have no labels. Run again to retry them."]
-    return [*lines, *_aligned(rows), *missing * bool(behaviours["unlabelled"])]
+    return [*lines, *aligned(rows), *missing * bool(behaviours["unlabelled"])]
 
 
 def _caveats(summary: Summary) -> list[str]:
@@ -85,18 +85,18 @@ def _size(summary: Summary) -> str:
 
 def _worst(summary: Summary) -> str:
     name = summary["worst_harness"]
-    return f"{name} at {_points(summary['harnesses'][name]['pass_at_1']['value'])}" if name else "-"
+    return f"{name} at {points(summary['harnesses'][name]['pass_at_1']['value'])}" if name else "-"
 
 
-def _with_interval(figure: Summary, sign: str = "") -> list[str]:
-    bounds = " to ".join(_points(bound, sign) for bound in figure["interval"] or [None])
-    return [_points(figure["value"], sign), bounds]
+def with_interval(figure: Summary, sign: str = "") -> list[str]:
+    bounds = " to ".join(points(bound, sign) for bound in figure["interval"] or [None])
+    return [points(figure["value"], sign), bounds]
 
 
-def _points(value: float | None, sign: str = "") -> str:
+def points(value: float | None, sign: str = "") -> str:
     return "-" if value is None else f"{100 * value:{sign}.1f}"
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip() for name, *cells in rows]

@@ -204,27 +204,32 @@ class Workdir:
         """Refuses, by name, each change that would make this a different run from the one stored."""
         if not self.config.exists():
             return
-        record = self.read_record()
-        if record["command"] != run.command:
-            raise UserError(f"{self} belongs to `hs-jax {record['command']}`. Choose another --workdir.")
-        if not self._has_progress():
-            return  # As after a first try with a wrong config.
-        free = _NEVER_MATTER + (_TRAINING_ONLY if run.command in ("eval", "serve") else ())
-        # A key that the stored run did not know yet stood at its default.
-        before = flatten(dataclasses.asdict(Settings())) | flatten(record["config"])
-        changes = [
-            f"  {key} was {before[key]!r} and is now {value!r}"
-            for key, value in flatten(dataclasses.asdict(run.settings)).items()
-            if value != before[key] and not key.startswith(free)
-        ]
+        changes = list(self.changes_to(run.command, run.settings).values())
+        stored = self.read_record()["fingerprints"] if self._has_progress() else {}
         changes += [
             f"  what {key} names is not what it was"
             for key, digest in run.fingerprints.items()
-            if record["fingerprints"].get(key, digest) != digest
+            if stored.get(key, digest) != digest
         ]
         if changes:
             advice = "Restore these to resume, or choose another --workdir."
             raise UserError("\n".join([f"{self} holds a different run:", *changes, advice]))
+
+    def changes_to(self, command: str, settings: Settings, also: Sequence[str] = ()) -> dict[str, str]:
+        """A line for each changed key that matters to a resume, or is among `also`."""
+        record = self.read_record()
+        if record["command"] != command:
+            raise UserError(f"{self} belongs to `hs-jax {record['command']}`. Choose another --workdir.")
+        if not self._has_progress():
+            return {}  # As after a first try with a wrong config.
+        free = _NEVER_MATTER + (_TRAINING_ONLY if command in ("eval", "serve") else ())
+        # A key that the stored run did not know yet stood at its default.
+        before = flatten(dataclasses.asdict(Settings())) | flatten(record["config"])
+        return {
+            key: f"  {key} was {before[key]!r} and is now {value!r}"
+            for key, value in flatten(dataclasses.asdict(settings)).items()
+            if value != before[key] and (key in also or not key.startswith(free))
+        }
 
     def forget_after(self, step: int) -> None:
         """Later steps are run again. At step 0 the config may be another, so its evaluation goes too."""

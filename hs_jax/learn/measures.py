@@ -9,7 +9,8 @@ from hs_jax.learn.batch import Batch
 from hs_jax.learn.rows import Rows
 from hs_jax.learn.update import StepStats
 
-Metrics = dict[str, float | int | bool | None]
+Metrics = dict[str, Any]
+SKETCH = "gradient_sketch"  # The one entry that is no number. It is for the scheduler, not for the log.
 
 
 class Trained(NamedTuple):
@@ -26,8 +27,10 @@ def policy_metrics(updates: Sequence[Trained], per_epoch: int) -> Metrics:
     sampled, first_stats = _micro_batches([update for update in updates[:per_epoch] if len(update.batch.advantages)])
     before = [s.logprob if r.old_logprob is None else r.old_logprob for r, s in zip(sampled, first_stats, strict=True)]
     has_reference = any(r.reference_logprob is not None for r in rows)
+    sketches = [update.stats.sketch for update in updates if update.stats.applied and update.stats.sketch.size]
     return {
         **_optimiser_metrics(updates),
+        **({SKETCH: np.mean(sketches, axis=0)} if sketches else {}),
         "entropy": _mean(_real(rows, [s.entropy for s in stats])),
         "kl": _mean(_real(rows, [s.kl for s in stats])) if has_reference else None,
         "clip_fraction": _mean(_real(rows, [s.clipped for s in stats])),

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 from hs_jax.learn.forward import Policy, score_rows, value_rows
 from hs_jax.learn.objective import Objective
 from hs_jax.learn.rows import Rows
+from hs_jax.learn.sketch import Coordinates, sketch
 from hs_jax.learn.state import Gradients, TrainState, abstract_state, shardings_of
 from hs_jax.model.architecture import Architecture
 from hs_jax.model.decoder import Decoder
@@ -24,6 +25,7 @@ class StepStats(NamedTuple):
     gradient_norm: Float[Array, ""]  # Before clipping.
     learning_rate: Float[Array, ""]
     applied: Bool[Array, ""]
+    sketch: Float[Array, "size"]  # Before clipping too. Empty unless a scheduler wants it.
 
 
 class Update(NamedTuple):
@@ -63,7 +65,9 @@ def learning_rate(step: Array | int, settings: OptimizerSettings) -> Float[Array
     return settings.learning_rate * warmup * decay
 
 
-def apply(state: TrainState, grads: Gradients, settings: OptimizerSettings) -> tuple[TrainState, StepStats]:
+def apply(
+    state: TrainState, grads: Gradients, settings: OptimizerSettings, sketched: Coordinates
+) -> tuple[TrainState, StepStats]:
     """AdamW after clipping by global norm. A gradient that is not finite leaves the whole state as it was."""
     norm, weights = optax.tree.norm(grads), state.params.trained_weights()
     clipped, _ = optax.clip_by_global_norm(settings.clip_norm).update(grads, optax.EmptyState())
@@ -73,11 +77,16 @@ def apply(state: TrainState, grads: Gradients, settings: OptimizerSettings) -> t
 
     finite = jnp.isfinite(norm)
     weights, adam = jax.tree.map(lambda new, old: jnp.where(finite, new, old), (moved, adam), (weights, state.adam))
-    return TrainState(state.params.with_weights(weights), adam), StepStats(norm, rate, finite)
+    stats = StepStats(norm, rate, finite, sketch(grads, sketched))
+    return TrainState(state.params.with_weights(weights), adam), stats
 
 
 def make_update(
-    architecture: Architecture, policy: Policy, objective: Objective, optimizer: OptimizerSettings
+    architecture: Architecture,
+    policy: Policy,
+    objective: Objective,
+    optimizer: OptimizerSettings,
+    sketched: Coordinates | None = None,
 ) -> Update:
     kept, on_device = (abstract_state(architecture, policy.mesh, policy.dtype, x) for x in (optimizer.offload, False))
     state, whole = shardings_of(on_device), sharding_for(policy.mesh, (), ())
@@ -93,7 +102,7 @@ def make_update(
             donate_argnums=0,
         ),
         apply=jax.jit(
-            functools.partial(apply, settings=optimizer),
+            functools.partial(apply, settings=optimizer, sketched=sketched or {}),
             in_shardings=(state, grads),
             out_shardings=(state, whole),
             donate_argnums=0,

@@ -66,7 +66,7 @@ class Point(NamedTuple):
 
 class Curve(NamedTuple):
     title: str
-    lines: Mapping[int, Sequence[Point]]  # By the run's place in the report.
+    lines: Mapping[int, Sequence[Point]]  # By the place of a run in the report, or of an arm in its run.
     axes: Mapping[str, Axis]  # By the field of a point.
 
 
@@ -74,21 +74,48 @@ def curves(runs: Sequence[Run]) -> list[Curve]:
     found = []
     for key, (title, scale) in _CURVES.items():
         lines = {i: line for i, run in enumerate(runs) if run.is_training and (line := _line(run, key, scale))}
-        if points := [point for line in lines.values() for point in line]:
-            axes = {x: Axis.spanning([0, *(getattr(p, x) for p in points)], 1) for x in ("step", "tokens")}
-            axes["value"] = Axis.spanning(y for point in points for y in (point.value, *point.bounds))
-            found.append(Curve(title, lines, axes))
+        found += _curve(title, lines)
     return found
 
 
-def _line(run: Run, key: str, scale: float) -> list[Point]:
+def bandit_curves(run: Run) -> tuple[list[str], list[Curve]]:
+    """The arms, and a line for each in every curve. A signal has points only at the steps that played the arm."""
+    rows = [row for row in run.metrics if row.get("arm_probabilities")]
+    arms = list(rows[-1]["arm_probabilities"]) if rows else []
+    chances = [{row["step"]: 100 * row["arm_probabilities"].get(arm, 0) for row in rows} for arm in arms]
+    series = {"Probability of each arm, %": chances}
+    for key in ("learnability", "transferability"):
+        series[key.title()] = [{r["step"]: r.get(key) for r in rows if arm in r.get("harnesses", ())} for arm in arms]
+    tokens = _tokens_by_step(run)
+    lines = {title: {i: _points(values, tokens) for i, values in enumerate(by_arm)} for title, by_arm in series.items()}
+    return arms, [curve for title in lines for curve in _curve(title, lines[title])]
+
+
+def _curve(title: str, lines: Mapping[int, Sequence[Point]]) -> list[Curve]:
+    """None without points."""
+    if not (points := [point for line in lines.values() for point in line]):
+        return []
+    axes = {x: Axis.spanning([0, *(getattr(p, x) for p in points)], 1) for x in ("step", "tokens")}
+    axes["value"] = Axis.spanning(y for point in points for y in (point.value, *point.bounds))
+    return [Curve(title, lines, axes)]
+
+
+def _tokens_by_step(run: Run) -> dict[int, float]:
     totals = itertools.accumulate(row.get("tokens_trained") or 0 for row in run.metrics)
-    tokens = {0: 0} | dict(zip((row["step"] for row in run.metrics), totals, strict=True))
+    return {0: 0} | dict(zip((row["step"] for row in run.metrics), totals, strict=True))
+
+
+def _line(run: Run, key: str, scale: float) -> list[Point]:
+    tokens = _tokens_by_step(run)
     if key == "eval":
         scores = {one.step: mean_score(one.cells) for one in run.evaluations if one.step in tokens}
         scaled = {step: [scale * x for x in score[:3] if x is not None] for step, score in scores.items() if score}
         return [Point(step, tokens[step], value, tuple(bounds)) for step, (value, *bounds) in scaled.items()]
-    points = [(row["step"], tokens[row["step"]], scale * row[key]) for row in run.metrics if _is_number(row.get(key))]
+    return _points({row["step"]: row.get(key) for row in run.metrics}, tokens, scale)
+
+
+def _points(values: Mapping[int, Any], tokens: Mapping[int, float], scale: float = 1) -> list[Point]:
+    points = [(step, tokens[step], scale * value) for step, value in values.items() if _is_number(value)]
     parts = np.array_split(np.array(points), min(len(points), _MOST_POINTS)) if points else []
     return [Point(*part.mean(axis=0).tolist()) for part in parts]
 

@@ -10,15 +10,16 @@ from hs_jax.experiment.loading import choose_kernels, make_engine
 from hs_jax.experiment.preflight import Arena
 from hs_jax.experiment.terminal import say, warn
 from hs_jax.experiment.workdir import Workdir
-from hs_jax.learn.measures import Metrics
+from hs_jax.learn.measures import SKETCH, Metrics
 from hs_jax.model_files import copy_description
+from hs_jax.protocols import Feedback
 from hs_jax.report.tracking import tracking
 from hs_jax.rollout.pool import Pool, open_pool
 from hs_jax.training.display import Display
 from hs_jax.training.heldout import evaluate_if_due, lacks_episodes
 from hs_jax.training.hosts import a_follower_was_told_to_stop
 from hs_jax.training.learner import Learner
-from hs_jax.training.metrics_log import MetricsLog
+from hs_jax.training.metrics_log import MetricsLog, finite_or_none
 from hs_jax.training.plan import Plan
 from hs_jax.training.profiling import with_trace
 from hs_jax.training.rollouts import RolloutStream
@@ -103,12 +104,16 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
 
 def _report(data: StepData, update_metrics: Metrics, stream: Stream, log: MetricsLog, display: Display) -> None:
     row = {"step": data.step, **data.metrics, **update_metrics, "seconds": data.watch.laps}
-    display.step_done(row)
-    log.write(row)
+    sketch = row.pop(SKETCH, None)
+    try:
+        row |= stream.observe(Feedback(data.step, data.assignments, finite_or_none(row), sketch))
+    finally:  # A plugin's failure leaves the step in the log.
+        display.step_done(row)
+        log.write(row)
     for key, whose in {"update_skipped": "", "critic_update_skipped": "critic's "}.items():
         if row.get(key):
             warn(f"step {data.step}: The {whose}gradient is not finite. That update was SKIPPED and changed nothing.")
-    for warning in stream.observe(data, log.rows):
+    for warning in stream.warnings(data, log.rows):
         warn(f"step {data.step}: {warning}")
 
 

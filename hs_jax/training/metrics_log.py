@@ -27,7 +27,7 @@ class MetricsLog:
 
     def write(self, row: Mapping[str, Any]) -> None:
         """On disk when this returns, so a checkpoint is never ahead of the log."""
-        row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+        row = finite_or_none(row)
         self.rows.append(row)
         with self._path.open("a", encoding="utf-8") as file:
             file.write(_line(row))
@@ -52,6 +52,10 @@ class MetricsLog:
 
     def close(self) -> None:
         self._events.close()
+
+
+def finite_or_none(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
 
 
 def _line(row: Mapping[str, Any]) -> str:

@@ -15,6 +15,7 @@ from hs_jax.experiment.preflight import Arena, prepare_arena
 from hs_jax.experiment.terminal import say, warn
 from hs_jax.experiment.workdir import RunRecord
 from hs_jax.plugins import load_plugin
+from hs_jax.schedule.assignment import repeats_of
 from hs_jax.settings import Settings
 from hs_jax.training.examples import Examples, read_examples
 
@@ -83,9 +84,13 @@ def plan_rl(settings: Settings) -> Plan:
     arena = prepare_arena(settings, model, "tasks.train", settings.tasks.train, settings.harnesses.train)
     plan = _checked(settings, model, arena)
 
-    repeats = min(settings.schedule.repeats, len(arena.harnesses))
-    schedule = settings.schedule.plugin or f"{settings.schedule.kind}, K = {repeats}"
-    say(f"{model.path} on {len(arena.tasks)} tasks under {len(arena.harnesses)} harnesses ({schedule}).")
+    arms, kind = len(arena.harnesses), settings.schedule.kind
+    schedule = settings.schedule.plugin or f"{kind}, K = {repeats_of(settings.schedule, arms)}"
+    say(f"{model.path} on {len(arena.tasks)} tasks under {arms} harnesses ({schedule}).")
+    if kind == "bandit" and not settings.schedule.plugin and settings.bandit.warmup_steps >= settings.train.steps:
+        warn(
+            f"bandit.warmup_steps={settings.bandit.warmup_steps} takes all of train.steps, so the bandit never chooses."
+        )
     _report_overlap(plan)
     return plan
 

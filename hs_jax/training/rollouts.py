@@ -16,6 +16,7 @@ from hs_jax.plugins import call_plugin
 from hs_jax.protocols import Assignment, Feedback, Scheduler
 from hs_jax.rollout.episode import EpisodeSpec
 from hs_jax.rollout.pool import Pool, map_concurrently, plan_episodes
+from hs_jax.schedule.bandit import HarnessBandit
 from hs_jax.schedule.pipeline import RepeatingScheduler, task_batches
 from hs_jax.seeds import derive_seed
 from hs_jax.settings import Settings
@@ -87,9 +88,14 @@ class RolloutStream:
                 metrics = episode_metrics([episode for part in parts for episode in part], advantages)
                 yield StepData(step, batches, metrics, watch, assignments, episodes)
 
-    def observe(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
-        newest = self._scheduler.observe(self._states[-1], Feedback(data.step, data.assignments, rows[-1]))
-        self._states = [*self._states[1:], newest]
+    def observe(self, feedback: Feedback) -> Mapping[str, Any]:
+        scheduler = self._scheduler
+        assigned_from, *self._states = *self._states, scheduler.observe(self._states[-1], feedback)
+        if isinstance(scheduler, HarnessBandit):
+            return scheduler.metrics(feedback.step, assigned_from, self._states[-1])
+        return {}
+
+    def warnings(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
         return warnings_for(rows, data.episodes)
 
     def _start(self, step: int, state: Any, background: BackgroundLoop) -> _Started:
@@ -118,6 +124,8 @@ def _make_scheduler(settings: Settings, arena: Arena) -> Scheduler:
     batches = task_batches(arena.tasks, settings.train.tasks_per_step, settings.seed)
     if settings.schedule.plugin:
         return call_plugin(settings.schedule.plugin, batches, arena.harnesses, settings.seed, needs=_SCHEDULER)
+    if settings.schedule.kind == "bandit":
+        return HarnessBandit(batches, arena.harnesses, settings.bandit, settings.seed)
     return RepeatingScheduler(batches, arena.harnesses, settings.schedule, settings.seed)
 
 

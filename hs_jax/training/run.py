@@ -13,6 +13,7 @@ from hs_jax.experiment.workdir import Workdir
 from hs_jax.report.write import leave_report
 from hs_jax.settings import Settings
 from hs_jax.training.cluster import read_cluster
+from hs_jax.training.exposure import print_exposure
 from hs_jax.training.heldout import lacks_episodes, print_before_and_after
 from hs_jax.training.plan import Plan, plan_rl, plan_sft
 
@@ -56,5 +57,6 @@ def _lead(workdir: Workdir, plan: Plan) -> None:
             from hs_jax.training.loop import run_training  # JAX takes seconds to import; mistakes are told first.
 
             run_training(plan, workdir)
+        print_exposure(plan, workdir)
         print_before_and_after(plan, workdir)
         leave_report(workdir)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from hs_jax.learn.batch import Batch
-from hs_jax.protocols import Assignment
+from hs_jax.protocols import Assignment, Feedback
 from hs_jax.trajectory.episode import Episode
 
 
@@ -36,5 +36,8 @@ class Stream(Protocol):
     def batches(self, first_step: int, last_step: int) -> Generator[StepData]:
         """Closing it abandons the work on later steps."""
 
-    def observe(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
-        """Hears how a step went, from the metrics up to it. Returns warnings for the user."""
+    def observe(self, feedback: Feedback) -> Mapping[str, Any]:
+        """Hears how a step went. Returns what to add to its metrics."""
+
+    def warnings(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+        """For the user, from the metrics up to this step."""

@@ -9,6 +9,7 @@ from hs_jax.chat.tokenise import tokenise_calls
 from hs_jax.errors import UserError
 from hs_jax.learn.batch import role_weights, token_mean_batch
 from hs_jax.learn.paths import Path, cut_path, episode_paths
+from hs_jax.protocols import Feedback
 from hs_jax.schedule.pipeline import task_batches
 from hs_jax.training.examples import Examples
 from hs_jax.training.learner import Learner
@@ -37,7 +38,10 @@ class SftStream:
             epoch = step * self._plan.settings.sft.batch_size / len(self._examples.calls)
             yield StepData(step, [batch], {"reward_mean": None, "epoch": epoch, "tokens_cut": cut}, watch)
 
-    def observe(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    def observe(self, feedback: Feedback) -> Mapping[str, Any]:
+        return {}
+
+    def warnings(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
         if self._warned or not data.metrics["tokens_cut"]:
             return []
         self._warned = True

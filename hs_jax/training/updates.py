@@ -7,10 +7,12 @@ from jax.sharding import Mesh
 
 from hs_jax.learn.forward import Policy
 from hs_jax.learn.objective import policy_objective, sft_objective, value_objective
+from hs_jax.learn.sketch import choose_coordinates
 from hs_jax.learn.update import Update, make_update
 from hs_jax.model.architecture import Architecture, with_lora
 from hs_jax.model.decoder import compute_dtype
 from hs_jax.model.kernels import Kernels
+from hs_jax.seeds import derive_seed
 from hs_jax.settings import Settings
 
 
@@ -23,7 +25,11 @@ def make_updates(
     temperature = 1.0 if supervised else settings.rollout.temperature
     policy = Policy(mesh, dtype, settings.model.remat, temperature, valid_ids, kernels)
     objective = sft_objective if supervised else functools.partial(policy_objective, settings=settings.loss)
-    updates = {"policy": make_update(architecture, policy, objective, settings.optimizer)}
+    bandit, sketched = settings.bandit, None
+    if settings.schedule.kind == "bandit" and not supervised:
+        seed = derive_seed(settings.seed, "sketch")
+        sketched = choose_coordinates(architecture, bandit.sketch_layers, bandit.sketch_size, seed)
+    updates = {"policy": make_update(architecture, policy, objective, settings.optimizer, sketched)}
     if settings.loss.algorithm == "ppo" and not supervised:
         updates["critic"] = make_update(
             dataclasses.replace(architecture, critic=True),

@@ -2,6 +2,7 @@ from collections import Counter
 from random import Random
 
 import pytest
+from scipy.stats import chisquare
 
 from hs_jax.design.sets import SETS
 from hs_jax.design.space import hamming
@@ -44,6 +45,32 @@ def test_random_ties_make_exposure_uniform_and_first_ties_do_not():
     uniform = seconds("random")
     assert all(410 < uniform[name] < 590 for name in TRAIN)
     assert len(seconds("first")) == 16
+
+
+@pytest.mark.parametrize("kind", ["nearest", "random", "repeat", "uniform"])
+@pytest.mark.parametrize("harnesses", [SETS["cover3"], TRAIN, SETS["all243"][::7]])
+def test_anchors_are_uniform_whatever_the_kind_and_the_set(kind, harnesses):
+    anchors = Counter(pair.harness for step in steps([1, 3], 1000, harnesses=harnesses, kind=kind) for pair in step)
+    assert chisquare([anchors[name] for name in harnesses]).pvalue > 1e-3
+
+
+def test_the_ablations_differ_only_in_what_a_task_meets_second():
+    def seconds(kind):
+        first, second = steps([1, 2], batch=900, kind=kind)
+        assert [pair.task for pair in first] == [pair.task for pair in second]
+        return [(a.harness, b.harness) for a, b in zip(first, second, strict=True)]
+
+    assert all(a == b for a, b in seconds("repeat"))
+    offsets = Counter((TRAIN.index(a) - TRAIN.index(b)) % 18 for a, b in seconds("random"))
+    assert 0 not in offsets
+    assert chisquare([offsets[offset] for offset in range(1, 18)]).pvalue > 1e-3
+    assert sum(hamming(*pair) for pair in seconds("nearest")) < 0.8 * sum(hamming(*pair) for pair in seconds("random"))
+
+
+def test_a_uniform_mix_takes_new_tasks_every_step_and_repeat_repeats_a_single_harness():
+    first, second = steps([1, 2], kind="uniform")
+    assert not {pair.task for pair in first} & {pair.task for pair in second}
+    assert len({tuple(step) for step in steps([1, 2], harnesses=SETS["base"], kind="repeat")}) == 1
 
 
 def test_a_single_harness_takes_new_tasks_every_step():

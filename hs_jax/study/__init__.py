@@ -1,0 +1,1 @@
+"""Arms x seeds: many runs under one protocol, and what they show together."""
