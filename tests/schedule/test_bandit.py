@@ -14,7 +14,7 @@ from hs_jax.settings import BanditSettings
 
 def play(signals, last, arms="abc", first=1, state=None, seed=0, **settings):
     """`signals(step, arm)` gives the mean absolute advantage and the sketch. Returns a row a step, and the state."""
-    bandit = HarnessBandit(task_batches(list("uvwxyz"), 2, seed), list(arms), BanditSettings(**settings), seed)
+    bandit = HarnessBandit(task_batches(range(50_000), 2, seed), list(arms), BanditSettings(**settings), seed)
     rows, state = [], state or bandit.initial_state()
     for step in range(first, last + 1):
         assignments = tuple(bandit.assign(step, state))
@@ -103,7 +103,7 @@ def test_it_resumes_exactly_from_json_in_any_order_of_keys():
     second, _ = play(noise, 60, "fedcba", first=38, state=json.loads(json.dumps(state, sort_keys=True)))
     assert first + second == whole
     assert [row["arm"] for row in play(noise, 60, "fedcba", seed=1)[0]] != [row["arm"] for row in whole]
-    assert sorted(task for row in whole[:3] for task in row["tasks"]) == list("uvwxyz")
+    assert len({task for row in whole for task in row["tasks"]}) == 2 * 60
 
 
 def test_a_zero_gradient_transfers_nothing_and_is_no_direction_to_compare_with():

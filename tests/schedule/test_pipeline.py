@@ -15,7 +15,8 @@ TASKS = [f"task{n}" for n in range(10)]
 
 
 def steps(numbers, batch=4, seed=0, harnesses=TRAIN, **settings):
-    scheduler = RepeatingScheduler(task_batches(TASKS, batch, seed), harnesses, ScheduleSettings(**settings), seed)
+    tasks = TASKS if batch < 100 else range(50_000)  # grain shuffles a short list slowly.
+    scheduler = RepeatingScheduler(task_batches(tasks, batch, seed), harnesses, ScheduleSettings(**settings), seed)
     return [scheduler.assign(step, None) for step in numbers]
 
 
