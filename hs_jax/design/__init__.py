@@ -1,1 +1,1 @@
-"""The space of harness configurations, and the paper's sets within it."""
+"""The space of harness configurations, the paper's sets within it, and balanced sets for any other space."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from hs_jax.design.perturbations import PERTURBATIONS, TRANSFER, split_name, variants_of
-from hs_jax.design.space import COMPONENTS, LEVELS, code_of, levels_of
+from hs_jax.design.space import PAPER, code_of, levels_of
 from hs_jax.errors import UserError, did_you_mean
 from hs_jax.seeds import derive_seed
 from hs_jax.settings import split_list
@@ -13,7 +13,7 @@ from hs_jax.textfiles import shipped_folder
 
 
 def _codes(digits: str) -> tuple[str, ...]:
-    return tuple(code_of([int(digit) for digit in row]) for row in digits.split())
+    return tuple(code_of(dict(zip(PAPER, map(int, row), strict=True))) for row in digits.split())
 
 
 SETS = {
@@ -25,7 +25,7 @@ SETS = {
     ),
     "base": _codes("00000"),
     "cover3": _codes("00000 11111 22222"),
-    "all243": tuple(map(code_of, itertools.product(range(LEVELS), repeat=len(COMPONENTS)))),
+    "all243": _codes(" ".join(map("".join, itertools.product("012", repeat=len(PAPER))))),
 }
 
 
@@ -45,7 +45,10 @@ def is_agent(name: str) -> bool:
 
 
 def parse_set(text: str) -> tuple[str, ...]:
-    """The harnesses in a comma-separated list of set names, codes, agents and plugin references, each once."""
+    """The harnesses in a comma-separated list of set names, codes, agents and plugin references, each once.
+
+    Whether the space has a code's levels is for `check_codes` to say.
+    """
     names = [name for item in split_list(text) for name in _with_perturbations(item)]
     if not names:
         raise UserError(f"No harness is named. Choose from {', '.join(SETS)}, or a code like S0T1O2C0W1.")
@@ -53,7 +56,7 @@ def parse_set(text: str) -> tuple[str, ...]:
 
 
 def differing_only_in_perturbations(names: Sequence[str], others: Sequence[str]) -> list[str]:
-    """Those of `names` that are not among `others`, although their five components are."""
+    """Those of `names` that are not among `others`, although their components are."""
     codes = {split_name(other)[0] for other in others}
     return [name for name in names if name not in others and split_name(name)[0] in codes]
 
@@ -76,12 +79,12 @@ def _expand(item: str) -> tuple[str, ...]:
         return SETS[item]
     if match := re.fullmatch(r"random18(?:@([0-9]{1,18}))?", item):
         return random18(int(match[1] or 0))
-    if levels_of(item.upper()):
-        return (item.upper(),)
+    if levels := levels_of(item.upper()):
+        return (code_of(levels),)
     if ":" in item or is_agent(item):
         return (item,)
     names = [*SETS, "random18", *shipped_agents()]
     raise UserError(
         f"Unknown harness {item}.{did_you_mean(item, names)} Choose from {', '.join(names)}, "
-        "a code like S0T1O2C0W1 with levels 0 to 2, FILE.toml or FILE.py:NAME."
+        "a code like S0T1O2C0W1, FILE.toml or FILE.py:NAME."
     )

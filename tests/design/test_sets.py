@@ -32,7 +32,9 @@ def test_sets_and_codes_combine_without_repeats():
     assert len(parse_set("train18,all243")) == 243
 
 
-@pytest.mark.parametrize(("text", "message"), [("trian18", "mean train18"), ("S3T0O0C0W0", "0 to 2"), (",", "No harn")])
+@pytest.mark.parametrize(
+    ("text", "message"), [("trian18", "mean train18"), ("S0T0O0C0W0S1", "a code"), (",", "No harn")]
+)
 def test_a_wrong_name_is_explained(text, message):
     with pytest.raises(UserError, match=message):
         parse_set(text)

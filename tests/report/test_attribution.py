@@ -10,7 +10,7 @@ from hs_jax.design.space import levels_of
 from hs_jax.report.attribution import interactions, main_effects
 from hs_jax.report.estimates import MIN_TASKS, distance_sum, joint_means
 
-HELD_OUT, ALL = (np.array([levels_of(code) for code in SETS[name]]) for name in ("heldout18", "all243"))
+HELD_OUT, ALL = (np.array([[*levels_of(code).values()] for code in SETS[name]]) for name in ("heldout18", "all243"))
 UNEQUAL = np.array(list(itertools.product(range(2), range(4), range(3))))
 
 
