@@ -15,6 +15,7 @@ from hs_jax.harness.agent import WhiteBoxHarness
 from hs_jax.harness.external.agent import ExternalHarness
 from hs_jax.harness.factory import make_harness
 from hs_jax.harness.preview import preview
+from hs_jax.harness.space import load_space
 from hs_jax.harness.tools.catalog import corpus_of
 from hs_jax.harness.wording import load_wording
 from hs_jax.plugins import load_plugin
@@ -88,7 +89,7 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         raise UserError(f"{tasks_key} is not set. Add --config.{tasks_key}=...")
     if settings.rollout.ray:
         check_address(settings.rollout.ray)
-    harnesses = parse_set(harness_set)
+    harnesses, (_, added) = parse_set(harness_set), load_space(settings.harnesses.space)
     made = [make_harness(name, settings.harnesses, settings.tools) for name in harnesses]
     for harness in made:
         if isinstance(harness, WhiteBoxHarness):
@@ -99,6 +100,8 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
     fingerprints = {tasks_key: catalog.fingerprint()}
     if settings.harnesses.wording:
         fingerprints["harnesses.wording"] = load_wording(settings.harnesses.wording).digest
+    # So that a code keeps its meaning over a resume. The report reads the names here, and need run no user's file.
+    fingerprints |= {f"the level {code}": level.name for code, level in added.items()}
     if corpus := corpus_of(settings.tools):
         fingerprints["tools.search"] = corpus.digest
     agents = [harness for harness in made if isinstance(harness, ExternalHarness)]

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from hs_jax.design.perturbations import split_name
 from hs_jax.design.sets import is_agent
-from hs_jax.design.space import Levels, levels_of
+from hs_jax.design.space import PAPER, check_codes, in_order, levels_of
 from hs_jax.harness import components
 from hs_jax.harness.agent import WhiteBoxHarness
 from hs_jax.harness.external.agent import ExternalHarness
 from hs_jax.harness.perturbed.harness import PerturbedHarness
+from hs_jax.harness.space import load_space
 from hs_jax.harness.tools.catalog import make_tools
 from hs_jax.harness.wording import load_wording
 from hs_jax.plugins import call_plugin
@@ -20,31 +21,36 @@ from hs_jax.settings import HarnessSettings, ToolSettings, split_list
 def make_harness(name: str, settings: HarnessSettings, tools: ToolSettings, task_tools: Sequence[Tool] = ()) -> Harness:
     """`name` is as `parse_set` gives it. Only a white-box harness is built around a task's tools."""
     code, perturbations = split_name(name)
-    levels = levels_of(code)
-    plain = _white_box(levels, settings, tools, task_tools) if task_tools and levels else _shared(code, settings, tools)
+    is_own = task_tools and levels_of(code)
+    plain = _white_box(code, settings, tools, task_tools) if is_own else _shared(code, settings, tools)
     return PerturbedHarness.of(plain, perturbations) if perturbations else plain
 
 
 @functools.lru_cache(maxsize=512)
 def _shared(name: str, settings: HarnessSettings, tools: ToolSettings) -> Harness:
     """It serves many episodes at once."""
-    if levels := levels_of(name):
-        return _white_box(levels, settings, tools, ())
+    if levels_of(name):
+        return _white_box(name, settings, tools, ())
     return ExternalHarness.named(name) if is_agent(name) else call_plugin(name, needs=("run",))
 
 
-def _white_box(levels: Levels, settings: HarnessSettings, tools: ToolSettings, task_tools: Sequence[Tool]) -> Harness:
-    s, t, o, c, w = levels
+def _white_box(code: str, settings: HarnessSettings, tools: ToolSettings, task_tools: Sequence[Tool]) -> Harness:
+    """A level that the user adds to one of the five starts from that component's level 0."""
+    levels, (space, added) = levels_of(code) or {}, load_space(settings.space)
+    check_codes([code], space)
+    s, t, o, c, w = (levels[letter] if levels[letter] < size else 0 for letter, size in PAPER.items())
     wording = load_wording(settings.wording)
+    built_in = {
+        "S": components.system_prompt(s, wording),
+        "T": components.tool_names(t, wording, make_tools(tools, task_tools), settings),
+        "O": components.observation_format(o, wording),
+        "C": components.context_management(c, settings),
+        "W": components.workflow(w, wording),
+    }
     blueprint = Blueprint()
-    for component in (
-        components.system_prompt(s, wording),
-        components.tool_names(t, wording, make_tools(tools, task_tools), settings),
-        components.observation_format(o, wording),
-        components.context_management(c, settings),
-        components.workflow(w, wording),
-    ):
-        blueprint = component(blueprint)
+    for letter in in_order(levels):
+        for component in filter(None, (built_in.get(letter), added.get(f"{letter}{levels[letter]}"))):
+            blueprint = component(blueprint)
     for reference in split_list(settings.components):
         blueprint = call_plugin(reference, blueprint, needs=("system", "tools"))
     return WhiteBoxHarness(blueprint, wording, tools.max_output_chars)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from hs_jax.design.space import COMPONENTS, Levels
+from hs_jax.design.space import Levels, in_order
 from hs_jax.evaluation.statistics import Cells, mean_of_known
-from hs_jax.report.attribution import Effects, interactions, main_effects
+from hs_jax.report.attribution import Design, Effects, interactions, main_effects
 from hs_jax.report.estimates import ROUNDING, Estimate, distance_sum, joint_means, mean_score
 from hs_jax.report.harnesses import FAMILIAR, HELD_OUT, UNPERTURBED, WHITE_BOX, parts_of, suffix
 from hs_jax.report.runs import Evaluation, Run, positions, suite_of
@@ -76,7 +76,7 @@ class Comparison:
 def analyse(evaluation: Evaluation) -> Analysis:
     cells, settings = evaluation.cells, evaluation.settings
     suites = positions(map(suite_of, evaluation.tasks))
-    columns, design = _design(evaluation.harnesses)
+    columns, letters, design = _design(evaluation.harnesses)
     return Analysis(
         evaluation,
         overall=mean_score(cells),
@@ -89,8 +89,8 @@ def analyse(evaluation: Evaluation) -> Analysis:
         settings=_by_setting(cells, evaluation),
         categories=_by_group(cells, map(evaluation.category_of, evaluation.tasks)),
         gaps=_gaps(evaluation),
-        effects=_named(main_effects(cells[:, columns], design)),
-        interactions=_named(interactions(cells[:, columns], design)),
+        effects=_named(main_effects(cells[:, columns], design), letters),
+        interactions=_named(interactions(cells[:, columns], design), letters),
         fitted=[evaluation.harnesses[column] for column in columns],
         consistency=_consistency(evaluation),
     )
@@ -106,7 +106,7 @@ def comparisons(runs: Sequence[Run]) -> list[Comparison]:
 def compare(evaluation: Evaluation, reference: Evaluation) -> Comparison:
     change = evaluation.cells - reference.cells_of(evaluation.tasks, evaluation.harnesses)
     by_task = mean_of_known(change, axis=1)
-    columns, design = _design(evaluation.harnesses)
+    columns, letters, design = _design(evaluation.harnesses)
     return Comparison(
         evaluation,
         reference,
@@ -114,7 +114,7 @@ def compare(evaluation: Evaluation, reference: Evaluation) -> Comparison:
         suites=_by_group(change, map(suite_of, evaluation.tasks)),
         settings=_by_setting(change, evaluation),
         categories=_by_group(change, map(evaluation.category_of, evaluation.tasks)),
-        effects=_named(main_effects(change[:, columns], design)),
+        effects=_named(main_effects(change[:, columns], design), letters),
         better=int(np.sum(by_task > ROUNDING)),
         worse=int(np.sum(by_task < -ROUNDING)),
     )
@@ -129,18 +129,20 @@ def _by_group(cells: Cells, groups: Iterable[str]) -> Figures:
     return {name: mean_score(cells[rows]) for name, rows in sorted(positions(groups).items())}
 
 
-def _design(harnesses: Sequence[str]) -> tuple[list[int], np.ndarray]:
-    """The columns to regress, and their levels: the most codes that are perturbed alike, or rather not at all."""
+def _design(harnesses: Sequence[str]) -> tuple[list[int], list[str], Design]:
+    """The columns to regress, their components and their levels: the most codes that are perturbed alike, or not."""
     groups: dict[tuple[str, ...], dict[int, Levels]] = defaultdict(dict)
     for column, (_, levels, perturbations) in enumerate(map(parts_of, harnesses)):
         if levels:
             groups[perturbations][column] = levels
     largest = max((groups[key] for key in sorted(groups)), key=len, default={})
-    return list(largest), np.array(list(largest.values()), int).reshape(-1, len(COMPONENTS))
+    letters = in_order(letter for levels in largest.values() for letter in levels)
+    rows = [[levels.get(letter, 0) for letter in letters] for levels in largest.values()]
+    return list(largest), letters, np.array(rows, int).reshape(-1, len(letters))
 
 
-def _named(effects: Effects) -> Figures:
-    return {" ".join(f"{COMPONENTS[c]}{level}" for c, level in term): estimate for term, estimate in effects.items()}
+def _named(effects: Effects, letters: Sequence[str]) -> Figures:
+    return {" ".join(f"{letters[c]}{level}" for c, level in term): estimate for term, estimate in effects.items()}
 
 
 def _gaps(evaluation: Evaluation) -> list[Gap]:

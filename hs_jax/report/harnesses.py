@@ -1,10 +1,10 @@
 """What a harness's name says: its levels, its perturbations, and the setting that it counts towards."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from hs_jax.design.perturbations import split_name
-from hs_jax.design.space import COMPONENTS, Levels, levels_of
+from hs_jax.design.space import Levels, levels_of
 
 FAMILIAR, HELD_OUT, WHITE_BOX, UNPERTURBED = "familiar", "held-out", "white-box", "unperturbed"
 LEVEL_NAMES = {
@@ -39,7 +39,12 @@ def suffix(perturbations: Sequence[str]) -> str:
 
 
 def level_names(harness: str) -> list[str]:
-    return [f"{component}{level}" for component, level in zip(COMPONENTS, parts_of(harness)[1] or (), strict=False)]
+    return [f"{letter}{level}" for letter, level in (parts_of(harness)[1] or {}).items()]
+
+
+def added_levels(fingerprints: Mapping[str, str]) -> dict[str, str]:
+    """What the user called each level of theirs."""
+    return {key[-2:]: name for key, name in fingerprints.items() if key[:-2] == "the level "}
 
 
 def setting_of(harness: str, trained_under: Collection[str]) -> str:

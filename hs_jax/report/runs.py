@@ -15,7 +15,7 @@ from hs_jax.config import flatten
 from hs_jax.errors import UserError
 from hs_jax.evaluation.statistics import Cells
 from hs_jax.report.folder import Folder
-from hs_jax.report.harnesses import FAMILIAR, HELD_OUT, WHITE_BOX, setting_of
+from hs_jax.report.harnesses import FAMILIAR, HELD_OUT, WHITE_BOX, added_levels, setting_of
 
 EPISODES = "episodes/episodes.jsonl"
 
@@ -24,6 +24,7 @@ class Record(BaseModel):
     command: str
     config: dict[str, Any]
     trained_under: list[str] = []
+    fingerprints: dict[str, str] = {}
 
 
 class Step(BaseModel, extra="allow"):
@@ -57,6 +58,7 @@ class Evaluation:
 
     def __init__(self, name: str, step: int, folder: Folder, outcomes: Iterable[Outcome], record: Record) -> None:
         self.name, self.step, self.folder, self.trained_under = name, step, folder, record.trained_under
+        self.added_levels = added_levels(record.fingerprints)
         self.notes = folder.record("tasks.json", _NOTES) or TaskNotes()
         self.is_finished = record.command == "serve" or "summary.json" in folder.names()
         self.rewards: dict[tuple[str, str], list[float]] = defaultdict(list)

@@ -1,6 +1,6 @@
 """Figures as text, and the plain-language summary at the top of the page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from hs_jax.design.perturbations import PERTURBATIONS
@@ -39,8 +39,13 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
-def describe(term: str) -> str:
-    return " and ".join(LEVEL_NAMES.get(level, level) for level in term.split())
+def describe(term: str, added: Mapping[str, str] | None = None) -> str:
+    """`added` names the user's own levels."""
+    names = {f"{level[0]}0": f"harnesses without {level[0]}" for level in added or ()} | {
+        **(added or {}),
+        **LEVEL_NAMES,
+    }
+    return " and ".join(names.get(level, level) for level in term.split())
 
 
 def summarise(run: Run, findings: Findings) -> Iterator[Sentence]:
@@ -122,7 +127,8 @@ def _dependence(analysis: Analysis) -> Iterator[Sentence]:
     known = {name: estimate for name, estimate in analysis.effects.items() if estimate and estimate.low is not None}
     clear = sorted((name for name in known if known[name].is_clear), key=lambda name: -abs(known[name].value))
     for name in clear:
-        yield _moves(known[name], f"{name}: {describe(name)}", f"Against {describe(name[:-1] + '0')}.", f"level:{name}")
+        own, base = (describe(level, analysis.evaluation.added_levels) for level in (name, f"{name[0]}0"))
+        yield _moves(known[name], f"{name}: {own}", f"Against {base}.", f"level:{name}")
     if known and not clear:
         widest = max(abs(bound or 0) for estimate in known.values() for bound in estimate[1:3])
         detail = f"Effects of up to {points(widest)} points cannot be ruled out."

@@ -98,6 +98,14 @@ def test_an_effect_leads_to_its_episodes_and_filters_narrow_them(visit, blind):
         expect(matches).to_have_text(f"{count} shown.")
 
 
+def test_filters_know_level_0_of_a_users_component(visit, tmp_path):
+    names = [BASE, "S0T0O3C0W0", f"{BASE}M1", "codex"]
+    page = visit(write_evaluation(tmp_path, [episode(TASKS[0], name, 1) for name in names]))
+    for level, count in [("M0", 2), ("M1", 1), ("O3", 1)]:
+        page.select_option("#filters [name=harness]", f"level:{level}")
+        expect(page.locator("#matches")).to_have_text(f"{count} shown.")
+
+
 def test_the_switches_for_the_axis_and_the_evaluation(visit, blind):
     page = visit(blind)
     expect(page.locator("figure").first).not_to_contain_text("8k", use_inner_text=True)

@@ -46,6 +46,10 @@ class Probe:
 """
 CRASH, NAP, SECONDS = 101, 102, unique_seconds()
 
+SPACE = """
+from dataclasses import replace
+SPACE = {"M": {"a rule": lambda blueprint: replace(blueprint, system=(*blueprint.system, "A level of our own."))}}
+"""
 PLUGINS = """
 import dataclasses, pathlib, sys
 import hs_jax
@@ -170,6 +174,7 @@ class TestOnePool:
                 "code/neighbour/words.py": "RULE = 'Mind the neighbour.'",
                 "code/reward.txt": "0.25",
                 "library/by_name.py": "def same(chat):\n    return chat",
+                "levels/space.py": SPACE,
                 "data/lines": "first second",
                 "wording/system_0.jinja": "Our own wording.",
                 "corpus/deep/zebra.md": "A zebra has stripes.",
@@ -188,6 +193,7 @@ class TestOnePool:
         Path("mount").symlink_to("mounted")
         overrides = {
             "harnesses.components": "code/plugins.py:rule",
+            "harnesses.space": "levels/space.py:SPACE",
             "harnesses.wording": "wording",
             "tools.search": str(here / "corpus"),
             "sandbox.mounts": "mount:/data",
@@ -197,7 +203,7 @@ class TestOnePool:
             episode_spec(tiny_model, task, overrides=overrides).environment,
             suites=f"tasks,{here}/code/plugins.py:Lines:{here}/data/lines",
         )
-        pairs = [("real/files", "S0T0O0C0W0"), ("lines/second", "S0T0O0C0W0"), ("real/agent", "own.toml")]
+        pairs = [("real/files", "S0T0O0C0W0M1"), ("lines/second", "S0T0O0C0W0"), ("real/agent", "own.toml")]
         specs = [EpisodeSpec(*pair, 1, seed, seed, environment) for pair in pairs for seed in range(2)]
 
         local, remote = [
@@ -209,6 +215,7 @@ class TestOnePool:
         shown = "\n".join(message.content for message in remote[0].messages)
         for text in ("Mind the neighbour.", "Our own wording.", "has stripes", "A mounted note.", "An input."):
             assert text in shown
+        assert "A level of our own." in shown
 
     async def test_a_cancel_ends_the_sandbox_before_it_returns(self, pool, probe):
         running = asyncio.create_task(run_all(pool, probe, [NAP] * 2))

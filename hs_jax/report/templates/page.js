@@ -22,6 +22,14 @@ const option = (value, label = value) => element("option", { value }, label);
 
 // Filters
 
+// A code does not write level 0 of a user's own component.
+for (const { entries } of samples) {
+  const letters = distinct(entries.flatMap((entry) => entry.levels.map((level) => level[0])));
+  for (const { levels } of entries.filter((entry) => entry.levels.length)) {
+    levels.push(...letters.filter((letter) => !levels.some((level) => level[0] === letter)).map((letter) => `${letter}0`));
+  }
+}
+
 function offerChoices() {
   const { entries, read, scope } = sample();
   const group = (label, kind, values) =>

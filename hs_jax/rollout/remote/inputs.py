@@ -31,7 +31,12 @@ def environment_inputs(environment: Environment) -> Iterator[Path]:
     for spec, suite in open_catalog(environment.suites, environment.tasks).suites.items():
         yield from _suite_inputs(spec, suite)
     lists = environment.tools.extra, environment.harnesses.components
-    plugins = environment.tasks.grader, environment.rollout.chat, environment.sandbox.plugin
+    plugins = (
+        environment.tasks.grader,
+        environment.rollout.chat,
+        environment.sandbox.plugin,
+        environment.harnesses.space,
+    )
     for reference in (*plugins, *split_list(",".join(lists))):
         yield from _plugin_inputs(reference)
     if environment.harnesses.wording:
