@@ -22,8 +22,9 @@ _EXPORTS = {
     "config": "default_config load_config",
     "errors": "ToolError UserError",
     "evaluation.run": "evaluate",
-    "protocols": "Assignment Blueprint Chat CommandResult Component Endpoint Engine Feedback File FollowUp Grader "
-    "Harness LimitReachedError Sample SampleRequest Sandbox Scheduler Session Suite Task Tool ToolResult",
+    "protocols": "Assignment Blueprint Chat CommandResult Compaction Component Endpoint Engine Feedback File "
+    "FollowUp Grader Harness LimitReachedError Sample SampleRequest Sandbox Scheduler Session Suite Task "
+    "Tool ToolResult",
     "training.export": "export",
     "training.run": "sft train",
     "trajectory.episode": "Episode Grade Status",

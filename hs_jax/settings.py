@@ -81,6 +81,7 @@ class HarnessSettings:
     compact_after_c2: PositiveInt = 2
     compact_at: AboveZeroToOne = 0.8
     components: str = ""
+    space: str = ""
 
 
 @_section

@@ -13,7 +13,6 @@ from ml_collections import ConfigDict
 
 from hs_jax.config import load_config, settings_of
 from hs_jax.design.sets import is_agent, parse_set, shipped_agents
-from hs_jax.design.space import balance_of
 from hs_jax.errors import UserError
 from hs_jax.settings import Settings
 from hs_jax.textfiles import user_path
@@ -90,19 +89,10 @@ def plan(arguments: Namespace) -> int:
 
 
 def design(arguments: Namespace) -> int:
-    """Print a set of harnesses with its balance."""
-    names = parse_set(arguments.harnesses)
-    balance = balance_of(names)
-    if arguments.json:
-        print(json.dumps({"harnesses": names, "strength": balance.strength, **dataclasses.asdict(balance)}))
-        return 0
-    print(*names, sep="\n")
-    print(f"\n{len(names)} harnesses. Times that levels 0, 1 and 2 occur:")
-    for component, counts in balance.level_counts.items():
-        print(f"  {component}", *(f"{count:3d}" for count in counts))
-    pairs = " to ".join(map(str, sorted({balance.min_pair_count, balance.max_pair_count})))
-    verdict = ["not balanced", "balanced in levels, not in pairs", "a strength-2 orthogonal array"]
-    print(f"Each pair of levels occurs {pairs} times: {verdict[balance.strength]}.")
+    """Print a set of harnesses with its balance and exposure, or generate one for a budget."""
+    from hs_jax.cli.design import describe_design
+
+    print(describe_design(_settings(arguments), arguments.harnesses, arguments.budget, arguments.json))
     return 0
 
 

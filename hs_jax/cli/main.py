@@ -109,8 +109,10 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--topology", required=True, metavar="NAME", help="such as v5p-32, v6e-64 or h100-8")
     plan.add_argument("--json", action="store_true")
 
-    design = add(top, "design", commands.design, configurable=False)
-    design.add_argument("--harnesses", default="train18", metavar="SET", help="default: train18")
+    design = add(top, "design", commands.design)
+    which = design.add_mutually_exclusive_group()
+    which.add_argument("--harnesses", metavar="SET", help="default: harnesses.train, which is train18")
+    which.add_argument("--budget", type=int, metavar="N", help="generate up to N to train on, and a held-out set")
     design.add_argument("--json", action="store_true")
 
     tasks = group("tasks", "Work with task suites.")

@@ -60,7 +60,7 @@ def count_conduct(episode: Episode) -> Counts:
     counts = _count_calls(episode)
     if {"T1", "T2"}.intersection(levels):
         counts["calls_among_distractors"] = counts["attempts"]
-    for complied in _workflow_duties(episode, plans=bool(levels) and "W0" not in levels, checks="W2" in levels):
+    for complied in _workflow_duties(episode, plans="W1" in levels or "W2" in levels, checks="W2" in levels):
         counts.update(["asked", "complied" if complied else "ignored"])
     if episode.reward is None or not counts["real_calls"]:
         return counts

@@ -8,12 +8,14 @@ from hs_jax.chat.budget import longest_sequence
 from hs_jax.chat.template import ChatTemplate, load_template
 from hs_jax.config import flatten
 from hs_jax.design.sets import differing_only_in_perturbations, parse_set
+from hs_jax.design.space import check_codes
 from hs_jax.errors import UserError
 from hs_jax.evaluation.evaluator import Evaluator
 from hs_jax.experiment.models import Model, locate_model, with_pinned_wording
 from hs_jax.experiment.preflight import Arena, prepare_arena
 from hs_jax.experiment.terminal import say, warn
 from hs_jax.experiment.workdir import RunRecord
+from hs_jax.harness.space import load_space
 from hs_jax.plugins import load_plugin
 from hs_jax.settings import Settings
 from hs_jax.training.examples import Examples, read_examples
@@ -127,6 +129,7 @@ def _checked(settings: Settings, model: Model, source: Arena | Examples) -> Plan
 
 def _report_overlap(plan: Plan) -> None:
     heldout = parse_set(plan.settings.harnesses.heldout) if plan.settings.harnesses.heldout else ()
+    check_codes(heldout, load_space(plan.settings.harnesses.space)[0])
     if overlap := [name for name in heldout if name in plan.trained_under]:
         warn(
             f"{len(overlap)} of the {len(heldout)} held-out harnesses are also trained on, in this run or one that it "
