@@ -1,10 +1,32 @@
 import re
+import shlex
 from pathlib import Path
 
+import pytest
+
 import hs_jax
+from hs_jax.cli.main import _parser, main, split_overrides
 from hs_jax.config import flatten
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    """The words after `hs-jax`, with the optional ones put in."""
+    lines = "".join(blocks(page, "bash|sh")).replace("\\\n", " ").splitlines()
+    found = [re.sub(r"\[--config\.a\.b.*?\]|[\[\]]", "", line) for line in lines if line.startswith("hs-jax ")]
+    return [shlex.split(re.sub(r"=N\b", "=1", line).partition(" > ")[0], comments=True)[1:] for line in found]
+
+
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose)}
 
 
 def test_every_config_key_is_documented_with_its_default():
@@ -16,3 +38,41 @@ def test_every_config_key_is_documented_with_its_default():
 def test_every_public_name_loads_and_is_documented():
     text = (DOCS / "extending.md").read_text()
     assert [name for name in hs_jax.__all__ if not (getattr(hs_jax, name) and f"`{name}" in text)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_every_command_parses_and_its_config_loads():
+    examples = [words for page in PAGES for words in commands(page)]
+    assert len(examples) > 30
+    for example in examples:
+        words, overrides = split_overrides(example)
+        name = getattr(_parser().parse_args(words), "config", None) or "base"
+        hs_jax.load_config("base" if name.endswith((".py", "FILE")) else name, overrides)
+
+
+def test_the_example_study_plans_its_runs(tmp_path, capsys):
+    (tmp_path / "study.py").write_text(blocks(DOCS / "studies.md", "python")[0])
+    assert main(["study", f"--config={tmp_path}/study.py", f"--workdir={tmp_path}", "--dry-run"]) == 0
+    trainings = [line for line in capsys.readouterr().out.splitlines() if line.startswith("hs-jax train")]
+    assert ["schedule.kind=random" in line for line in trainings] == [False, True] * 3
+
+
+@pytest.mark.full
+def test_the_python_example_runs(tmp_path, monkeypatch, capsys, bubblewrap):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks(DOCS / "extending.md", "python")[0], {})
+    assert capsys.readouterr().out.splitlines()[-1].count(",") == 4 * 64 - 1
+    assert (tmp_path / "my-model/model.safetensors").exists()

@@ -21,7 +21,7 @@ def check_address(address: str) -> str:
     if not (host := host.strip("[]")) or "/" in host or not port.isdecimal() or int(port) > 65_535:
         raise UserError(f"rollout.ray={address} is not the HOST:PORT of a Ray head, such as 127.0.0.1:6379.")
     if not importlib.util.find_spec("ray"):
-        raise UserError("rollout.ray needs Ray. Install it: pip install 'hs-jax[ray]'")
+        raise UserError("rollout.ray needs Ray. In a clone of hs_jax, run: pip install '.[ray]'")
     if not is_loopback(host):
         _require_token(host)
     try:
