@@ -1,6 +1,8 @@
 """The edge of configuration: a locked `ConfigDict` comes in, validated `Settings` go out."""
 
 import dataclasses
+import difflib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,13 @@ import pydantic
 from ml_collections import ConfigDict
 
 from hs_jax.errors import UserError, did_you_mean
-from hs_jax.plugins import load_plugin
+from hs_jax.plugins import describe_failure, load_plugin, users_statement
 from hs_jax.settings import Settings
 from hs_jax.textfiles import shipped_folder
 
 _SETTINGS = pydantic.TypeAdapter(Settings)
+# How ml_collections starts its refusal to set a key, or to get one. The rest can be the whole config.
+_REFUSED_NAME = re.compile(r"""'Key "(\w+)" does not exist|["']\\?'(\w+)\\?'""")
 
 
 def default_config() -> ConfigDict:
@@ -27,7 +31,8 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
     try:
         config = get_config()
     except Exception as error:
-        raise UserError(f"Config {name}: get_config() failed: {error}") from error
+        failure = _mistyped_key(error) or f"Config {name}: get_config() failed: {describe_failure(error)}"
+        raise UserError(failure) from error
     if not isinstance(config, ConfigDict):
         raise UserError(f"Config {name}: get_config() must return hs_jax.default_config(), changed.")
     settings = _validate(flatten(config.to_dict()) | dict(overrides or {}))
@@ -49,13 +54,37 @@ def flatten(nested: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
     return flat
 
 
+_KEYS = list(flatten(dataclasses.asdict(Settings())))
+
+
+def _unknown(key: str) -> str:
+    """Suggests the key after a slip of the fingers, or else the same name in the sections that have it."""
+    typed = key.lower().replace("-", "_")
+    name = typed.rpartition(".")[2]
+    meant = (
+        difflib.get_close_matches(typed, _KEYS, n=1, cutoff=0.87)
+        or [known for known in _KEYS if known.rpartition(".")[2] == name]
+        or difflib.get_close_matches(typed, _KEYS, n=1)
+    )
+    hint = f"Did you mean {' or '.join(meant)}?" if meant else "docs/configuration.md lists all keys."
+    return f"Unknown config key {key}. {hint}"
+
+
+def _mistyped_key(error: Exception) -> str:
+    """Empty unless the locked dict refused a key. It knows only the last name, and the statement has the rest."""
+    statement, refused = users_statement(error), _REFUSED_NAME.match(str(error))
+    if not (statement and refused and isinstance(error, AttributeError | KeyError)):
+        return ""
+    name = refused[1] or refused[2]
+    written = re.search(rf"(?<=\.)(\w+\.)*{name}\b(\.\w+)*", statement.line or "")
+    return f"{statement.filename}, line {statement.lineno}: {_unknown(written[0] if written else name)}"
+
+
 def _validate(values: Mapping[str, Any]) -> Settings:
-    known = flatten(dataclasses.asdict(Settings()))
     nested: dict[str, Any] = {}
     for key, value in values.items():
-        if key not in known:
-            hint = did_you_mean(key, known) or " docs/configuration.md lists all keys."
-            raise UserError(f"Unknown config key {key}.{hint}")
+        if key not in _KEYS:
+            raise UserError(_unknown(key))
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     try:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -11,7 +12,9 @@ from typing import Any
 
 from hs_jax.errors import UserError, did_you_mean
 from hs_jax.seeds import derive_seed
-from hs_jax.textfiles import user_path
+from hs_jax.textfiles import read_text, user_path
+
+_FILES: set[str] = set()  # Those that have been loaded.
 
 
 def load_plugin(reference: str) -> Any:
@@ -32,10 +35,22 @@ def call_plugin(reference: str, *arguments: Any, needs: Sequence[str] = ()) -> A
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"Calling {reference} failed: {type(error).__name__}: {error}") from error
+        raise UserError(f"Calling {reference} failed: {describe_failure(error)}") from error
     if missing := [name for name in needs if not hasattr(made, name)]:
         raise UserError(f"What {reference} returns has no {missing[0]}. See docs/extending.md.")
     return made
+
+
+def users_statement(error: Exception) -> traceback.FrameSummary | None:
+    """The innermost statement of a user's file that `error` passed through."""
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return next((frame for frame in frames if frame.filename in _FILES), None)
+
+
+def describe_failure(error: Exception) -> str:
+    statement = users_statement(error)
+    where = f" ({statement.filename}, line {statement.lineno})" if statement else ""
+    return f"{type(error).__name__}: {error}{where}"
 
 
 def _load_module(source: str) -> ModuleType:
@@ -46,15 +61,16 @@ def _load_module(source: str) -> ModuleType:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"Cannot load {source}: {type(error).__name__}: {error}") from error
+        raise UserError(f"Cannot load {source}: {describe_failure(error)}") from error
 
 
 @functools.cache
 def _load_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"hs_jax_plugin_{derive_seed(str(path)):x}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not path.is_file() or spec is None:
         raise UserError(f"{path} does not exist.")
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module  # Dataclasses and pickle look their module up by name.
-    spec.loader.exec_module(module)
+    _FILES.add(str(path))
+    exec(compile(read_text(path), path, "exec"), vars(module))  # Python itself reads no UTF-16.
     return module

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from hs_jax.chat.openai_format import MaybeQuoted, WireMessage, WireTools
+from hs_jax.chat.openai_format import MaybeQuoted, WireCalls, WireMessage, WireTools
 from hs_jax.errors import UserError, describe_problems
 from hs_jax.textfiles import read_json
 from hs_jax.trajectory.messages import Message, ToolSpec
@@ -13,12 +13,13 @@ from hs_jax.trajectory.tree import Call
 
 
 class _Message(WireMessage):
+    tool_calls: Annotated[WireCalls, MaybeQuoted] = pydantic.Field(default_factory=list)
     weight: Annotated[int, pydantic.Field(ge=0, le=1)] | None = None  # As in OpenAI's fine-tuning files.
 
 
 class _Chat(pydantic.BaseModel):
     messages: Annotated[list[_Message], MaybeQuoted]
-    tools: WireTools = []
+    tools: Annotated[WireTools, MaybeQuoted] = []
     reward: pydantic.FiniteFloat | None = None
 
 

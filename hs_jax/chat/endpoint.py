@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import email.utils
-import json
 import os
 import random
 import re
@@ -20,6 +19,7 @@ from hs_jax.chat.openai_format import WireMessage, message_to_wire, tool_to_wire
 from hs_jax.errors import ContextOverflowError, EngineError, UserError
 from hs_jax.protocols import ReplyRequest
 from hs_jax.settings import EndpointSettings
+from hs_jax.textfiles import parse_json
 from hs_jax.trajectory.messages import Reply
 
 MAX_WAIT_SECONDS = 600
@@ -83,8 +83,8 @@ class OpenAIEndpoint:
             error = ContextOverflowError if too_long else EngineError
             raise error(f"The endpoint answered with status {status}: {self._excerpt(text)}")
         try:
-            completion = _Completion.model_validate(json.loads(text))
-        except (ValueError, RecursionError) as error:
+            completion = _Completion.model_validate(parse_json(text))
+        except ValueError as error:
             raise EngineError(f"The endpoint's answer is no chat completion: {self._excerpt(text)}") from error
         choice, usage = completion.choices[0], completion.usage or _Usage()
         if choice.error or choice.finish_reason in ("error", "abort"):

@@ -4,9 +4,9 @@ import json
 from typing import Annotated, Any, Literal
 
 import pydantic
-import pydantic_core
 
 from hs_jax.chat.parsing import parse_reply, read_arguments
+from hs_jax.textfiles import parse_json
 from hs_jax.trajectory.messages import Message, Reply, ToolCall, ToolSpec, tool_spec
 
 
@@ -20,7 +20,7 @@ def _join_text_parts(content: Any) -> Any:
 
 def _json_list(value: Any) -> Any:
     """Data sets store such lists as strings, to keep one schema for all rows."""
-    return pydantic_core.from_json(value or "[]") if isinstance(value, str) else value or []
+    return parse_json(value or "[]") if isinstance(value, str) else value or []
 
 
 def _function(value: Any) -> Any:
@@ -30,6 +30,7 @@ def _function(value: Any) -> Any:
 
 Text = Annotated[str, pydantic.BeforeValidator(_join_text_parts)]
 MaybeQuoted = pydantic.BeforeValidator(_json_list)
+_MaybeNull = pydantic.BeforeValidator(lambda value: value or [])
 
 
 class WireCall(pydantic.BaseModel):
@@ -47,16 +48,15 @@ class WireTool(pydantic.BaseModel):
         return tool_spec(self.name, self.description, self.parameters)
 
 
-WireTools = Annotated[list[Annotated[WireTool, pydantic.BeforeValidator(_function)]], MaybeQuoted]
+WireCalls = Annotated[list[Annotated[WireCall, pydantic.BeforeValidator(_function)]], _MaybeNull]
+WireTools = Annotated[list[Annotated[WireTool, pydantic.BeforeValidator(_function)]], _MaybeNull]
 
 
 class WireMessage(pydantic.BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""
     reasoning: Text = pydantic.Field("", validation_alias=pydantic.AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: Annotated[list[Annotated[WireCall, pydantic.BeforeValidator(_function)]], MaybeQuoted] = pydantic.Field(
-        default_factory=list
-    )
+    tool_calls: WireCalls = []
     tool_call_id: Text = ""
     function_call: None = None  # The form before `tool_calls` is refused, rather than read as an empty reply.
 

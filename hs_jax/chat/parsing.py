@@ -6,9 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from hs_jax.textfiles import LONE_SURROGATE
+
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 MAX_NESTING = 32
-LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+MAX_UNPARSED = 64  # Each costs a pass over the text, and a model may repeat the tag to the end of its reply.
 
 _DECODER = json.JSONDecoder(strict=False)  # Models often leave a real newline inside a string.
 _SPACE = re.compile(r"\s*")
@@ -31,7 +33,7 @@ def parse_reply(text: str, starts_in_thought: bool = False, has_tools: bool = Tr
     position = 0
     while (start := text.find(OPEN, position)) >= 0:
         body = start + len(OPEN)
-        if block := _read_block(text, body):
+        if unparsed < MAX_UNPARSED and (block := _read_block(text, body)):
             prose.append(text[position:start])
             name, arguments, position = block
             calls.append((name, arguments))

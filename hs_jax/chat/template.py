@@ -99,8 +99,8 @@ class ChatTemplate:
         return self._apply(as_plain_messages(messages, tools), (), generation_prompt)
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[ToolSpec], generation_prompt: bool = True) -> str:
-        return str(
-            self._tokenizer.apply_chat_template(
+        try:
+            text = self._tokenizer.apply_chat_template(
                 self._text.shield([_as_dict(message) for message in messages]),
                 tools=self._text.shield([tool_to_wire(tool) for tool in tools]) or None,
                 add_generation_prompt=generation_prompt,
@@ -108,7 +108,9 @@ class ChatTemplate:
                 enable_thinking=self._thinking,
                 date_string="26 Jul 2024",  # Llama 3.2 would print today's, so prompts would vary by day.
             )
-        )
+        except (TypeError, AttributeError) as error:  # It met a schema or arguments of a shape that it does not expect.
+            raise jinja2.TemplateError(str(error)) from error
+        return str(text)
 
     def _writes_tool_calls_we_can_read(self) -> bool:
         call = ToolCall("call0", "probe", {"key": "value"})
@@ -116,7 +118,7 @@ class ChatTemplate:
         reply = Message("assistant", "", tool_calls=(call,))
         try:
             text = self._apply([_FIRST_TURN[0], reply, Message("tool", "second-probe")], [tool])
-        except (jinja2.TemplateError, TypeError):
+        except jinja2.TemplateError:
             return False
         shown = "first-probe" in text and "second-probe" in text
         return shown and (call.name, call.arguments) in parse_reply(text).calls

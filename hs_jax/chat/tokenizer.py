@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from hs_jax.chat.parsing import LONE_SURROGATE
+from hs_jax.textfiles import LONE_SURROGATE
 
 
 class ShieldingTokenizer:

@@ -47,10 +47,7 @@ def _show(
 
 def _name(plain: str, words: Mapping[str, Any], level: int, opaque: str) -> str:
     """A tool that the wording does not know keeps its name at T1, and gets a made-up one at T2."""
-    names = words.get("names", [plain, opaque])
-    if not isinstance(names, list) or len(names) != 2:
-        raise UserError(f"harnesses.wording: in tools.toml, {plain} needs two names, for T1 and T2.")
-    return str([plain, *names][level])
+    return str([plain, *words.get("names", [plain, opaque])][level])
 
 
 def _require_distinct(names: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from random import Random
 
 from hs_jax.design.space import MOST_LEVELS, PAPER, Space, in_order
 from hs_jax.errors import UserError
-from hs_jax.plugins import load_plugin
+from hs_jax.plugins import describe_failure, load_plugin
 from hs_jax.protocols import Blueprint, Component, ToolResult
 
 _FORM = 'Write it like {"O": {"output as JSON": component}}; see docs/spaces.md.'
@@ -26,7 +26,7 @@ class AddedLevel:
             made = self.component(blueprint)
             shown = made.observe("tool", ToolResult("text"), Random(0)) if isinstance(made, Blueprint) else None
         except Exception as error:
-            raise UserError(f"{where} failed: {type(error).__name__}: {error}") from error
+            raise UserError(f"{where} failed: {describe_failure(error)}") from error
         if not isinstance(shown, str) or isinstance(made.system, str):
             raise UserError(f"{where} must return a Blueprint, whose system is a tuple and whose observe returns text.")
         return made

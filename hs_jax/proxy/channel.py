@@ -5,13 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import jinja2
-
 from hs_jax.chat.text import count_characters
 from hs_jax.errors import ContextOverflowError, PromptTooLongError
 from hs_jax.protocols import Chat, LimitReachedError
 from hs_jax.proxy.mcp import Toolbox
-from hs_jax.proxy.wire import OverflowRefusalError, RefusalError
+from hs_jax.proxy.wire import OverflowRefusalError
 from hs_jax.trajectory.episode import Status
 from hs_jax.trajectory.messages import Message, Reply, ToolSpec
 from hs_jax.trajectory.tree import CallRole
@@ -85,12 +83,11 @@ class Channel:
                 self.fail(error)
             tokens = error.tokens or self._context_tokens
             raise OverflowRefusalError(tokens, min(self._context_tokens, tokens)) from error
-        except jinja2.TemplateError as error:
-            raise RefusalError(400, f"The model's chat template refuses these messages: {error}") from error
 
     def _far_too_many(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> int:
         """A lower bound, where it alone is past the context. Tokenising so much would stall every episode."""
-        at_least = count_characters(messages, tools) // _CHARACTERS_PER_TOKEN
+        reasoning = sum(len(message.reasoning) for message in messages)
+        at_least = max((count_characters(messages, tools) + reasoning) // _CHARACTERS_PER_TOKEN, len(messages))
         return at_least if at_least > self._context_tokens else 0
 
     def _role_of(self, messages: Sequence[Message]) -> CallRole:

@@ -8,6 +8,7 @@ import typing
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
+import jinja2
 import pydantic
 from aiohttp import web
 
@@ -64,6 +65,8 @@ async def _refusals_in_the_vendors_shape(request: web.Request, handler: Any) -> 
         refusal = error
     except web.HTTPRequestEntityTooLarge:
         refusal = RefusalError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MB.")
+    except web.RequestPayloadError:
+        refusal = RefusalError(400, "The body does not fit its Content-Encoding or its Content-Length.")
     except web.HTTPException as error:
         refusal = RefusalError(error.status, f"There is no {request.method} {request.path}.")
     is_gemini, is_anthropic = ":" in request.path, request.path.startswith("/v1/messages")
@@ -92,6 +95,8 @@ def _as_refusal(channel: Channel) -> typing.Iterator[None]:
         raise
     except pydantic.ValidationError as error:
         raise RefusalError(400, f"The request is not valid. {describe_problems(error)}.") from error
+    except jinja2.TemplateError as error:
+        raise RefusalError(400, f"The model's chat template refuses these messages: {error}") from error
     except LimitReachedError as error:
         channel.fail(error)
         raise RefusalError(400, f"The episode has ended: {error.status}.") from error

@@ -2,16 +2,17 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Protocol
 
 import pydantic
-import pydantic_core
 
-from hs_jax.chat.parsing import LONE_SURROGATE
+from hs_jax.textfiles import parse_json
 from hs_jax.trajectory.messages import Message, Reply, ToolSpec
 
 Json = dict[str, Any]
+MAX_VALUES, MAX_NESTING = 200_000, 100
 NOT_TEXT = "[Only text can be shown here.]"  # An agent that opens a picture must be able to go on.
 
 
@@ -48,15 +49,24 @@ class Exchange(Protocol):
 
 
 def read_body(data: bytes) -> Any:
-    """Refuses what could not be stored: NaN, and nesting past 200 levels."""
+    """Refuses what could not be stored and read again, and what would stall every episode while it is validated."""
     try:
-        try:
-            return pydantic_core.from_json(data, allow_inf_nan=False)
-        except ValueError:  # JavaScript agents cut text in the middle of a character.
-            text = json.dumps(json.loads(data.decode(errors="replace")), ensure_ascii=False)
-            return pydantic_core.from_json(LONE_SURROGATE.sub("\ufffd", text), allow_inf_nan=False)
-    except (ValueError, RecursionError) as error:
+        body = parse_json(data.decode("utf-8-sig", errors="replace"))
+    except ValueError as error:
         raise RefusalError(400, f"The body is not valid JSON: {error}") from error
+    level, values = [body], 0
+    for _ in range(MAX_NESTING + 1):
+        if (values := values + len(level)) > MAX_VALUES:
+            raise RefusalError(413, f"The body holds more than {MAX_VALUES} JSON values.")
+        if not all(math.isfinite(value) for value in level if isinstance(value, float)):
+            raise RefusalError(400, "The body holds NaN or an infinite number.")
+        if not (level := [inner for outer in level for inner in _inside(outer)]):
+            return body
+    raise RefusalError(400, f"The body is nested deeper than {MAX_NESTING} levels.")
+
+
+def _inside(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def event(data: Json, *, named: bool = False) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 from pathlib import Path
 
 from hs_jax.errors import UserError, did_you_mean
@@ -25,7 +26,7 @@ from hs_jax.tasks.suites.clawgym_bench import ClawGymBench
 from hs_jax.tasks.suites.jobbench import JobBench
 from hs_jax.tasks.suites.officeqa import OfficeQA
 from hs_jax.tasks.suites.pinchbench import PinchBench
-from hs_jax.textfiles import copy_of, user_path
+from hs_jax.textfiles import copy_of, raise_unreadable, user_path
 
 # In the order in which a bare path is tried.
 _BENCHMARKS: dict[str, type[Benchmark]] = {
@@ -43,7 +44,12 @@ class Catalog:
     def __init__(self, specs: str, settings: TaskSettings) -> None:
         self._grader = _grader_named(settings.grader) if settings.grader else None
         self.entries: dict[str, tuple[Suite | Benchmark, str]] = {}
-        self.suites = {spec: _open_suite(spec, settings) for spec in split_list(specs)}
+        if "," in specs and os.path.exists(user_path(specs)):  # noqa: PTH110
+            raise UserError(f"{specs} has a comma in its path, and commas separate specs. Rename it.")
+        try:
+            self.suites = {spec: _open_suite(spec, settings) for spec in split_list(specs)}
+        except OSError as error:
+            raise_unreadable(error)
         # What the tasks name, need and are about. `fingerprint` fills these in.
         self.images: set[str] = set()
         self.needs: dict[str, tuple[str, ...]] = {}
@@ -59,10 +65,13 @@ class Catalog:
     def load(self, key: str, backstage: Backstage | None = None) -> Task:
         """A benchmark's task needs its episode's `backstage` to be run, but not to be looked at."""
         suite, task_id = self.entries[key]
-        if isinstance(suite, Benchmark):
-            task = suite.load(task_id, backstage or Backstage(SandboxSettings()))
-        else:
-            task = suite.load(task_id)
+        try:
+            if isinstance(suite, Benchmark):
+                task = suite.load(task_id, backstage or Backstage(SandboxSettings()))
+            else:
+                task = suite.load(task_id)
+        except OSError as error:
+            raise_unreadable(error)
         if not self._grader:
             return task
         left = tuple(need for need in task.needs if need not in _ONLY_FOR_GRADERS)

@@ -1,18 +1,16 @@
 """ClawGym's directory form: a folder of tasks, each with `data_entry.json`, `reward/` and `input_files/`."""
 
-import codecs
-import dataclasses
-import posixpath
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from hs_jax.errors import UserError
-from hs_jax.protocols import File, Task
+from hs_jax.protocols import Task
 from hs_jax.settings import TaskSettings
 from hs_jax.tasks.checker import CheckerGrader, checker_inside
-from hs_jax.tasks.fields import WORKSPACE, parse_record, split_off_grader, with_needs, workspace_path
+from hs_jax.tasks.fields import WORKSPACE, parse_record, runnable, split_off_grader, with_needs, workspace_path
+from hs_jax.tasks.files import read_tree
 from hs_jax.textfiles import read_json
 
 ENTRY = "data_entry.json"
@@ -53,8 +51,8 @@ class ClawGymFolder:
             raise UserError(f"{where} sets input_mount_dir, but {folder / 'input_files'} does not exist.")
         mount = workspace_path(entry.input_mount_dir or ".", where)
         inputs, hidden = split_off_grader(read_tree(folder / "input_files", mount))
-        grader_files = (*hidden, *map(_with_unix_lines, read_tree(folder / "reward", "reward")))
-        solution = tuple(map(_with_unix_lines, read_tree(folder / "solution", ".")))
+        grader_files = runnable([*hidden, *read_tree(folder / "reward", "reward")], str(folder))
+        solution = runnable(read_tree(folder / "solution", "."), str(folder / "solution"))
         if solution and not any(file.path == "solve.sh" for file in solution):
             raise UserError(f"{folder / 'solution'} has no solve.sh.")
         grader = self._grader({file.path: file.content for file in grader_files}, folder)
@@ -73,26 +71,3 @@ class ClawGymFolder:
         if not script:
             raise UserError(f"{folder} has neither reward/reward.sh nor reward/check.py.")
         return CheckerGrader(f"bash {WORKSPACE}/reward/reward.sh", "last_line", seconds)
-
-
-def read_tree(root: Path, mount: str) -> list[File]:
-    files = []
-    for path in sorted(root.rglob("*")):
-        # Links inside a downloaded task could otherwise copy any file of the host into a prompt.
-        if root.is_symlink() or path.is_symlink():
-            raise UserError(f"{path} is behind a symbolic link. Tasks must hold their files themselves.")
-        if path.is_file() and path.name != ".DS_Store":
-            try:
-                content, status = path.read_bytes(), path.stat()
-            except OSError as error:
-                raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-            inside = posixpath.normpath(posixpath.join(mount, path.relative_to(root)))
-            files.append(File(inside, content, bool(status.st_mode & 0o100), status.st_mtime))
-    return files
-
-
-def _with_unix_lines(file: File) -> File:
-    """bash fails on a script saved on Windows, and that would read as a reward of 0."""
-    if not file.path.endswith(".sh"):
-        return file
-    return dataclasses.replace(file, content=file.content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))

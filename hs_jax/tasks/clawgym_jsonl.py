@@ -10,10 +10,10 @@ from hs_jax.errors import UserError
 from hs_jax.protocols import File, Task
 from hs_jax.settings import TaskSettings
 from hs_jax.tasks.checker import CheckerGrader
-from hs_jax.tasks.fields import WORKSPACE, parse_record, split_off_grader, with_needs, workspace_path
-from hs_jax.textfiles import read_jsonl
+from hs_jax.tasks.fields import WORKSPACE, parse_record, runnable, split_off_grader, with_needs, workspace_path
+from hs_jax.textfiles import read_rows
 
-_ID_LINE = re.compile(r"^\s*id:[ \t]*(\S.*?)\s*$", re.MULTILINE)
+_ID_LINE = re.compile(r"^[ \t]*id:[ \t]*(\S.*)", re.MULTILINE)
 
 
 class _InputFile(pydantic.BaseModel):
@@ -38,11 +38,10 @@ class ClawGymJsonl:
         self.name = path.stem
         self._settings = settings
         self._rows: dict[str, tuple[str, _Row]] = {}
-        for index, (line, value) in enumerate(read_jsonl(path)):
-            where = f"{path}, line {line}"
+        for index, (where, value) in enumerate(read_rows(path)):
             row = parse_record(_Row, value, where)
             named = _ID_LINE.search(row.origin_template or "")
-            task_id = named[1] if named else f"task_{index:05d}"
+            task_id = named[1].rstrip() if named else f"task_{index:05d}"
             # Generated tasks share templates. Each is kept, told apart by its row.
             self._rows[f"{task_id}_{index:05d}" if task_id in self._rows else task_id] = where, row
         self._modified = path.stat().st_mtime
@@ -55,20 +54,22 @@ class ClawGymJsonl:
         inputs, hidden = split_off_grader(
             [self._file(workspace_path(file.file_path, where), file.content) for file in row.input_files or []]
         )
-        command = (row.hook_code or "").strip()
+        command = (row.hook_code or "").strip().replace("\r\n", "\n")
         if not command:
             checkers = [file.path for file in hidden if file.path in ("reward/test.py", "reward/check.py")]
             if not checkers:
                 raise UserError(f"{where}: the task has no hook_code and no reward/test.py.")
             command = f"python3 {checkers[0]} {WORKSPACE}"
         grader = CheckerGrader(command, self._settings.score_formula, self._settings.grader_seconds, True)
-        solution = (self._file("solve.sh", row.solution),) if row.solution else ()
+        solution = runnable([self._file("solve.sh", row.solution)] if row.solution else [], where)
         metadata = {"category": row.macro_category or "", "grading_type": "automated"}
         image = row.sandbox_image or ""
         if row.rules:
             metadata["rule"] = row.rules
-        task = Task(task_id, row.prompt, grader, inputs, hidden, solution, WORKSPACE, metadata, image=image)
+        task = Task(
+            task_id, row.prompt, grader, inputs, runnable(hidden, where), solution, WORKSPACE, metadata, image=image
+        )
         return with_needs(task, row.needs)
 
     def _file(self, path: str, content: str) -> File:
-        return File(path, content.encode(errors="replace"), modified=self._modified)
+        return File(path, content.encode(), modified=self._modified)

@@ -1,14 +1,13 @@
 """Checks on what task files say, shared by the formats."""
 
+import codecs
 import dataclasses
 import hashlib
 import posixpath
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import pydantic
-import yaml
 
 from hs_jax.errors import UserError, describe_problems
 from hs_jax.protocols import File, Task
@@ -30,25 +29,6 @@ def parse_record(kind: type[Record], value: Any, where: str) -> Record:
         raise UserError(f"{where}: {describe_problems(error)}.") from error
 
 
-def parse_yaml(text: str, where: Path) -> Any:
-    try:
-        return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{where}: not valid YAML ({' '.join(str(error).split())}).") from error
-
-
-def read_inside(folder: Path, name: str) -> bytes | None:
-    """None if it does not exist. A downloaded task must not name any other file of the host."""
-    if "\0" in name or not (path := folder / name).resolve().is_relative_to(folder.resolve()):
-        raise UserError(f"A task names {name!r}, which is outside {folder}.")
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-
-
 def is_picture(path: str) -> bool:
     return path.lower().endswith((".png", ".jpg", ".jpeg", ".gif", ".webp"))
 
@@ -60,10 +40,24 @@ def with_needs(task: Task, stated: Sequence[str] | None) -> Task:
 
 def workspace_path(path: str, where: str) -> str:
     """`path`, absolute or not, as a path relative to the workspace."""
+    if "\\" in path:  # As one name, reward\test.py would be shown to the agent.
+        raise UserError(f"{where}: write the path {path} with / between its parts.")
     relative = posixpath.relpath(posixpath.join(WORKSPACE, path), WORKSPACE) if "\0" not in path else ".."
     if relative.split("/")[0] == "..":
         raise UserError(f"{where}: {path!r} is outside the workspace, {WORKSPACE}.")
     return relative
+
+
+def runnable(files: Sequence[File], where: str) -> tuple[File, ...]:
+    """A grader's or a solution's files. A script saved on Windows would fail, and that would read as a reward of 0."""
+    ready = []
+    for file in files:
+        if file.path.endswith((".sh", ".py")) and b"\0" in file.content:
+            raise UserError(f"{where}: {file.path} is not UTF-8, so it cannot run. Save it as UTF-8 text.")
+        if file.path.endswith(".sh"):
+            file = dataclasses.replace(file, content=file.content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
+        ready.append(file)
+    return tuple(ready)
 
 
 def split_off_grader(files: Sequence[File]) -> tuple[tuple[File, ...], tuple[File, ...]]:

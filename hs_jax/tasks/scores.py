@@ -8,7 +8,7 @@ from typing import Any
 
 Scored = tuple[float, dict[str, float]]  # The score and its named parts.
 
-_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 _MAX_SEARCHED_CHARS = 100_000
 
 

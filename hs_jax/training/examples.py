@@ -2,12 +2,13 @@
 
 import dataclasses
 import hashlib
+import itertools
 from dataclasses import dataclass, field
 
 from hs_jax.chat.chat_files import read_chat, read_tools
 from hs_jax.errors import UserError
 from hs_jax.settings import SftSettings, split_list
-from hs_jax.textfiles import read_jsonl, user_path
+from hs_jax.textfiles import read_rows, user_path
 from hs_jax.trajectory.store import episode_files_at, episode_from_json
 from hs_jax.trajectory.tree import Call
 
@@ -31,7 +32,7 @@ def read_examples(settings: SftSettings) -> Examples:
     for source in sources:
         if not (files := episode_files_at(source)):
             raise UserError(f"sft.data: {source} holds no .jsonl file.")
-        for where, row in ((f"{file}, line {line}", row) for file in files for line, row in read_jsonl(file)):
+        for where, row in itertools.chain.from_iterable(map(read_rows, files)):
             if isinstance(row, dict) and "format_version" in row:
                 episode = episode_from_json(row, where)
                 calls = tuple(dataclasses.replace(call, tokens=None) for call in episode.calls)

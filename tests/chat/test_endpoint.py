@@ -1,5 +1,6 @@
 import asyncio
 import email.utils
+import json
 import time
 
 import pytest
@@ -137,3 +138,9 @@ def test_a_bad_url_or_one_with_a_credential_is_refused(url):
     with pytest.raises(UserError, match="--endpoint") as error:
         chat_at(url)
     assert "pw" not in str(error.value)
+
+
+async def test_half_a_character_in_a_call_does_not_end_the_episode():
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "ls", "arguments": {"path": "\ud83d"}}}]}
+    with in_turn((200, json.dumps({"choices": [{"message": message}]}), {})) as (url, _):
+        assert (await chat_at(url).complete(HELLO, TOOLS)).message.tool_calls[0].arguments == {"path": "\ufffd"}

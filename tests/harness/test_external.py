@@ -202,7 +202,7 @@ async def test_256_sandboxed_agents_at_once_each_reach_only_their_own_episode(ti
     ("definition", "message"),
     [
         ("command = [", "not valid TOML"),
-        ('comand = ["x"]', "comand: Extra inputs"),
+        ('comand = ["x"]', "comand is unknown. Did you mean command"),
         ('command = "x --y"', "command: Input should be a valid"),
         ('command = ["{{ promt }}"]', "'promt' is undefined. Templates can use url"),
         ('command = ["x"]\nsummary = "("', "summary"),

@@ -123,7 +123,7 @@ async def test_a_bad_request_is_refused_and_does_not_end_the_episode(tiny_model,
 
 
 async def test_whatever_is_accepted_can_be_stored_and_read(tiny_model, tmp_path):
-    nested = json.loads('{"a":' * 190 + "1" + "}" * 190)
+    nested = json.loads('{"a":' * 97 + "1" + "}" * 97)
     content = [{"type": "text", "text": "half \ud83d and whole \U0001f600"}, {"type": "image_url", "image_url": {}}]
     body = {"messages": [{"role": "user", "content": content}], "tools": [{"name": "t", "parameters": nested}]}
     async with served(tiny_model, LookingEngine(tiny_model), tmp_path) as (url, _):

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import re
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +12,8 @@ import pydantic
 
 from hs_jax.design.sets import shipped_agents
 from hs_jax.errors import UserError, describe_problems
-from hs_jax.textfiles import read_text, shipped_folder, user_path
+from hs_jax.harness.toml_tables import Table, read_toml
+from hs_jax.textfiles import shipped_folder, user_path
 from hs_jax.trajectory.tree import CallRole
 
 INSTALL_PATH = "/opt/agent"  # Where the sandbox sees the installation.
@@ -33,11 +33,7 @@ def _not_matching_everything(pattern: re.Pattern[str]) -> re.Pattern[str]:
 Pattern = Annotated[re.Pattern[str], pydantic.AfterValidator(_not_matching_everything)]
 
 
-class _Table(pydantic.BaseModel, extra="forbid"):
-    pass
-
-
-class Packages(_Table):
+class Packages(Table):
     conda: tuple[Package, ...] = ()
     npm: tuple[Package, ...] = ()
     pip: tuple[Package, ...] = ()
@@ -47,19 +43,22 @@ class Packages(_Table):
         return (*self.conda, *self.npm, *self.pip)
 
 
-class CanonicalNames(_Table):
-    tools: dict[str, str] = {}  # The agent's name to ours; `file_editor.read` also sets the action.
-    parameters: dict[str, str] = {}
+class CanonicalNames(Table):
+    tools: dict[str, str] = pydantic.Field(
+        default={}
+    )  # The agent's name to ours; `file_editor.read` also sets the action.
+    parameters: dict[str, str] = pydantic.Field(default={})
 
 
-class Definition(_Table):
+class Definition(Table):
+    extends: str = ""  # Gone once the files are merged. It is here to be suggested.
     install: Packages = Packages()
     command: tuple[Text, ...] = pydantic.Field(min_length=1)
     arguments: tuple[Text, ...] = ()
     stdin: str = ""
-    environment: dict[str, Text] = {}
-    files: dict[str, str] = {}
-    mounts: dict[str, str] = {}  # The path inside to the path on the host.
+    environment: dict[str, Text] = pydantic.Field(default={})
+    files: dict[str, str] = pydantic.Field(default={})
+    mounts: dict[str, str] = pydantic.Field(default={})  # The path inside to the path on the host.
     summary: Pattern | None = None
     subagent: Pattern | None = None
     canonical: CanonicalNames = CanonicalNames()
@@ -89,7 +88,7 @@ def load_definition(name: str) -> Definition:
 
 def files_of(name: str, folder: Path) -> Iterator[Path]:
     """The files of a valid definition, and what they mount."""
-    table = tomllib.loads(read_text(path := _file_of(name, folder)))
+    table = read_toml(path := _file_of(name, folder))
     yield path
     yield from (path.parent / user_path(str(source)) for source in table.get("mounts", {}).values())
     if "extends" in table:
@@ -112,10 +111,7 @@ def _file_of(name: str, folder: Path) -> Path:
 def _read(path: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in extending:
         raise UserError(f"{path} extends itself.")
-    try:
-        table = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}.") from error
+    table = read_toml(path)
     if isinstance(mounts := table.get("mounts"), dict):
         table["mounts"] = {inside: _mount_source(path, inside, str(source)) for inside, source in mounts.items()}
     if "extends" not in table:

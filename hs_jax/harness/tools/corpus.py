@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hs_jax.errors import UserError
-from hs_jax.textfiles import read_jsonl, read_text, user_path
+import pydantic
+
+from hs_jax.errors import UserError, describe_problems
+from hs_jax.textfiles import files_under, read_rows, read_text, user_path
 
 
 class Document(NamedTuple):
@@ -19,14 +21,20 @@ class Document(NamedTuple):
     text: str
 
 
+class _Row(pydantic.BaseModel):
+    text: str
+    title: str | int | None = None
+    url: str | int | None = None
+
+
 class Corpus:
     """`path` is a folder of .txt and .md files, or a JSONL file of `text` with optional `title` and `url`."""
 
     def __init__(self, path: Path) -> None:
         self._documents: dict[str, Document] = {}
-        for document in _read_folder(path) if path.is_dir() else _read_rows(path):
+        for where, document in _read_folder(path) if path.is_dir() else _read_rows(path):
             if document.url in self._documents:
-                raise UserError(f"tools.search: {path} has two documents with the url {document.url}.")
+                raise UserError(f"tools.search: {where}: an earlier document has the url {document.url}.")
             self._documents[document.url] = document
         if not self._documents:
             raise UserError(f"tools.search: {path} holds no documents.")
@@ -53,14 +61,18 @@ def open_corpus(path: str) -> Corpus:
     return Corpus(user_path(path))
 
 
-def _read_folder(folder: Path) -> Iterator[Document]:
-    for path in sorted(folder.rglob("[!.]*")):
-        if path.is_file() and path.suffix.lower() in (".txt", ".md"):
-            yield Document(path.stem, f"corpus://{path.relative_to(folder)}", read_text(path))
+def _read_folder(folder: Path) -> Iterator[tuple[str, Document]]:
+    for path in files_under(folder):
+        inside = path.relative_to(folder)
+        hidden = any(part.startswith(".") for part in inside.parts)
+        if not hidden and path.is_file() and path.suffix.lower() in (".txt", ".md"):
+            yield str(path), Document(path.stem, f"corpus://{inside}", read_text(path))
 
 
-def _read_rows(path: Path) -> Iterator[Document]:
-    for index, (line, row) in enumerate(read_jsonl(path)):
-        if not isinstance(row, dict) or not isinstance(row.get("text"), str):
-            raise UserError(f'{path}, line {line}: a document needs a "text" string.')
-        yield Document(str(row.get("title") or ""), str(row.get("url") or f"corpus://{index}"), row["text"])
+def _read_rows(path: Path) -> Iterator[tuple[str, Document]]:
+    for index, (where, value) in enumerate(read_rows(path)):
+        try:
+            row = _Row.model_validate(value)
+        except pydantic.ValidationError as error:
+            raise UserError(f"tools.search: {where} is not a document. {describe_problems(error)}.") from error
+        yield where, Document(str(row.title or ""), str(row.url or f"corpus://{index}"), row.text)

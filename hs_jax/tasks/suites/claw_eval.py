@@ -20,9 +20,11 @@ from hs_jax.tasks import needs
 from hs_jax.tasks.backstage import Backstage, Workshop, program
 from hs_jax.tasks.benchmark import Benchmark, own_judge
 from hs_jax.tasks.checker import MAX_STORED_CHARS
-from hs_jax.tasks.fields import is_picture, parse_record, parse_yaml, read_inside, workspace_path
+from hs_jax.tasks.fields import is_picture, parse_record, workspace_path
+from hs_jax.tasks.files import read_inside
 from hs_jax.tasks.judge import Question, number_from, object_of
 from hs_jax.tasks.transcripts import canonical, final_reply
+from hs_jax.tasks.yaml_text import parse_yaml
 from hs_jax.textfiles import read_text
 from hs_jax.trajectory.episode import Grade
 from hs_jax.trajectory.messages import Message, ToolSpec, tool_spec
@@ -43,7 +45,7 @@ class _Definition(pydantic.BaseModel):
     class Tool(pydantic.BaseModel):
         name: str
         description: str = ""
-        input_schema: dict[str, Any] | None = None
+        input_schema: dict[str, pydantic.JsonValue] | None = None  # YAML would also give dates.
 
     class Endpoint(pydantic.BaseModel):
         tool_name: str
@@ -132,11 +134,11 @@ class ClawEval(Benchmark):
         inside = name.removeprefix("tasks/") if name.startswith("tasks/") else f"{task_id}/{name}"
         return read_inside(self._root / "tasks", inside)
 
-    def _grader_source(self, task_id: str) -> str:
+    def _grader_source(self, task_id: str, *heirs: str) -> str:
         """With that of the grader which it inherits from."""
         source = read_text(self._root / "tasks" / task_id / "grader.py")
-        peers = set(re.findall(r"""load_peer_grader\(\s*["']([\w-]+)""", source)) - {task_id}
-        return "".join([source, *map(self._grader_source, sorted(peers))])
+        peers = set(re.findall(r"""load_peer_grader\(\s*["']([\w-]+)""", source)) - {task_id, *heirs}
+        return "".join([source, *(self._grader_source(peer, task_id, *heirs) for peer in sorted(peers))])
 
 
 @dataclass

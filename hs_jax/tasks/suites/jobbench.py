@@ -14,9 +14,9 @@ from hs_jax.tasks import needs
 from hs_jax.tasks.backstage import Backstage
 from hs_jax.tasks.benchmark import Benchmark, own_judge
 from hs_jax.tasks.checker import MAX_STORED_CHARS
-from hs_jax.tasks.clawgym_folder import read_tree
 from hs_jax.tasks.evidence import copy_out, read_documents
 from hs_jax.tasks.fields import parse_record
+from hs_jax.tasks.files import read_tree
 from hs_jax.tasks.judge import Question, object_of
 from hs_jax.textfiles import read_json
 from hs_jax.trajectory.episode import Grade

@@ -1,9 +1,7 @@
 """OfficeQA: questions on a corpus of Treasury documents, which all sandboxes share as one read-only mount."""
 
-import csv
 import functools
 import hashlib
-import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,8 +12,9 @@ from hs_jax.protocols import Sandbox, Task
 from hs_jax.settings import Settings, TaskSettings
 from hs_jax.tasks.backstage import Backstage
 from hs_jax.tasks.benchmark import Benchmark
+from hs_jax.tasks.spreadsheet import read_table
 from hs_jax.tasks.transcripts import final_reply
-from hs_jax.textfiles import read_text
+from hs_jax.textfiles import files_under
 from hs_jax.trajectory.episode import Grade
 from hs_jax.trajectory.messages import Message
 
@@ -33,15 +32,13 @@ class OfficeQA(Benchmark):
     """`path` is a CSV file of questions, or its folder. The corpus lies beside it."""
 
     def __init__(self, path: Path, settings: TaskSettings) -> None:
-        if not (files := [path] if path.is_file() else sorted(path.glob("officeqa*.csv"))):
-            raise UserError(f"{path} has no officeqa_full.csv. The questions are in the data set databricks/officeqa.")
-        self._file = files[0]
+        self._file = path if path.is_file() else _questions_in(path)
         self.name = self._file.stem.replace("_", "-")
         self.size, self._published = _SIZES.get(self._file.stem, (0, 0))
         self._rows = _read_questions(self._file)
         if not (corpus := next(filter(Path.is_dir, (self._file.parent / name for name in _CORPORA)), None)):
             raise UserError(f"{self._file} has no documents beside it, in any of {', '.join(_CORPORA)}.")
-        documents = sorted(document for document in corpus.rglob("[!.]*") if not document.is_dir())
+        documents = [document for document in files_under(corpus) if not document.name.startswith(".")]
         if link := next(filter(Path.is_symlink, documents), None):
             raise UserError(f"{link} is a link, which a sandbox cannot follow. Copy the corpus with `cp -rL`.")
         sizes = [(str(document.relative_to(corpus)), document.stat().st_size) for document in documents]
@@ -51,7 +48,7 @@ class OfficeQA(Benchmark):
 
     @staticmethod
     def is_at(path: Path) -> bool:
-        return path.suffix.lower() == ".csv" or any(path.glob("officeqa*.csv"))
+        return path.suffix.lower() in (".csv", ".tsv") or any(path.glob("officeqa*.csv"))
 
     def ids(self) -> list[str]:
         return list(self._rows)
@@ -73,21 +70,19 @@ class OfficeQA(Benchmark):
         return [deviation for deviation, applies in found.items() if applies]
 
 
+def _questions_in(folder: Path) -> Path:
+    """A published name comes first: that of a copy, such as `officeqa_full (1).csv`, sorts before it."""
+    files = sorted(folder.glob("officeqa*.csv"), key=lambda file: (file.stem not in _SIZES, file.stem))
+    if not files:
+        raise UserError(f"{folder} has no officeqa_full.csv. The questions are in the data set databricks/officeqa.")
+    return files[0]
+
+
 def _read_questions(path: Path) -> dict[str, dict[str, str]]:
-    text = read_text(path).lstrip()
-    lines = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=text.partition("\n")[0].count), strict=True)
     rows: dict[str, dict[str, str]] = {}
-    try:
-        header = [name.strip().lower() for name in next(lines, [])]
-        if missing := [name for name in _COLUMNS if name not in header]:
-            raise UserError(f"{path} has no column {missing[0]}. Its first line must name {', '.join(_COLUMNS)}.")
-        for cells in (cells for cells in lines if any(map(str.strip, cells))):
-            row = dict(zip(header, map(str.strip, cells), strict=False))
-            if any(cells[len(header) :]) or not all(map(row.get, _COLUMNS)) or row["uid"] in rows:
-                raise csv.Error("a row needs a uid of its own, a question and an answer, with commas in quotes")
-            rows[row["uid"]] = row
-    except csv.Error as error:
-        raise UserError(f"{path}, line {lines.line_num}: {error}.") from error
+    for where, row in read_table(path, _COLUMNS):
+        if rows.setdefault(row["uid"], row) is not row:
+            raise UserError(f"{where}: an earlier row has the uid {row['uid']}. Give each its own.")
     return rows
 
 
@@ -112,7 +107,8 @@ class _Number(NamedTuple):
 
 
 def is_correct(gold: str, reply: str) -> bool:
-    spans = re.findall(r"<FINAL_ANSWER>(.*?)</FINAL_ANSWER>", reply, re.DOTALL | re.IGNORECASE)
+    closed = re.match("(?is).*</FINAL_ANSWER>", reply)  # Else each tag that is never closed costs a search to the end.
+    spans = re.findall("(?is)<FINAL_ANSWER>(.*?)</FINAL_ANSWER>", closed[0] if closed else "")
     answer = (spans[-1] if spans else reply).strip()
     if len(answer.splitlines()) != 1 or len(answer) > 250 or "unable to determine" in answer.lower():
         return False

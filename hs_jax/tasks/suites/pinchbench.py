@@ -19,9 +19,11 @@ from hs_jax.tasks.backstage import Backstage, program
 from hs_jax.tasks.benchmark import Benchmark, own_judge
 from hs_jax.tasks.checker import MAX_STORED_CHARS
 from hs_jax.tasks.evidence import copy_out
-from hs_jax.tasks.fields import WORKSPACE, is_picture, parse_record, parse_yaml, read_inside, workspace_path
+from hs_jax.tasks.fields import WORKSPACE, is_picture, parse_record, workspace_path
+from hs_jax.tasks.files import read_inside
 from hs_jax.tasks.judge import Question, number_from, object_of
 from hs_jax.tasks.transcripts import as_in_openclaw, call_as_text, openclaw_events
+from hs_jax.tasks.yaml_text import parse_yaml
 from hs_jax.textfiles import read_text
 from hs_jax.trajectory.episode import Grade
 from hs_jax.trajectory.messages import Message
@@ -87,7 +89,7 @@ class PinchBench(Benchmark):
     @staticmethod
     def is_at(path: Path) -> bool:
         files = (*path.glob("task_*.md"), *path.glob("tasks/task_*.md"))
-        return any(read_text(file).startswith("---") for file in files)
+        return any(read_text(file).lstrip().startswith("---") for file in files)
 
     def ids(self) -> list[str]:
         return self._ids
@@ -99,10 +101,10 @@ class PinchBench(Benchmark):
         turns = [FollowUp(s.prompt, s.new_session) for s in sessions if isinstance(s, _Session)]
         if not (prompt := turns[0].prompt if turns else sections.get("Prompt")):
             raise UserError(f"{path} has no section ## Prompt.")
-        fence = re.search(r"```python\s*(.*?)\s*```", sections.get("Automated Checks", ""), re.DOTALL)
+        fence = re.search("```python(.*?)```", sections.get("Automated Checks", ""), re.DOTALL)
         if front.judge_share < 1 and not fence:
             raise UserError(f"{path} is graded by code, but has no python block under ## Automated Checks.")
-        code = fence[1] if fence and front.judge_share < 1 else ""
+        code = fence[1].strip() if fence and front.judge_share < 1 else ""
         files, lacking = self._files(front, str(path))
         category = self._categories.get(task_id, front.category)
         wanted = {
@@ -156,7 +158,8 @@ class PinchBench(Benchmark):
 
 def _parse(path: Path) -> tuple[_FrontMatter, dict[str, str]]:
     """A heading ends a section even inside a code block, as in the owners' loader."""
-    if not (match := re.match(r"---\s*\n(.*?)\n---\s*\n(.*)", read_text(path), re.DOTALL)):
+    # YAML is given the first --- too, so that its line numbers are the file's.
+    if not (match := re.match(r"(\s*---[ \t]*\n.*?)\n---[ \t]*\n(.*)", read_text(path), re.DOTALL)):
         raise UserError(f"{path} does not start with front matter between two lines of ---.")
     _, *parts = re.split(r"^##[ \t]+(.+)$", match[2], flags=re.MULTILINE)
     sections = {title.strip(): text.strip() for title, text in zip(parts[::2], parts[1::2], strict=True)}
