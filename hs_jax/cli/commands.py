@@ -51,12 +51,11 @@ def evaluate(arguments: Namespace) -> int:
 
 def study(arguments: Namespace) -> int:
     """Train and score arms x seeds, and compare the arms. Run it again to resume."""
-    from hs_jax.study.protocol import choose_arms, load_study, plan_runs
+    from hs_jax.study.protocol import choose_arms, choose_seeds, load_study, plan_runs
 
-    study = load_study(arguments.config, arguments.seeds)
-    runs = plan_runs(
-        arguments.config, study, choose_arms(study, arguments.arms), arguments.overrides, arguments.workdir
-    )
+    study = load_study(arguments.config)
+    arms, seeds = choose_arms(study, arguments.arms), choose_seeds(study, arguments.seeds)
+    runs = plan_runs(arguments.config, arms, seeds, arguments.overrides, arguments.workdir)
     from hs_jax.study.run import command_line, run_study
 
     if arguments.dry_run:

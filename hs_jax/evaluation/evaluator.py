@@ -47,6 +47,7 @@ class Evaluator:
         self._record_sandbox(folder / "sandbox.json")
         self._record_tasks(folder / "tasks.json")
         cells = self.scores_in(folder).cells
+        (folder / "summary.json").unlink(missing_ok=True)  # It marks an evaluation as finished.
         collect(
             cells, self.arena.environment, pool, folder, seed=settings.seed, retries=settings.eval.retries, step=step
         )

@@ -1,10 +1,14 @@
 """How far a study's workdirs are, and whether they still follow its protocol."""
 
+from ml_collections import ConfigDict
+
+from hs_jax.config import settings_of
 from hs_jax.errors import UserError
 from hs_jax.evaluation.results import is_worth_retrying, read_results
 from hs_jax.experiment.models import locate_model, with_pinned_wording
 from hs_jax.experiment.workdir import Workdir
-from hs_jax.study.protocol import Run
+from hs_jax.settings import Settings
+from hs_jax.study.protocol import Run, Study, workdirs_of
 
 # A single run may change these when it resumes. In a study, its seeds and arms would no longer compare.
 _TRAINING = ("train.steps", "sft.epochs", "sft.data", "tasks.train")
@@ -22,6 +26,7 @@ def is_finished(path: str) -> bool:
 
 
 def check_protocol(run: Run) -> None:
+    folder = run.evaluation.workdir.rpartition("/")[0]
     for stage in run.stages:
         if not (workdir := Workdir.holding_a_run(stage.workdir)):
             continue
@@ -36,5 +41,33 @@ def check_protocol(run: Run) -> None:
             "model.path": scores and run.training,
         }
         if lines := [line for key, line in changes.items() if not derived.get(key)]:
-            advice = "Restore these, or delete that run, or choose another --workdir."
+            advice = f"Restore these, or delete {folder}, or choose another --workdir."
             raise UserError("\n".join([f"{workdir} follows another protocol:", *lines, advice]))
+    if _scores_other_weights(run):
+        raise UserError(f"{run.evaluation.workdir} does not score the end of this run's training. Delete it.")
+
+
+def unplanned_differences(study: Study, root: str) -> list[str]:
+    """The keys in which runs of one config differ although no arm sets them, as after calls with different flags."""
+    firsts: dict[tuple[str, str], Settings] = {}
+    keys: set[str] = set()
+    for name, arm in study.arms.items():
+        paths = [path for seed in study.seeds for path in workdirs_of(root, name, seed)]
+        for workdir in filter(None, map(Workdir.holding_a_run, paths)):
+            record = workdir.read_record()
+            command = record["command"]
+            first = firsts.setdefault((arm.config, command), settings_of(ConfigDict(record["config"])))
+            if command == "eval":
+                keys |= workdir.changes_to(command, first, also=_EVALUATION).keys() - {"model.path", "model.step"}
+            else:
+                keys |= workdir.changes_to(command, first, also=_TRAINING).keys()
+    return sorted(keys.difference(["seed"], *(arm.overrides for arm in study.arms.values())))
+
+
+def _scores_other_weights(run: Run) -> bool:
+    if not (run.training and (scored := Workdir.holding_a_run(run.evaluation.workdir))):
+        return False
+    if not is_finished(run.training.workdir):
+        return True
+    trained = locate_model(run.evaluation.settings.model)
+    return scored.read_record()["fingerprints"].get("model.path") != trained.fingerprint()

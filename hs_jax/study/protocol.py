@@ -53,7 +53,7 @@ class Run:
         return f"{self.arm}, seed {self.settings.seed}"
 
 
-def load_study(name: str, seeds: str | None = None) -> Study:
+def load_study(name: str) -> Study:
     if name == "base":
         raise UserError("Name a study: --config=nano_study, --config=table1, or a file with get_study().")
     defined = call_plugin(f"{config_file(name)}:get_study")
@@ -65,19 +65,22 @@ def load_study(name: str, seeds: str | None = None) -> Study:
         if arm.against and arm.against not in study.arms:
             hint = did_you_mean(arm.against, study.arms)
             raise UserError(f"Config {name}: {label} is set against {arm.against}, which is no arm.{hint}")
-    if seeds is not None:
-        if not split_list(seeds) or not all(seed.isdecimal() for seed in split_list(seeds)):
-            raise UserError(f"--seeds={seeds} must list whole numbers, as in --seeds=0,1,2.")
-        study.seeds = list(map(int, split_list(seeds)))
-    study.seeds = list(dict.fromkeys(study.seeds))
     return study
 
 
-def choose_arms(study: Study, patterns: str) -> list[str]:
+def choose_seeds(study: Study, seeds: str | None) -> list[int]:
+    if seeds is not None and not (split_list(seeds) and all(seed.isdecimal() for seed in split_list(seeds))):
+        raise UserError(f"--seeds={seeds} must list whole numbers, as in --seeds=0,1,2.")
+    return list(dict.fromkeys(study.seeds if seeds is None else map(int, split_list(seeds))))
+
+
+def choose_arms(study: Study, patterns: str) -> dict[str, Arm]:
     for pattern in split_list(patterns) or [patterns]:
         if not fnmatch.filter(study.arms, pattern):
             raise UserError(f"--arms: no arm matches {pattern!r}. Choose from {', '.join(study.arms)}.")
-    return [arm for arm in study.arms if any(fnmatch.fnmatch(arm, pattern) for pattern in split_list(patterns))]
+    return {
+        name: arm for name, arm in study.arms.items() if any(fnmatch.fnmatch(name, p) for p in split_list(patterns))
+    }
 
 
 def workdirs_of(root: str, arm: str, seed: int) -> tuple[str, str]:
@@ -86,11 +89,13 @@ def workdirs_of(root: str, arm: str, seed: int) -> tuple[str, str]:
     return f"{folder}/train", f"{folder}/eval"
 
 
-def plan_runs(name: str, study: Study, arms: Sequence[str], overrides: Mapping[str, Any], root: str) -> list[Run]:
+def plan_runs(
+    name: str, arms: Mapping[str, Arm], seeds: Sequence[int], overrides: Mapping[str, Any], root: str
+) -> list[Run]:
     """Seed by seed, so that a study that is half done compares all its arms."""
-    if "seed" in overrides:
+    if "seed" in overrides or any("seed" in arm.overrides for arm in arms.values()):
         raise UserError("A study sets the seed of each run. Use --seeds=0,1,2.")
-    return [_plan_run(name, arm, study.arms[arm], seed, overrides, root) for seed in study.seeds for arm in arms]
+    return [_plan_run(name, label, arm, seed, overrides, root) for seed in seeds for label, arm in arms.items()]
 
 
 def _plan_run(name: str, label: str, arm: Arm, seed: int, overrides: Mapping[str, Any], root: str) -> Run:

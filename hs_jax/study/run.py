@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import shlex
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -50,7 +51,10 @@ def run_study(study: Study, runs: Sequence[Run], root: str) -> bool:
             _complete(run)
         except (UserError, EngineError) as error:
             warn(f"{run} is left unfinished: {error}")
-    _present(study, root)
+        except Exception:  # Such as too little memory, for this arm alone.
+            warn(f"{run} is left unfinished:\n{traceback.format_exc()}")
+    seeds = sorted({*study.seeds, *(run.settings.seed for run in runs)})
+    _present(study.model_copy(update={"seeds": seeds}), root)
     if unfinished := [str(run) for run in pending if not _is_finished(run)]:
         warn(f"Not finished: {'; '.join(unfinished)}. Run this again to go on.")
     return not unfinished

@@ -11,6 +11,7 @@ from hs_jax.evaluation.statistics import mean_of_known
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.report.harnesses import setting_of
 from hs_jax.report.runs import Evaluation, positions, read_runs, suite_of
+from hs_jax.study.progress import unplanned_differences
 from hs_jax.study.protocol import Arm, Study, workdirs_of
 
 FORMAT_VERSION = 1
@@ -40,11 +41,14 @@ def summarise_study(study: Study, root: str) -> dict[str, Any]:
     for (name, seed), evaluation in scored.items():
         spent = _spent_in(workdirs_of(root, name, seed)[0])
         seeds.setdefault(name, {})[seed] = _scores(evaluation) | spent
+    notes = _notes(scored)
+    if keys := unplanned_differences(study, root):
+        notes.append(f"The runs differ in {', '.join(keys)}, which no arm sets, so they may NOT COMPARE.")
     return {
         "format_version": FORMAT_VERSION,
         "paper": study.paper,
         "arms": {name: _arm(study.arms[name], own, seeds) for name, own in seeds.items()},
-        "notes": _notes(scored),
+        "notes": notes,
     }
 
 

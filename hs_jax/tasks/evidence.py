@@ -60,5 +60,5 @@ async def _read_document(workshop: Workshop, path: str) -> tuple[str, list[str]]
         await workshop.sandbox.stop_processes()
         return "[This file could not be read within the limits on time and memory.]", []
     if "lacking" in read:  # A worker may lack what the driver has, and that must not read as a low score.
-        raise SandboxError(f"A document reader does not load: {read['lacking']}. Run: pip install 'hs-jax[suites]'")
+        raise SandboxError(f"A document reader does not load: {read['lacking']}. In a clone: pip install '.[suites]'")
     return read["text"], read["images"]

@@ -9,7 +9,7 @@ from hs_jax.tasks.backstage import Backstage
 NETWORK, JUDGE, JUDGE_IMAGES, IMAGES = "network", "judge", "judge images", "images"
 YAML, PYTEST, GIT, DOCUMENTS, SERVICES = "PyYAML", "pytest", "git", "document readers", "mock services"
 
-_EXTRA = "pip install 'hs-jax[suites]', or for a container use sandboxes/Containerfile"
+_EXTRA = "pip install '.[suites]' in a clone of hs_jax, or for a container use sandboxes/Containerfile"
 _DESCRIPTIONS = {
     NETWORK: "the network (set sandbox.network)",
     JUDGE: "a judge (set judge.url and judge.model)",

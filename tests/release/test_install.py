@@ -27,7 +27,11 @@ def newest_python():
     names = ["python3.13", "python3.12"]
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     found = [path for name in names for path in [shutil.which(name), *pyenv.glob(f"versions/*/bin/{name}")] if path]
-    working = (path for path in found if subprocess.run([path, "-c", "import ensurepip"], stderr=subprocess.DEVNULL).returncode == 0)
+    working = (
+        path
+        for path in found
+        if subprocess.run([path, "-c", "import ensurepip"], stderr=subprocess.DEVNULL).returncode == 0
+    )
     return next(working, sys.executable)
 
 

@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 
 import pytest
 
@@ -26,7 +27,7 @@ def study(root, config, *words, overrides=None):
 
 def runs_of(name):
     defined = load_study(name)
-    return plan_runs(name, defined, list(defined.arms), {}, "root")
+    return plan_runs(name, defined.arms, defined.seeds, {}, "root")
 
 
 @pytest.mark.ci
@@ -36,7 +37,7 @@ def test_a_study_goes_on_past_a_failed_run_resumes_it_and_keeps_its_protocol(tmp
     def failing_once(learner, step, batches):
         updates.append(step)
         if len(updates) == 2:
-            raise hs_jax.UserError("A fault.")
+            raise MemoryError
         return update(learner, step, batches)
 
     monkeypatch.setattr(Learner, "train", failing_once)
@@ -60,6 +61,16 @@ def test_a_study_goes_on_past_a_failed_run_resumes_it_and_keeps_its_protocol(tmp
         assert study(tmp_path, "nano_study", *words, overrides=NANO | {key: 3}) == 2
         assert f"another protocol:\n  {key} was" in capsys.readouterr().err
 
+    assert study(tmp_path, "nano_study", "--arms=single", "--seeds=1", overrides=NANO) == 0
+    assert capsys.readouterr().out == again.out
+    shutil.rmtree(tmp_path / "single/seed_0/train")
+    for _ in ("with no training", "with another"):
+        assert study(tmp_path, "nano_study", *words, overrides=NANO) == 2
+        assert "seed_0/eval does not score the end" in capsys.readouterr().err
+        shutil.copytree(tmp_path / "single/seed_1/train", tmp_path / "single/seed_0/train", dirs_exist_ok=True)
+        record = tmp_path / "single/seed_0/train/config.json"
+        record.write_text(record.read_text().replace('"seed": 1', '"seed": 0'))
+
 
 @pytest.mark.parametrize(
     ("defined", "words", "message"),
@@ -72,6 +83,7 @@ def test_a_study_goes_on_past_a_failed_run_resumes_it_and_keeps_its_protocol(tmp
         ({"arms": {"a": {}}}, ["--arms=b*"], "no arm matches 'b*'. Choose from a."),
         ({"arms": {"a": {}}}, ["--seeds=0-2"], "must list whole numbers"),
         ({"arms": {"a": {}}}, ["--config.seed=1"], "Use --seeds"),
+        ({"arms": {"a": {"overrides": {"seed": 1}}}}, [], "sets the seed of each run"),
         ({"arms": {"a": {}}}, ["--config.eval.tasks="], "would have no score"),
         ({"arms": {"a": {}}}, ["--config=quickstart"], "does not define get_study"),
     ],

@@ -52,6 +52,14 @@ def test_what_a_run_spent_leaves_out_updates_that_did_not_happen(root):
     assert (arm["updates"], arm["tokens"], arm["seconds"]) == (12, 400, 12)
 
 
+def test_a_difference_between_runs_is_noted_unless_an_arm_makes_it(root):
+    write_config(root / "better/seed_1/eval", "eval", {"rollout.temperature": 0.5, "rollout.concurrency": 2, "seed": 1})
+    (note,) = summarise_study(STUDY, str(root))["notes"]
+    assert note.startswith("The runs differ in rollout.temperature, which")
+    planned = Study(arms=STUDY.arms | {"better": {"overrides": {"rollout.temperature": 0.5}}})
+    assert summarise_study(planned, str(root))["notes"] == []
+
+
 def test_every_suite_in_every_setting_counts_the_same_and_doubts_are_noted(root):
     episodes = [episode(f"large/{n}", name, 1.0) for n in range(9) for name in (BASE, OTHER)]
     episodes += [episode("large/0", "pi", 0.2), episode("small/0", BASE, 0.4), episode("small/0", OTHER, 0.0)]

@@ -38,13 +38,11 @@ def test_a_run_resumes_to_the_same_arms_and_signals(train, tmp_path, monkeypatch
     assert len({row["arm_probabilities"]["S0T0O0C0W0"] for row in whole[1:]}) == 4
 
 
+@pytest.mark.ci
 def test_it_chooses_between_an_agent_and_a_white_box_while_sampling_runs_ahead(train, tmp_path, monkeypatch, capsys):
     arms = ["S0T0O0C0W0", write_tiny_agent(tmp_path)]
-    changes, drawn_from, assign = (
-        BANDIT | {"harnesses.train": ",".join(arms), "train.staleness": 1},
-        {},
-        HarnessBandit.assign,
-    )
+    changes = BANDIT | {"harnesses.train": ",".join(arms), "train.staleness": 1}
+    drawn_from, assign = {}, HarnessBandit.assign
 
     def noting(bandit, step, state):
         assert sum(state["visits"].values()) == max(step - 2, 0)

@@ -63,6 +63,7 @@ def test_two_processes_give_one_processes_gradient(pod, tmp_path, write, changes
 
 
 SHORT = {"eval.tasks": "", "train.tasks_per_step": 2, "rollout.group_size": 4, "tasks.grader": "reply_hash"}
+SHORT |= {"schedule.kind": "bandit", "bandit.warmup_steps": 3, "harnesses.train": "cover3"}
 
 
 @pytest.mark.parametrize(
@@ -91,6 +92,8 @@ def test_the_quickstart_survives_a_kill_and_resumes_on_another_mesh(pod, tmp_pat
     assert {(e.step, c.tokens.weight_version) for e in hs_jax.read_episodes(workdir) for c in e.calls} == {
         (step + 1, step) for step in range(steps)
     }
+    if "schedule.kind" in changes:
+        assert all(0 < abs(row["transferability"]) < 1 for row in rows[1:])
     if evaluations := sorted(workdir.glob("eval/*")):
         before, *_, after = (statistics.fmean(e.reward for e in hs_jax.read_episodes(f)) for f in evaluations)
         print(f"before {before:.3f}, after {after:.3f}")
