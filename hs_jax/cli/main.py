@@ -6,8 +6,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from hs_jax.cli import commands
 from hs_jax.errors import EngineError, UserError
+from hs_jax.trajectory.logs import explaining_a_full_disk
+from hs_jax.trajectory.redaction import redact
 
 _OVERRIDE = "--config."
 _OVERRIDE_HELP = "Any config key can be set as --config.SECTION.KEY=VALUE; see docs/configuration.md."
@@ -24,15 +25,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         if overrides and "config" not in arguments:
             raise UserError(f"This command takes no config, so {_OVERRIDE}{next(iter(overrides))} has no meaning.")
         arguments.overrides = overrides
-        status = arguments.command(arguments)
-        sys.stdout.flush()
+        with explaining_a_full_disk("the disk"):
+            status = arguments.command(arguments)
+            sys.stdout.flush()
         return status
-    except UserError as error:
-        print(f"hs-jax: {error}", file=sys.stderr)
-        return 2
-    except EngineError as error:  # Not 2, since another try may work.
-        print(f"hs-jax: {error}", file=sys.stderr)
-        return 1
+    except (UserError, EngineError) as error:
+        print(f"hs-jax: {redact(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1  # After an engine's failure another try may work.
     except KeyboardInterrupt:
         print("hs-jax: interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
@@ -56,6 +55,8 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
 
 
 def _parser() -> argparse.ArgumentParser:
+    from hs_jax.cli import commands  # Here, so that a Ctrl-C while it loads gives no traceback.
+
     parser = argparse.ArgumentParser(
         prog="hs-jax", description="Train LLM agents that keep working when their harness changes.", allow_abbrev=False
     )

@@ -8,17 +8,17 @@ from statistics import fmean
 from typing import Any
 
 from hs_jax.errors import JudgeError
-from hs_jax.evaluation.collect import MAX_FAILURES_IN_A_ROW
-from hs_jax.evaluation.results import Cell
+from hs_jax.evaluation.results import Cell, cell_of, episode_log
 from hs_jax.evaluation.summary import Scores
 from hs_jax.experiment.terminal import progress_bar, warn
 from hs_jax.settings import JudgeSettings
 from hs_jax.tasks.judge import Judge, Question, number_from, object_of
 from hs_jax.tasks.transcripts import call_as_text
-from hs_jax.trajectory import store
+from hs_jax.trajectory import logs, store
 from hs_jax.trajectory.episode import Episode
 
 FORMAT_VERSION = 1
+MAX_FAILURES_IN_A_ROW = 25
 BEHAVIOURS = {
     "instruction_following": "it does what the task asks, within the task's constraints",
     "interface_handling": "it picks the right tools, and calls them by the names and schemas that it was given",
@@ -42,11 +42,11 @@ Row = dict[str, Any]
 def label_behaviours(scores: Scores, folder: Path, judge: Judge, settings: JudgeSettings) -> dict[str, Any]:
     """Completes `behaviours.jsonl` for the scored episodes, and returns its part of the summary."""
     path, rows = folder / "behaviours.jsonl", dict[Cell, Row]()
-    for _, row in store.whole_lines(path):
+    for _, row in logs.whole_lines(path):
         store.check_version(row, FORMAT_VERSION, str(path))
         if row["judge"] == settings.model:  # Two judges' scales do not mix.
             rows[Cell(row["task"], row["harness"], row["run"])] = row
-    store.write_whole(path, (f"{json.dumps(row)}\n" for row in rows.values()))
+    logs.write_whole(path, (f"{json.dumps(row)}\n" for row in rows.values()))
     scored = [cell for cell in scores.cells if cell in scores.results and scores.results[cell].reward is not None]
     missing = set(scored) - set(rows)
     waiting, failures, in_a_row = _episodes(folder, missing), list[JudgeError](), 0
@@ -63,8 +63,7 @@ def label_behaviours(scores: Scores, folder: Path, judge: Judge, settings: Judge
             cell = Cell(episode.task, episode.harness, episode.rollout)
             labels = {"judge": settings.model, "scores": {name: int(verdict[name]) for name in BEHAVIOURS}}
             rows[cell] = {"format_version": FORMAT_VERSION, **cell._asdict(), **labels}
-            with path.open("a", encoding="utf-8") as file:
-                file.write(f"{json.dumps(rows[cell])}\n")
+            logs.append_line(path, f"{json.dumps(rows[cell])}\n")
             bar.advance(bar_task)
 
     async def label_all() -> None:
@@ -93,9 +92,9 @@ def _means(rows: Sequence[Row], harnesses: Sequence[str]) -> dict[str, Any]:
 
 def _episodes(folder: Path, wanted: Collection[Cell]) -> Iterator[Episode]:
     """One at a time, as they may not all fit in memory."""
-    path = folder / "episodes" / "episodes.jsonl"
-    for _, row in store.whole_lines(path) if wanted else ():
-        if Cell(row["task"], row["harness"], row["rollout"]) in wanted:
+    path = episode_log(folder)
+    for _, row in logs.whole_lines(path) if wanted else ():
+        if cell_of(row) in wanted:
             yield store.episode_from_json(row, str(path))
 
 

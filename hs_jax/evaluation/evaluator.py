@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from hs_jax.tasks.catalog import open_catalog
 from hs_jax.tasks.coverage import coverage
 from hs_jax.tasks.judge import judge_of
 from hs_jax.textfiles import read_json
-from hs_jax.trajectory.store import write_whole
+from hs_jax.trajectory.logs import write_json
 
 
 class Evaluator:
@@ -53,12 +52,11 @@ class Evaluator:
         scores = self.scores_in(folder)
         summary = summarise(scores, settings.eval.pass_score)
         summary |= {"suites": self._by_suite(scores), "skipped": self.arena.skipped}
-        write_whole(folder / "summary.json", [json.dumps(summary, indent=2), "\n"])  # Labelling may take long.
+        write_json(folder / "summary.json", summary)  # Labelling may take long.
         if self._labeller:
             summary["behaviours"] = label_behaviours(scores, folder, self._labeller, settings.judge)
-        text = json.dumps(summary, indent=2)
-        write_whole(folder / "summary.json", [text, "\n"])
-        return json.loads(text)
+            write_json(folder / "summary.json", summary)
+        return read_json(folder / "summary.json")
 
     def _by_suite(self, scores: Scores) -> dict[str, Any]:
         suites = {}
@@ -72,13 +70,11 @@ class Evaluator:
     def _record_tasks(self, path: Path) -> None:
         categories = {key: category for key in self.tasks if (category := self._catalog.categories[key])}
         record = {"suites": self.suites, "categories": categories, "skipped": self.arena.skipped}
-        write_whole(path, [json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2), "\n"])
+        write_json(path, {"format_version": FORMAT_VERSION, **record})
 
     def _record_sandbox(self, path: Path) -> None:
         seen = read_json(path)["seen"] if path.exists() else []
         if self._inventory not in seen:
             if seen:
                 warn(f"The sandbox's Python or tools have changed since this evaluation began. {path} lists both.")
-            write_whole(
-                path, [json.dumps({"format_version": FORMAT_VERSION, "seen": [*seen, self._inventory]}, indent=2)]
-            )
+            write_json(path, {"format_version": FORMAT_VERSION, "seen": [*seen, self._inventory]})

@@ -1,11 +1,11 @@
 """An evaluation on disk. The episodes are the record; `results.jsonl` is their index, rebuilt on opening."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from hs_jax.trajectory import store
+from hs_jax.trajectory import logs, store
 from hs_jax.trajectory.episode import Episode, Status
 
 FORMAT_VERSION = 1
@@ -25,6 +25,15 @@ class Result(NamedTuple):
     reward: float | None
 
 
+def episode_log(folder: Path) -> Path:
+    return folder / "episodes" / store.EPISODE_LOG
+
+
+def cell_of(episode: Mapping[str, Any]) -> Cell:
+    """Of a row of the episode log."""
+    return Cell(episode["task"], episode["harness"], episode["rollout"])
+
+
 def is_worth_retrying(outcome: Result | Episode) -> bool:
     return outcome.reward is None and outcome.status != Status.PROMPT_TOO_LONG
 
@@ -34,31 +43,30 @@ class ResultLog:
         """Drops the failed episodes among `wanted`, so that they are tried again."""
         self.results: dict[Cell, Result] = {}
         self.failed_before: set[Cell] = set()
-        self._episodes, self._index = folder / "episodes" / "episodes.jsonl", folder / "results.jsonl"
-        store.write_whole(self._episodes, self._kept_lines(set(wanted)))
-        store.write_whole(self._index, map(_result_line, self.results.values()))
+        self._episodes, self._index = episode_log(folder), folder / "results.jsonl"
+        logs.mend_log(self._episodes)
+        to_run = set(wanted)
+        for _, row in logs.whole_lines(self._episodes):
+            store.check_version(row, store.FORMAT_VERSION, str(self._episodes))
+            if row["reward"] is None and cell_of(row) in to_run:
+                self.failed_before.add(cell_of(row))
+            else:
+                self.results[cell_of(row)] = Result(*cell_of(row), row["status"], row["reward"])
+        if self.failed_before:  # Only then, since it takes room for a second copy.
+            rows = logs.whole_lines(self._episodes)
+            logs.write_whole(self._episodes, (line for line, row in rows if cell_of(row) in self.results))
+        logs.write_whole(self._index, map(_result_line, self.results.values()))
 
     def add(self, episode: Episode) -> None:
         result = Result(episode.task, episode.harness, episode.rollout, str(episode.status), episode.reward)
         self.results[Cell(*result[:3])] = result
-        for path, line in ((self._episodes, store.episode_line(episode)), (self._index, _result_line(result))):
-            with path.open("a", encoding="utf-8") as file:
-                file.write(line)
-
-    def _kept_lines(self, wanted: Collection[Cell]) -> Iterator[str]:
-        for line, row in store.whole_lines(self._episodes):
-            store.check_version(row, store.FORMAT_VERSION, str(self._episodes))
-            cell = Cell(row["task"], row["harness"], row["rollout"])
-            if row["reward"] is not None or cell not in wanted:
-                self.results[cell] = Result(*cell, row["status"], row["reward"])
-                yield line
-            else:
-                self.failed_before.add(cell)
+        logs.append_line(self._episodes, store.episode_line(episode))
+        logs.append_line(self._index, _result_line(result))
 
 
 def read_results(folder: Path) -> dict[Cell, Result]:
     results = {}
-    for _, row in store.whole_lines(folder / "results.jsonl"):
+    for _, row in logs.whole_lines(folder / "results.jsonl"):
         store.check_version(row, FORMAT_VERSION, str(folder / "results.jsonl"))
         results[Cell(*map(row.get, Cell._fields))] = Result(*map(row.get, Result._fields))
     return results

@@ -1,17 +1,29 @@
 """Asynchronous Orbax checkpoints. Each holds the weights and optimiser of each model, and the scheduler's state."""
 
-from collections.abc import Mapping
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 
+from hs_jax.bucket import is_url
+from hs_jax.errors import UserError
 from hs_jax.learn.state import TrainState, from_named, to_named
 from hs_jax.settings import CheckpointSettings
+from hs_jax.trajectory.logs import DiskFullError, explaining_a_full_disk, lack_of_room
 from hs_jax.trajectory.store import check_version
 
 FORMAT_VERSION = 1
+_NO_DAMAGE = (MemoryError, jax.errors.JaxRuntimeError)
 _PREFIX = {"policy": "", "critic": "critic_"}
+
+# A failed save is logged with a traceback for each array before it raises. Of a full disk, one line says all.
+for _logger in ("absl", "asyncio"):
+    logging.getLogger(_logger).addFilter(lambda record: not (record.exc_info and lack_of_room(record.exc_info[1])))
 
 
 class Checkpoints:
@@ -31,7 +43,8 @@ class Checkpoints:
         """Returns once the arrays are on the host, so the next update may consume `states`."""
         items = {name: ocp.args.StandardSave(tree) for name, tree in _items(states).items()}
         progress = {"format_version": FORMAT_VERSION, "step": step, "scheduler": scheduler_state}
-        self._manager.save(step, args=ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items), force=True)
+        with self._saving():
+            self._manager.save(step, args=ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items), force=True)
 
     def restore(self, step: int, like: Mapping[str, TrainState]) -> tuple[dict[str, TrainState], Any]:
         """The states, sharded as `like` is whatever mesh saved it, and the scheduler's state."""
@@ -49,14 +62,46 @@ class Checkpoints:
 
     def close(self) -> None:
         """Waits for the save in progress."""
-        self._manager.close()
+        with self._saving():
+            self._manager.close()
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        """A save that fails in the background raises at the next call."""
+        try:
+            with explaining_a_full_disk(self._folder):
+                yield
+        except DiskFullError:
+            for torn in self._folder.glob("*.orbax-checkpoint-tmp*"):  # It holds the room that a resume needs.
+                shutil.rmtree(torn, ignore_errors=True)
+            raise
 
     def _restore(self, step: int, trees: dict[str, Any]) -> dict[str, Any]:
-        progress = self._manager.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore()))["progress"]
-        check_version(progress, FORMAT_VERSION, str(self._folder / str(step)))
         items = {name: ocp.args.StandardRestore(tree) for name, tree in trees.items()}
-        restored = self._manager.restore(step, args=ocp.args.Composite(**items))
+        with _explaining_damage(self._folder / str(step)):
+            progress = self._manager.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore()))["progress"]
+            check_version(progress, FORMAT_VERSION, str(self._folder / str(step)))
+            restored = self._manager.restore(step, args=ocp.args.Composite(**items))
         return {"progress": progress} | {name: restored[name] for name in trees}
+
+
+@contextlib.contextmanager
+def _explaining_damage(checkpoint: Path) -> Iterator[None]:
+    """It is never removed here: going back a checkpoint drops the logs since, which is the user's to decide."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        # In a bucket a checkpoint is whole or absent, and what fails is the network.
+        if is_url(checkpoint) or isinstance(error, UserError) or isinstance(cause, _NO_DAMAGE):
+            raise
+        raise UserError(
+            f"The checkpoint {checkpoint} cannot be read: {type(cause).__name__}: {str(cause)[:300]}\n"
+            "If it is damaged, as by a power cut or half a copy, move it out of its folder and run this again. "
+            "The one before it is then the last."
+        ) from error
 
 
 def _items(states: Mapping[str, TrainState]) -> dict[str, Any]:

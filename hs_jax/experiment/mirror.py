@@ -61,7 +61,9 @@ class Mirror:
                 if name not in self._stamps:
                     path = self.local / name
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes((self.remote / name).read_bytes())
+                    partial = path.with_name(".fetching")  # Or a sync would upload half a file over the whole one.
+                    partial.write_bytes((self.remote / name).read_bytes())
+                    partial.replace(path)
                     self._stamps[name] = _stamp(path)
 
     def forget(self, unwanted: Callable[[str], bool]) -> None:

@@ -31,7 +31,10 @@ class Model:
         for file in filter(Path.is_file, (self.folder / name for name in DESCRIPTION_FILES)):
             digest.update(file.read_bytes())
         if self.workdir:
-            digest.update((self.workdir.checkpoints / str(self.step) / "_CHECKPOINT_METADATA").read_bytes())
+            metadata = self.workdir.checkpoints / str(self.step) / "_CHECKPOINT_METADATA"
+            if not metadata.exists():
+                raise UserError(f"The checkpoint {metadata.parent} is incomplete. Copy it again, or set model.step.")
+            digest.update(metadata.read_bytes())
         elif self.path == "nano" or user_path(self.path).is_dir():
             for file in sorted(self.folder.glob("model*.safetensors")):
                 with file.open("rb") as weights:

@@ -9,6 +9,7 @@ from typing import Any
 from hs_jax.chat.endpoint import OpenAIEndpoint
 from hs_jax.config import flatten
 from hs_jax.errors import ContextOverflowError, EngineError, UserError
+from hs_jax.experiment.credentials import refuse_credentials
 from hs_jax.experiment.models import Model, locate_model
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.protocols import Engine, ReplyRequest, TextEngine
@@ -30,6 +31,7 @@ _ACTING = (
 
 def locate_policy(settings: Settings) -> tuple[Settings, Model | None]:
     """The model is None for an endpoint."""
+    refuse_credentials(settings)
     if settings.endpoint.url:
         if not settings.endpoint.model:
             raise UserError("--endpoint needs --endpoint-model, the name under which it serves the model.")

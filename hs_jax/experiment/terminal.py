@@ -3,12 +3,14 @@
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn
 
+from hs_jax.trajectory.redaction import redact
+
 _CONSOLE = Console(stderr=True)
 
 
 def say(text: str, style: str | None = None) -> None:
-    """Nothing in `text` is read as markup, and control characters are shown as `?`."""
-    _CONSOLE.print(printable(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    """Nothing in `text` is read as markup, control characters are shown as `?`, and secrets are not shown."""
+    _CONSOLE.print(printable(redact(text)), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def warn(text: str) -> None:

@@ -6,11 +6,10 @@ For a folder in a bucket the paths here are those of a local mirror, but for `ch
 import contextlib
 import dataclasses
 import fcntl
-import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +19,8 @@ from hs_jax.errors import UserError
 from hs_jax.experiment.mirror import Mirror
 from hs_jax.settings import Settings
 from hs_jax.textfiles import read_json, user_path
-from hs_jax.trajectory.store import check_version, whole_lines, write_whole
+from hs_jax.trajectory.logs import explaining_a_full_disk, whole_lines, write_json
+from hs_jax.trajectory.store import EPISODE_LOG, check_version
 
 FORMAT_VERSION = 1
 _COMMIT_MARKER = "commit_success.txt"
@@ -139,7 +139,8 @@ class Workdir:
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        with self._lock_bucket(self._mirror) if self._mirror else self._lock_folder():
+        held = self._lock_bucket(self._mirror) if self._mirror else self._lock_folder()
+        with explaining_a_full_disk(self.path), held:
             yield
 
     def sync(self) -> None:
@@ -152,7 +153,7 @@ class Workdir:
         with mirror.lock():
             files, folders = mirror.remote.listing()
             self._refuse_if_foreign([*files, *folders])
-            mirror.fetch("episodes/episodes.jsonl")  # An evaluation and a server add to it.
+            mirror.fetch(f"episodes/{EPISODE_LOG}")
             yield
 
     @contextlib.contextmanager
@@ -190,7 +191,11 @@ class Workdir:
         return record
 
     def write_record(self, run: RunRecord) -> None:
-        earlier = self.read_record()["fingerprints"] if self.config.exists() and self._has_progress() else {}
+        earlier: dict[str, str] = {}
+        if self.config.exists() and self._has_progress():
+            earlier = self.read_record()["fingerprints"]
+        elif self.config.exists() and self._differences(run):  # A try with another config may have evaluated step 0.
+            self._forget(lambda name: name.startswith("eval/step_"))
         record = {
             "format_version": FORMAT_VERSION,
             "command": run.command,
@@ -198,30 +203,29 @@ class Workdir:
             "fingerprints": earlier | dict(run.fingerprints),  # Results under an agent left out this time stay.
             "trained_under": run.trained_under,
         }
-        write_whole(self.config, [json.dumps(record, indent=2), "\n"])
+        write_json(self.config, record)
 
     def check_same_run(self, run: RunRecord) -> None:
         """Refuses, by name, each change that would make this a different run from the one stored."""
-        if not self.config.exists():
-            return
-        changes = list(self.changes_to(run.command, run.settings).values())
-        stored = self.read_record()["fingerprints"] if self._has_progress() else {}
-        changes += [
-            f"  what {key} names is not what it was"
-            for key, digest in run.fingerprints.items()
-            if stored.get(key, digest) != digest
-        ]
-        if changes:
+        if self.config.exists() and (changes := self._differences(run)) and self._has_progress():
             advice = "Restore these to resume, or choose another --workdir."
             raise UserError("\n".join([f"{self} holds a different run:", *changes, advice]))
 
     def changes_to(self, command: str, settings: Settings, also: Sequence[str] = ()) -> dict[str, str]:
-        """A line for each changed key that matters to a resume, or is among `also`."""
+        """A line for each changed key that matters to a resume, or is among `also`. None before any progress."""
+        changes = self._changed_keys(command, settings, also)
+        return changes if self._has_progress() else {}
+
+    def _differences(self, run: RunRecord) -> list[str]:
+        stored = self.read_record()["fingerprints"]
+        edited = [key for key, digest in run.fingerprints.items() if stored.get(key, digest) != digest]
+        changed = self._changed_keys(run.command, run.settings).values()
+        return [*changed, *(f"  what {key} names is not what it was" for key in edited)]
+
+    def _changed_keys(self, command: str, settings: Settings, also: Sequence[str] = ()) -> dict[str, str]:
         record = self.read_record()
         if record["command"] != command:
             raise UserError(f"{self} belongs to `hs-jax {record['command']}`. Choose another --workdir.")
-        if not self._has_progress():
-            return {}  # As after a first try with a wrong config.
         free = _NEVER_MATTER + (_TRAINING_ONLY if command in ("eval", "serve") else ())
         # A key that the stored run did not know yet stood at its default.
         before = flatten(dataclasses.asdict(Settings())) | flatten(record["config"])
@@ -232,18 +236,22 @@ class Workdir:
         }
 
     def forget_after(self, step: int) -> None:
-        """Later steps are run again. At step 0 the config may be another, so its evaluation goes too."""
+        """Later steps are run again."""
 
         def is_later(name: str) -> bool:
             match = re.match(r"episodes/step_(\d+)\.jsonl$|eval/step_(\d+)(/|$)", name)
-            return match is not None and (int(match[1] or match[2]) > step or step == 0)
+            return match is not None and int(match[1] or match[2]) > step
 
+        self._forget(is_later)
+        if self._mirror:
+            self._remove_torn_checkpoints(self._mirror.remote / "checkpoints")
+
+    def _forget(self, unwanted: Callable[[str], bool]) -> None:
         for path in (*self.episodes.glob("step_*"), *self.evaluations.glob("step_*")):
-            if is_later(f"{path.parent.name}/{path.name}"):
+            if unwanted(f"{path.parent.name}/{path.name}"):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
         if self._mirror:
-            self._mirror.forget(is_later)
-            self._remove_torn_checkpoints(self._mirror.remote / "checkpoints")
+            self._mirror.forget(unwanted)
 
     def _remove_torn_checkpoints(self, folder: BucketPath) -> None:
         """Orbax would, but while it lists the folder, which fails if a torn first checkpoint was all that it held."""
@@ -254,6 +262,7 @@ class Workdir:
                 (torn / name).remove(generation)
 
     def _has_progress(self) -> bool:
+        """Until then anything may change, as after a first try with a wrong config."""
         graded = any(row["reward"] is not None for _, row in whole_lines(self.results))
-        served = not self.results.exists() and any(whole_lines(self.episodes / "episodes.jsonl"))
+        served = not self.results.exists() and any(whole_lines(self.episodes / EPISODE_LOG))
         return graded or served or any(whole_lines(self.metrics)) or bool(self.kept_steps())

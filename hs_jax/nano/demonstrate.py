@@ -12,7 +12,7 @@ from hs_jax.experiment.preflight import prepare_arena
 from hs_jax.experiment.workdir import RunRecord, Workdir
 from hs_jax.nano.teacher import FAMILIES, WORDING, Teacher
 from hs_jax.rollout.pool import LocalPool
-from hs_jax.trajectory import store
+from hs_jax.trajectory import logs, store
 
 
 def demonstrate(folder: Path, count: int, harnesses: str = "train18", level: str = "", flawed: bool = True) -> None:
@@ -29,8 +29,8 @@ def demonstrate(folder: Path, count: int, harnesses: str = "train18", level: str
         collect(cells, arena.environment, LocalPool(Teacher(flawed)), folder, seed=0, retries=2)
         # They were stored as they finished. A fixed order makes what is built from them repeatable.
         (file,) = store.episode_files(folder)
-        lines = sorted(store.whole_lines(file), key=lambda pair: pair[1]["task"])
-        store.write_whole(file, [line for line, _ in lines])
+        lines = sorted(logs.whole_lines(file), key=lambda pair: pair[1]["task"])
+        logs.write_whole(file, [line for line, _ in lines])
 
 
 if __name__ == "__main__":

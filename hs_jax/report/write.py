@@ -11,7 +11,7 @@ from hs_jax.report.findings import gather
 from hs_jax.report.page import render_page
 from hs_jax.report.sheet import render_csv
 from hs_jax.textfiles import user_path
-from hs_jax.trajectory.store import write_whole
+from hs_jax.trajectory.logs import write_whole
 
 NAME = "report.html"
 _FORMATS = {".html": render_page, ".htm": render_page, ".csv": render_csv}

@@ -21,10 +21,12 @@ from hs_jax.harness.factory import make_harness
 from hs_jax.harness.tools.catalog import extra_tools
 from hs_jax.protocols import Chat, Engine, FollowUp, Harness, LimitReachedError, Session, TextEngine
 from hs_jax.rollout.clock import ClockedEngine
+from hs_jax.rollout.grading import with_grader_time_limit
 from hs_jax.rollout.proxied import EpisodeProxy, make_toolbox
 from hs_jax.sandbox.factory import make_sandbox
 from hs_jax.settings import HarnessSettings, RolloutSettings, SandboxSettings, TaskSettings, ToolSettings
 from hs_jax.tasks.backstage import Backstage
+from hs_jax.tasks.benchmark import Benchmark
 from hs_jax.tasks.catalog import open_catalog
 from hs_jax.tasks.judge import Judge
 from hs_jax.tasks.workspace import grade_workspace, prepare_workspace
@@ -32,6 +34,7 @@ from hs_jax.textfiles import user_path
 from hs_jax.trajectory.episode import Episode, Status
 from hs_jax.trajectory.messages import Message
 from hs_jax.trajectory.pruning import count_dead_leaves, main_transcript, prune
+from hs_jax.trajectory.redaction import redact
 
 _FAILURES = {
     SandboxError: Status.SANDBOX_ERROR,
@@ -80,6 +83,9 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
     try:
         catalog = open_catalog(environment.suites, environment.tasks)
         task = catalog.load(spec.task, backstage := Backstage(environment.sandbox, judge))
+        # A benchmark's own grader limits each of its commands, and may wait its turn for the judge.
+        if environment.tasks.grader or not isinstance(catalog.entries[spec.task][0], Benchmark):
+            task = with_grader_time_limit(task, environment.tasks.grader_seconds)
         harness = make_harness(spec.harness, environment.harnesses, environment.tools, task.tools)
         agent = harness if isinstance(harness, ExternalHarness) else None
         budget = make_budget(environment.template, environment.rollout)
@@ -97,6 +103,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
                 told = main_transcript(prune(chat.calls))
                 transcript += map(agent.with_canonical_calls, told) if agent else told
             grade, changed = await grade_workspace(task, sandbox, transcript, before)
+            grade = replace(grade, output=redact(grade.output))
     except Exception as failure:
         status, grade = _FAILURES.get(type(failure), Status.WORKER_ERROR), None
         error = traceback.format_exc() if status is Status.WORKER_ERROR else str(failure)
@@ -110,7 +117,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
         seed=spec.seed,
         status=status,
         grade=grade,
-        error=error,
+        error=redact(error),
         changed_files=changed,
         seconds=round(clock.seconds, 3),
         messages=tuple(transcript),

@@ -11,13 +11,14 @@ from aiohttp import web
 
 from hs_jax.chat.factory import make_budget, make_chat
 from hs_jax.chat.template import ChatTemplate
+from hs_jax.experiment.terminal import warn
 from hs_jax.protocols import Engine, TextEngine
 from hs_jax.proxy.channel import Channel
 from hs_jax.proxy.server import key_of
 from hs_jax.proxy.wire import RefusalError
 from hs_jax.seeds import derive_seed
 from hs_jax.settings import Settings
-from hs_jax.trajectory import store
+from hs_jax.trajectory import logs, store
 from hs_jax.trajectory.episode import Episode, Grade, Status
 from hs_jax.trajectory.pruning import count_dead_leaves, main_transcript, prune
 
@@ -46,10 +47,9 @@ class Recorder:
         on_stored: Callable[[Episode], None],
     ) -> None:
         self._engine, self._template, self._settings, self._on_stored = engine, template, settings, on_stored
-        self._file = folder / "episodes.jsonl"
-        lines = [line for line, _ in store.whole_lines(self._file)]
-        store.write_whole(self._file, lines)  # Without the torn line that a crash may have left.
-        self._stored = self._stored_before = len(lines)
+        self._file = folder / store.EPISODE_LOG
+        logs.mend_log(self._file)
+        self._stored = self._stored_before = sum(1 for _ in logs.whole_lines(self._file))
         self._openings = itertools.count()
         self._open: dict[str, _Open] = {}
 
@@ -71,12 +71,21 @@ class Recorder:
         await channel.settle()
         if key not in self._open or self._open[key].channel is not channel or not channel.chat.calls:
             raise RefusalError(404, "No call has been made with this key since its last reward.")
-        episode = self._store(key, verdict)
+        try:
+            episode = self._store(key, verdict)
+        except logs.DiskFullError as error:
+            warn(str(error))
+            raise RefusalError(507, f"{error} The episode is still open.") from error
         return web.json_response({"episode": episode.rollout, "calls": len(episode.calls), "reward": episode.reward})
 
     def store_the_rest(self) -> None:
-        for key in [key for key, episode in self._open.items() if episode.channel.chat.calls]:
-            self._store(key, None)
+        keys = [key for key, episode in self._open.items() if episode.channel.chat.calls]
+        for stored, key in enumerate(keys):
+            try:
+                self._store(key, None)
+            except logs.DiskFullError:
+                warn(f"{len(keys) - stored} open episodes, which had no reward yet, are lost.")
+                raise
 
     def _store(self, key: str, verdict: _Verdict | None) -> Episode:
         """The key is never stored: it may be a real one."""
@@ -95,8 +104,7 @@ class Recorder:
             calls=calls,
             dropped=count_dead_leaves(calls) > self._settings.rollout.max_dead_leaves,
         )
-        with self._file.open("a", encoding="utf-8") as file:
-            file.write(store.episode_line(episode))
+        logs.append_line(self._file, store.episode_line(episode), durable=True)
         del self._open[key]
         self._stored += 1
         self._on_stored(episode)

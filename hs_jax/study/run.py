@@ -26,7 +26,7 @@ from hs_jax.textfiles import user_path
 from hs_jax.training.cluster import read_cluster
 from hs_jax.training.plan import plan_rl, plan_sft
 from hs_jax.training.run import sft, train
-from hs_jax.trajectory.store import write_whole
+from hs_jax.trajectory.logs import write_whole
 
 _COMMANDS = {"train": train, "sft": sft, "eval": evaluate}
 

@@ -1,23 +1,45 @@
-"""Warnings, read off the metrics, for a run that goes on but is not learning."""
+"""Warnings for a run that goes on but is not learning, and the end of one whose episodes mostly fail."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from hs_jax.trajectory.episode import Episode
+from hs_jax.rollout.failures import describe_failures, stop_because_of
+from hs_jax.trajectory.episode import Episode, Status
 
-PATIENCE = 3  # Steps without a gradient before the first warning.
+PATIENCE = 3  # Steps without a gradient before the first warning, and mostly failed steps before a stop.
 REMIND_EVERY = 10
 GAP_TOLERANCE = 0.1  # Of the mean gap; bfloat16 alone stays well below.
 
 Row = Mapping[str, Any]
 
 
+class FailureWatch:
+    """Stops a run that would use up its assignments without training them."""
+
+    def __init__(self) -> None:
+        self._bad_steps = 0
+
+    def check(self, step: int, episodes: Sequence[Episode]) -> None:
+        failed = [episode for episode in episodes if episode.grade is None]
+        # A long prompt belongs to its task, and no resume may raise the limit. So it counts only at the start.
+        others = [episode for episode in failed if episode.status is not Status.PROMPT_TOO_LONG]
+        self._bad_steps = self._bad_steps + 1 if 2 * len(failed if step <= PATIENCE else others) > len(episodes) else 0
+        summary = f"Step {step}: {len(failed)} of {len(episodes)} episodes failed"
+        if len(failed) == len(episodes) and (others or step == 1):
+            raise stop_because_of(failed, summary)
+        if self._bad_steps >= PATIENCE:
+            raise stop_because_of(failed, f"{summary}, and most did in each of the {PATIENCE - 1} steps before")
+
+
 def warnings_for(rows: Sequence[Row], episodes: Sequence[Episode]) -> list[str]:
     """What the user should hear after the last of `rows`, whose episodes these are."""
     row, warnings = rows[-1], []
-    if failure := describe_failures(episodes):
-        warnings.append(f"{failure}\nThey are left out of the baseline and the loss.")
+    if failed := [episode for episode in episodes if episode.grade is None]:
+        warnings.append(
+            f"{len(failed)} of {len(episodes)} episodes failed: {describe_failures(failed)}\n"
+            "They are left out of the baseline and the loss."
+        )
     if dropped := [episode for episode in episodes if episode.dropped]:
         warnings.append(
             f"{len(dropped)} of {len(episodes)} episodes have more than rollout.max_dead_leaves dead leaves, and are "
@@ -34,11 +56,6 @@ def warnings_for(rows: Sequence[Row], episodes: Sequence[Episode]) -> list[str]:
     if streak >= PATIENCE and (streak - PATIENCE) % REMIND_EVERY == 0:
         warnings.append(f"No policy gradient for {streak} steps. {_likeliest_cause(rows[-PATIENCE:])}")
     return warnings
-
-
-def describe_failures(episodes: Sequence[Episode]) -> str:
-    failed = [episode for episode in episodes if episode.grade is None]
-    return f"{len(failed)} of {len(episodes)} episodes failed. The first: {failed[0].failure}" if failed else ""
 
 
 def _likeliest_cause(rows: Sequence[Row]) -> str:

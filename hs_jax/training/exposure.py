@@ -6,7 +6,7 @@ from hs_jax.experiment.preflight import Arena
 from hs_jax.experiment.terminal import say
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.training.plan import Plan
-from hs_jax.trajectory.store import whole_lines
+from hs_jax.trajectory.logs import whole_lines
 
 _PER_LINE = 6
 

@@ -19,7 +19,7 @@ import numpy as np
 from jax._src.distributed import global_state  # The store has no public name; Orbax reaches it this way too.
 from jax.experimental import multihost_utils
 
-from hs_jax.errors import UserError
+from hs_jax.errors import EngineError, UserError
 from hs_jax.training.cluster import Cluster
 from hs_jax.training.termination import Terminated
 
@@ -29,6 +29,7 @@ Result = TypeVar("Result")
 _PATIENCE_SECONDS = 3600  # For a host that is still starting, or downloading weights.
 _CHUNK_BYTES = (1 << 16, 1 << 24)  # Two sizes, so that two programs carry every message.
 _STOP = "hs_jax/stop"
+_ENDS: tuple[type[BaseException], ...] = (UserError, EngineError, KeyboardInterrupt)  # Each has its exit status.
 _messages, _barriers = itertools.count(), itertools.count()
 
 
@@ -52,7 +53,8 @@ def leading() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        _post({"end": type(error).__name__, "why": str(error)})
+        kind = next((kind for kind in _ENDS if isinstance(error, kind)), type(error))
+        _post({"end": kind.__name__, "why": str(error)})
         raise
     _post({"end": ""})
 
@@ -65,7 +67,7 @@ def follow(learner: object) -> None:
     if message["end"] == Terminated.__name__:
         raise Terminated
     if message["end"]:
-        kind = UserError if message["end"] == UserError.__name__ else RuntimeError
+        kind = next((kind for kind in _ENDS if kind.__name__ == message["end"]), RuntimeError)
         raise kind(f"Process 0 stopped: {message['why']}")
 
 

@@ -25,7 +25,7 @@ from hs_jax.training.profiling import with_trace
 from hs_jax.training.rollouts import RolloutStream
 from hs_jax.training.stream import StepData, Stream
 from hs_jax.training.supervised import SftStream
-from hs_jax.training.termination import Terminated, deferred_sigterm
+from hs_jax.training.termination import Interrupted, Terminated, deferred_sigterm
 
 _LONG_RUN_STEPS = 20  # Such a run meets nearly every shape, so it compiles them all first and never stalls later.
 
@@ -77,6 +77,7 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
         if settings.train.profile and trained < last_step:  # The second step, since the first may compile.
             traced = with_trace(batches, min(1, last_step - trained - 1), workdir.tensorboard)
             batches = stack.enter_context(contextlib.closing(traced))
+        stop.defer_ctrl_c()
         try:
             for data in batches:
                 stop.honour()
@@ -95,7 +96,7 @@ def run_training(plan: Plan, workdir: Workdir) -> None:
                     save()
                 stop.honour()
                 log.add(trained, evaluate_if_due(plan, workdir, pool, trained))  # Last: a stop loses no training.
-        except (Terminated, EngineError, UserError):
+        except (Terminated, Interrupted, EngineError, UserError):
             if unsaved:
                 say(f"Stopping. Keeping step {unsaved}; run this again to go on.")
                 save()

@@ -11,6 +11,7 @@ from hs_jax.design.sets import differing_only_in_perturbations, parse_set
 from hs_jax.design.space import check_codes
 from hs_jax.errors import UserError
 from hs_jax.evaluation.evaluator import Evaluator
+from hs_jax.experiment.credentials import refuse_credentials
 from hs_jax.experiment.models import Model, locate_model, with_pinned_wording
 from hs_jax.experiment.preflight import Arena, prepare_arena
 from hs_jax.experiment.terminal import say, warn
@@ -118,6 +119,7 @@ def plan_sft(settings: Settings) -> Plan:
 
 
 def _with_model(settings: Settings) -> tuple[Settings, Model]:
+    refuse_credentials(settings)
     if settings.endpoint.url:
         raise UserError("endpoint.url is for evaluation. Training needs the model's weights and token ids.")
     model = locate_model(settings.model)

@@ -20,11 +20,11 @@ from hs_jax.schedule.bandit import HarnessBandit
 from hs_jax.schedule.pipeline import RepeatingScheduler, task_batches
 from hs_jax.seeds import derive_seed
 from hs_jax.settings import Settings
-from hs_jax.training.diagnosis import describe_failures, warnings_for
+from hs_jax.training.diagnosis import FailureWatch, warnings_for
 from hs_jax.training.learner import Learner
 from hs_jax.training.metrics import episode_metrics
 from hs_jax.training.stream import StepData, Stopwatch
-from hs_jax.trajectory.episode import Episode, Status
+from hs_jax.trajectory.episode import Episode
 from hs_jax.trajectory.store import write_episodes
 
 _SCHEDULER = ("initial_state", "assign", "observe")
@@ -55,6 +55,7 @@ class RolloutStream:
         self._slots = asyncio.Semaphore(settings.rollout.concurrency)
         self._episodes_left: dict[int, int] = {}
         self._awaited: int | None = None
+        self._failures = FailureWatch()
 
     @property
     def state(self) -> Any:
@@ -78,7 +79,7 @@ class RolloutStream:
                 self._awaited = None
                 watch.lap("rollout")
                 write_episodes(self._workdir.episodes_of(step), episodes)
-                _stop_if_nothing_works(step, episodes)
+                self._failures.check(step, episodes)
                 watch.lap("store")
                 seed = derive_seed(settings.seed, "minibatches", step)
                 parts = split_into_minibatches(episodes, settings.train.minibatches, seed)
@@ -127,11 +128,3 @@ def _make_scheduler(settings: Settings, arena: Arena) -> Scheduler:
     if settings.schedule.kind == "bandit":
         return HarnessBandit(batches, arena.harnesses, settings.bandit, settings.seed)
     return RepeatingScheduler(batches, arena.harnesses, settings.schedule, settings.seed)
-
-
-def _stop_if_nothing_works(step: int, episodes: Sequence[Episode]) -> None:
-    """Going on would use up assignments without training them. Long prompts belong to their tasks alone."""
-    only_long_prompts = all(episode.status is Status.PROMPT_TOO_LONG for episode in episodes)
-    if all(episode.grade is None for episode in episodes) and (step == 1 or not only_long_prompts):
-        advice = "Fix that and run again. A changed setting may need a new workdir."
-        raise UserError(f"Step {step}: {describe_failures(episodes)}\n{advice}")

@@ -1,11 +1,12 @@
 """Episodes on disk: JSON Lines, one episode a line, each with its format version."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 import pydantic
 
@@ -13,10 +14,26 @@ from hs_jax.bucket import BucketPath, is_url
 from hs_jax.errors import UserError, describe_problems
 from hs_jax.textfiles import Readable, read_jsonl, user_path
 from hs_jax.trajectory.episode import Episode
+from hs_jax.trajectory.logs import is_torn, write_whole
 
 FORMAT_VERSION = 1
+EPISODE_LOG = "episodes.jsonl"  # The one file in episodes/ of an evaluation or a server, which append to it.
 _EPISODE_FILES = "[!.]*.jsonl"
+_LINE_START = b'{"format_version":'
 _EPISODE = pydantic.TypeAdapter(Episode)
+
+
+@dataclass(frozen=True)
+class _WithoutTornLine:
+    file: Path
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+    def read_bytes(self) -> bytes:
+        data = self.file.read_bytes()
+        end = data.rfind(b"\n") + 1
+        return data[:end] if is_torn(data[end:]) else data
 
 
 def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
@@ -33,7 +50,7 @@ def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
 def episode_files_at(location: str | os.PathLike[str]) -> Sequence[Readable]:
     """`location` is a local path or a gs:// URL."""
     if not is_url(location):
-        return episode_files(user_path(location))
+        return [_WithoutTornLine(file) if _may_be_torn(file) else file for file in episode_files(user_path(location))]
     path = BucketPath.parse(location)
     files, folders = path.listing()
     if not (files or folders):
@@ -48,6 +65,17 @@ def episode_files(path: Path) -> list[Path]:
     if (path / "episodes").is_dir():
         path /= "episodes"
     return sorted(path.glob(_EPISODE_FILES)) if path.is_dir() else [path]
+
+
+def _may_be_torn(path: Path) -> bool:
+    """By a crash, or as it is still being written. In a file that is not ours, half a line stays an error."""
+    if not os.path.isfile(path):  # noqa: PTH113 (it never raises)
+        return False  # A pipe can be read only once.
+    with contextlib.suppress(OSError), path.open("rb") as file:  # The reader explains it.
+        start = file.read(len(_LINE_START))
+        file.seek(-1, os.SEEK_END)
+        return _LINE_START.startswith(start) and file.read() != b"\n"
+    return False
 
 
 def episode_line(episode: Episode) -> str:
@@ -70,28 +98,3 @@ def check_version(record: object, supported: int, where: str) -> None:
         raise UserError(f"{where} has no format_version, so hs-jax did not write it.")
     if version > supported:
         raise UserError(f"{where} has format {version}, and this hs-jax reads up to {supported}. Upgrade it.")
-
-
-def write_whole(path: Path, lines: Iterable[str]) -> None:
-    """Writes a file that, after a crash at any moment, is either as it was or complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.writelines(lines)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def whole_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each line of a log that we append to, with its value. A last line that a crash tore is left out."""
-    if not path.exists():
-        return
-    with path.open(encoding="utf-8", errors="replace", newline="\n") as file:
-        for number, line in enumerate(file, start=1):
-            try:
-                if line.strip():
-                    yield line.rstrip("\n") + "\n", json.loads(line)
-            except ValueError as error:
-                if line.endswith("\n"):
-                    raise UserError(f"{path}, line {number} is damaged. Repair or delete that line.") from error

@@ -86,7 +86,8 @@ def test_failures_are_retried_then_shown_apart_and_never_scored(command, tmp_pat
 
 
 def test_lasting_failures_do_not_keep_a_resume_from_new_episodes(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("hs_jax.evaluation.collect.MAX_FAILURES_IN_A_ROW", 2)
+    monkeypatch.setattr("hs_jax.evaluation.collect.MAX_FAILURES", 2)
+    monkeypatch.setattr("hs_jax.evaluation.collect.AMONG_THE_LAST", 2)
     flags = [f"--harnesses={PLAIN}", "--config.eval.retries=0", "--config.rollout.concurrency=1"]
     with serving(lambda body: (400, "no", {}) if "Task a" in str(body) else completion("Done.")) as (url, _):
         assert [main(command(url, *flags, f"--runs={runs}")) for runs in (2, 3)] == [1, 1]
@@ -98,8 +99,8 @@ def test_a_dead_endpoint_stops_the_evaluation(command, capsys):
         assert main(command(url)) == 2
         assert (len(requests), "$OPENAI_API_KEY" in capsys.readouterr().err) == (1, True)
     with serving(lambda body: completion("OK") if len(body["messages"]) == 1 else (500, "down", {})) as (url, _):
-        assert main(command(url, "--runs=50", "--config.eval.retries=0", "--config.rollout.concurrency=4")) == 2
-    assert "25 episodes in a row failed" in capsys.readouterr().err
+        assert main(command(url, "--runs=50", "--config.eval.retries=0", "--config.rollout.concurrency=4")) == 1
+    assert "25 of the last 25 episodes failed: 25 engine_error" in capsys.readouterr().err
 
 
 def test_an_audit_never_imports_jax(command):

@@ -4,6 +4,7 @@ import pickle
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +17,7 @@ from hs_jax.experiment.lease import EXPIRY_SECONDS, Lease
 from hs_jax.experiment.models import locate_model
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.settings import ModelSettings
-from hs_jax.trajectory.store import write_whole
+from hs_jax.trajectory.logs import write_whole
 from tests.support.processes import wait_until
 
 RUN = "gs://bucket/run"
@@ -178,6 +179,24 @@ def test_a_resume_fetches_what_it_needs_and_forgets_what_it_never_fetched(gcs):
     downloads = [name for method, name in gcs.requests if method == "READ"]
     assert downloads == ["run/config.json", "run/model/a", "run/eval/step_000001/a"]
     assert sorted(gcs.files("run")) == sorted(kept)
+
+
+def test_half_a_download_is_never_uploaded(gcs, monkeypatch):
+    stored = {"config.json": CONFIG, "episodes/episodes.jsonl": b"1\n2\n"}
+    for name, content in stored.items():
+        gcs.put(f"run/{name}", content)
+    write = Path.write_bytes
+
+    def until_ctrl_c(path, data):
+        if path.parent.name == "episodes":
+            write(path, data[:2])
+            raise KeyboardInterrupt
+        write(path, data)
+
+    monkeypatch.setattr(Path, "write_bytes", until_ctrl_c)
+    with pytest.raises(KeyboardInterrupt), Workdir(RUN).lock():
+        pass
+    assert gcs.files("run") == stored
 
 
 def test_a_reader_finds_the_whole_checkpoints_without_a_lock(gcs):

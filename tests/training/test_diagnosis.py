@@ -1,7 +1,11 @@
+import dataclasses
+
 import pytest
 
-from hs_jax.training.diagnosis import warnings_for
+from hs_jax.errors import EngineError, UserError
+from hs_jax.training.diagnosis import FailureWatch, warnings_for
 from hs_jax.training.metrics import episode_metrics
+from hs_jax.trajectory.episode import Status
 from tests.support.episodes import token_call, token_episode
 
 CALLS = [token_call(None, [1], [2])]
@@ -38,3 +42,31 @@ def test_the_likeliest_cause_is_named_after_three_flat_steps(rewards, changes, c
 def test_a_wide_gap_is_loud_at_once():
     row, episodes = row_for([0.0, 1.0], logprob_gap_mean=1)
     assert "disagree" in warnings_for([row], episodes)[0]
+
+
+def step_with(*failures, size=4):
+    failed = [dataclasses.replace(token_episode(CALLS, None), status=status, error=f"{status}!") for status in failures]
+    return failed + [token_episode(CALLS, 1.0)] * (size - len(failed))
+
+
+def test_three_mostly_failed_steps_in_a_row_stop_the_run_with_the_commonest_cause():
+    watch, judge = FailureWatch(), Status.JUDGE_ERROR
+    bad, half = step_with(Status.ENGINE_ERROR, judge, judge), step_with(judge, judge)
+    for step, episodes in enumerate([bad, bad, half, bad, bad], start=1):
+        watch.check(step, episodes)
+    with pytest.raises(UserError, match=r"Step 6: 3 of 4 .* 2 judge_error, 1 engine_error\. For example.*judge_error!"):
+        watch.check(6, bad)
+
+
+def test_a_dead_engine_stops_the_run_at_once_in_a_way_that_a_launcher_restarts():
+    with pytest.raises(EngineError, match="4 engine_error"):
+        FailureWatch().check(7, step_with(*[Status.ENGINE_ERROR] * 4))
+
+
+def test_long_prompts_stop_a_run_only_at_its_start():
+    watch, mostly = FailureWatch(), step_with(*[Status.PROMPT_TOO_LONG] * 3)
+    with pytest.raises(UserError, match=r"Step 3.*prompt_too_long"):
+        for step in range(1, 9):
+            watch.check(step, mostly)
+    for step in range(4, 9):
+        watch.check(step, step_with(*[Status.PROMPT_TOO_LONG] * 4))

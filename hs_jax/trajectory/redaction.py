@@ -1,0 +1,26 @@
+"""Takes secrets out of the text of errors, which is stored and shown, and which anyone's code may have worded."""
+
+import os
+import re
+
+_SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+_SHORTEST_SECRET = 8  # A stand-in such as "none" would match ordinary words.
+_URL_CREDENTIALS = (
+    re.compile(r"(?<=://)[^/\s]+(?=@)()"),
+    re.compile(r"([?&][\w.-]{0,40}(?:key|token|secret|password|signature|sig)=)[^&\s,'\"]+", re.IGNORECASE),
+)
+
+
+def redact(text: str) -> str:
+    """Without the credentials in URLs, and with `$NAME` for the value of each variable that holds a secret."""
+    secrets = {value.strip(): name for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
+    for value in sorted(secrets, key=len, reverse=True):
+        if len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, f"${secrets[value]}")
+    for pattern in _URL_CREDENTIALS:
+        text = pattern.sub(r"\1[hidden]", text)
+    return text
+
+
+def has_url_credentials(text: str) -> bool:
+    return "://" in text and any(pattern.search(text) for pattern in _URL_CREDENTIALS)
