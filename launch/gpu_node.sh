@@ -42,7 +42,8 @@ parse() {
 find_gpus() {
   local list=${CUDA_VISIBLE_DEVICES-}
   if [[ -z ${CUDA_VISIBLE_DEVICES+set} ]]; then
-    list=$(nvidia-smi --query-gpu=index --format=csv,noheader) || refuse "nvidia-smi failed. Is NVIDIA's driver installed?"
+    list=$(nvidia-smi --query-gpu=index --format=csv,noheader) || refuse "nvidia-smi failed. Is NVIDIA's driver installed?" \
+      "For a --dry-run without one, name the GPUs: CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7"
     export CUDA_DEVICE_ORDER=PCI_BUS_ID # As nvidia-smi and Docker count.
   fi
   read -ra gpus <<<"$(tr ',\n' '  ' <<<"$list")"

@@ -21,12 +21,10 @@ from hs_jax.harness.factory import make_harness
 from hs_jax.harness.tools.catalog import extra_tools
 from hs_jax.protocols import Chat, Engine, FollowUp, Harness, LimitReachedError, Session, TextEngine
 from hs_jax.rollout.clock import ClockedEngine
-from hs_jax.rollout.grading import with_grader_time_limit
 from hs_jax.rollout.proxied import EpisodeProxy, make_toolbox
 from hs_jax.sandbox.factory import make_sandbox
 from hs_jax.settings import HarnessSettings, RolloutSettings, SandboxSettings, TaskSettings, ToolSettings
 from hs_jax.tasks.backstage import Backstage
-from hs_jax.tasks.benchmark import Benchmark
 from hs_jax.tasks.catalog import open_catalog
 from hs_jax.tasks.judge import Judge
 from hs_jax.tasks.workspace import grade_workspace, prepare_workspace
@@ -83,9 +81,6 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
     try:
         catalog = open_catalog(environment.suites, environment.tasks)
         task = catalog.load(spec.task, backstage := Backstage(environment.sandbox, judge))
-        # A benchmark's own grader limits each of its commands, and may wait its turn for the judge.
-        if environment.tasks.grader or not isinstance(catalog.entries[spec.task][0], Benchmark):
-            task = with_grader_time_limit(task, environment.tasks.grader_seconds)
         harness = make_harness(spec.harness, environment.harnesses, environment.tools, task.tools)
         agent = harness if isinstance(harness, ExternalHarness) else None
         budget = make_budget(environment.template, environment.rollout)

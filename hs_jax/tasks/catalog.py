@@ -19,6 +19,7 @@ from hs_jax.tasks.builtin.suite import BuiltinSuite
 from hs_jax.tasks.checker import CheckerGrader
 from hs_jax.tasks.clawgym_folder import ENTRY, ClawGymFolder, task_folders
 from hs_jax.tasks.clawgym_jsonl import ClawGymJsonl
+from hs_jax.tasks.grader_limit import with_grader_time_limit
 from hs_jax.tasks.hub import locate
 from hs_jax.tasks.reply_hash import reply_hash
 from hs_jax.tasks.suites.claw_eval import ClawEval
@@ -43,6 +44,7 @@ _ONLY_FOR_GRADERS = (needs.JUDGE, needs.JUDGE_IMAGES, needs.DOCUMENTS, needs.YAM
 class Catalog:
     def __init__(self, specs: str, settings: TaskSettings) -> None:
         self._grader = _grader_named(settings.grader) if settings.grader else None
+        self._grader_seconds = settings.grader_seconds
         self.entries: dict[str, tuple[Suite | Benchmark, str]] = {}
         if "," in specs and os.path.exists(user_path(specs)):  # noqa: PTH110
             raise UserError(f"{specs} has a comma in its path, and commas separate specs. Rename it.")
@@ -72,10 +74,12 @@ class Catalog:
                 task = suite.load(task_id)
         except OSError as error:
             raise_unreadable(error)
-        if not self._grader:
+        if self._grader:
+            left = tuple(need for need in task.needs if need not in _ONLY_FOR_GRADERS)
+            task = dataclasses.replace(task, grader=self._grader, needs=left)
+        elif isinstance(suite, Benchmark):  # Its grader limits each of its commands, and may wait for the judge.
             return task
-        left = tuple(need for need in task.needs if need not in _ONLY_FOR_GRADERS)
-        return dataclasses.replace(task, grader=self._grader, needs=left)
+        return with_grader_time_limit(task, self._grader_seconds)
 
     def sandbox_for(self, key: str, task: Task, settings: SandboxSettings) -> SandboxSettings:
         suite, _ = self.entries[key]

@@ -144,6 +144,12 @@ def test_a_mistake_starts_nothing(start, tmp_path, flags, variables, message):
     assert not list(tmp_path.glob("*.start"))
 
 
+def test_a_dry_run_on_a_laptop_is_told_how_to_name_gpus(start, tmp_path):
+    write_script(tmp_path / "bin/nvidia-smi", "exit 127")
+    launch = start("--dry-run")
+    assert launch.wait() == 2 and "name the GPUs: CUDA_VISIBLE_DEVICES=" in launch.output
+
+
 def test_without_a_share_the_trainer_has_every_gpu(start):
     launch = start("--dry-run", share={"chips": 0})
     assert launch.wait() == 0

@@ -23,4 +23,5 @@ def with_grader_time_limit(task: Task, seconds: float) -> Task:
                 raise
         return Grade(0.0, output=f"The grader was stopped after tasks.grader_seconds={seconds:g}.", crashed=True)
 
+    limited.__name__ = getattr(grader, "__name__", type(grader).__name__)  # A contract names the grader.
     return task if isinstance(grader, CheckerGrader) else dataclasses.replace(task, grader=limited)
