@@ -7,6 +7,7 @@ import pytest
 import hs_jax
 from hs_jax.cli.main import _parser, main, split_overrides
 from hs_jax.config import flatten
+from hs_jax.study.protocol import load_study, plan_runs
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -60,7 +61,11 @@ def test_every_command_parses_and_its_config_loads():
     for example in examples:
         words, overrides = split_overrides(example)
         name = getattr(_parser().parse_args(words), "config", None) or "base"
-        hs_jax.load_config("base" if name.endswith((".py", "FILE")) else name, overrides)
+        if words[0] == "study":
+            study = load_study(name)
+            assert plan_runs(name, study.arms, [0], overrides, "root")
+        else:
+            hs_jax.load_config("base" if name.endswith((".py", "FILE")) else name, overrides)
 
 
 def test_the_example_study_plans_its_runs(tmp_path, capsys):

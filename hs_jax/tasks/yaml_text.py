@@ -50,6 +50,7 @@ def _check_limits(text: str, where: Path) -> None:
         parent.chars += value.chars
         parent.levels = max(parent.levels, 1 + value.levels)
         if parent.chars > MAX_CHARS or len(unclosed) - 1 + value.levels > MAX_NESTING:
+            assert event.start_mark is not None
             raise UserError(
                 f"{where}, line {event.start_mark.line + 1}: with its aliases written out, YAML may have "
                 f"{MAX_CHARS >> 20} MB and {MAX_NESTING} levels at most."

@@ -62,7 +62,7 @@ def test_the_wheel_holds_every_file(wheel):
 @pytest.mark.ci
 def test_the_wheel_trains_and_reads_a_checkpoint_of_the_first_release(wheel, tmp_path, bubblewrap):
     hs_jax = install_and_train(tmp_path, "--constraint", ROOT / "requirements.lock", wheel)
-    stored = shutil.copytree(Path(__file__).with_name("stored_v1/run"), tmp_path / "stored")
+    stored = shutil.copytree(Path(__file__).parent / "stored_v1/run", tmp_path / "stored")
     assert "Wrote step 2" in run(hs_jax, "export", stored, "model", cwd=tmp_path)
 
 
