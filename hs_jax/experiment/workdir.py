@@ -9,7 +9,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -191,11 +191,7 @@ class Workdir:
         return record
 
     def write_record(self, run: RunRecord) -> None:
-        earlier: dict[str, str] = {}
-        if self.config.exists() and self._has_progress():
-            earlier = self.read_record()["fingerprints"]
-        elif self.config.exists() and self._differences(run):  # A try with another config may have evaluated step 0.
-            self._forget(lambda name: name.startswith("eval/step_"))
+        earlier = self.read_record()["fingerprints"] if self.config.exists() and self._has_progress() else {}
         record = {
             "format_version": FORMAT_VERSION,
             "command": run.command,
@@ -236,22 +232,18 @@ class Workdir:
         }
 
     def forget_after(self, step: int) -> None:
-        """Later steps are run again."""
+        """Later steps are run again. At step 0 the config or a grader may be another, so its evaluation goes too."""
 
         def is_later(name: str) -> bool:
             match = re.match(r"episodes/step_(\d+)\.jsonl$|eval/step_(\d+)(/|$)", name)
-            return match is not None and int(match[1] or match[2]) > step
+            return match is not None and (int(match[1] or match[2]) > step or step == 0)
 
-        self._forget(is_later)
-        if self._mirror:
-            self._remove_torn_checkpoints(self._mirror.remote / "checkpoints")
-
-    def _forget(self, unwanted: Callable[[str], bool]) -> None:
         for path in (*self.episodes.glob("step_*"), *self.evaluations.glob("step_*")):
-            if unwanted(f"{path.parent.name}/{path.name}"):
+            if is_later(f"{path.parent.name}/{path.name}"):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
         if self._mirror:
-            self._mirror.forget(unwanted)
+            self._mirror.forget(is_later)
+            self._remove_torn_checkpoints(self._mirror.remote / "checkpoints")
 
     def _remove_torn_checkpoints(self, folder: BucketPath) -> None:
         """Orbax would, but while it lists the folder, which fails if a torn first checkpoint was all that it held."""

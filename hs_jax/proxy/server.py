@@ -22,6 +22,7 @@ from hs_jax.proxy.messages import Messages, anthropic_error
 from hs_jax.proxy.responses import Responses
 from hs_jax.proxy.wire import Exchange, RefusalError, read_body, tidy
 from hs_jax.trajectory.messages import Reply
+from hs_jax.trajectory.redaction import redact
 from hs_jax.trajectory.tree import CallRole
 
 MAX_BODY_BYTES = 16 << 20
@@ -102,7 +103,8 @@ def _as_refusal(channel: Channel) -> typing.Iterator[None]:
         raise RefusalError(400, f"The episode has ended: {error.status}.") from error
     except Exception as error:
         channel.fail(error)
-        raise RefusalError(500, str(error) if isinstance(error, EngineError) else repr(error)) from error
+        said = str(error) if isinstance(error, EngineError) else repr(error)
+        raise RefusalError(500, redact(said)) from error  # This goes into the sandbox.
 
 
 async def _generate(request: web.Request, channel: Channel, exchange: Exchange) -> web.StreamResponse:

@@ -45,6 +45,13 @@ def warnings_for(rows: Sequence[Row], episodes: Sequence[Episode]) -> list[str]:
             f"{len(dropped)} of {len(episodes)} episodes have more than rollout.max_dead_leaves dead leaves, and are "
             f"not trained. The first: {dropped[0].task} under {dropped[0].harness}."
         )
+    crashes = [episode.grade.output for episode in episodes if episode.grade and episode.grade.crashed]
+    # Some real checkers crash on every unsolved workspace, so this is not said at every step.
+    if crashes and (len(rows) % REMIND_EVERY == 0 or not any(past["grader_crashes"] for past in rows[:-1])):
+        warnings.append(
+            f"In {len(crashes)} of {len(episodes)} episodes the grader crashed or hung, and its 0 is trained on. "
+            f"The first said: {crashes[0].strip()[-300:]}"
+        )
     if (row["logprob_gap_mean"] or 0) > GAP_TOLERANCE:
         warnings.append(
             f"Sampler and trainer disagree: their log-probabilities differ by {row['logprob_gap_mean']:.2f} on "

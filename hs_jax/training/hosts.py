@@ -60,7 +60,13 @@ def leading() -> Iterator[None]:
 
 
 def follow(learner: object) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: _store().key_value_set(_STOP, "1", allow_overwrite=True))
+    def ask_the_leader_to_stop(number: int, _frame: object) -> None:
+        if number == signal.SIGINT:  # Only the first Ctrl-C waits.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        _store().key_value_set(_STOP, "1", allow_overwrite=True)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, ask_the_leader_to_stop)
     while "end" not in (message := _next_message()):
         method, arguments, keywords = pickle.loads(zlib.decompress(_broadcast(bytes(message["bytes"]))))
         getattr(learner, method)(*arguments, **keywords)

@@ -52,11 +52,13 @@ def _train(trainer: Trainer, batches: Iterator[StepData], stop: StopRequest) -> 
                 unsaved = data.step
             if data.step % settings.checkpoint.every == 0 or data.step == settings.train.steps:
                 unsaved = 0  # A save that fails is not tried again.
-                trainer.save(data.step)
+                with stop.shielded():
+                    trainer.save(data.step)
             stop.honour()
             trainer.evaluate_if_due(data.step)  # Last, so that a stop loses no training.
     except (Terminated, Interrupted, EngineError, UserError):
         if unsaved:
             say(f"Stopping. Keeping step {unsaved}; run this again to go on.")
-            trainer.save(unsaved)
+            with stop.shielded():
+                trainer.save(unsaved)
         raise

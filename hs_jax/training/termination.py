@@ -22,12 +22,21 @@ class StopRequest:
     """Episodes can be run again, so an event loop that waits for them honours the request by itself."""
 
     asked: type[BaseException] | None = None
-    honoured = False
+    honoured = _shielded = False
 
     def honour(self) -> None:
-        if self.asked and not self.honoured:
+        if self.asked and not (self.honoured or self._shielded):
             self.honoured = True  # Only once, so that cleaning up is not interrupted.
             raise self.asked
+
+    @contextlib.contextmanager
+    def shielded(self) -> Iterator[None]:
+        """For a save: Orbax runs an event loop too, and what that waits for cannot be run again."""
+        self._shielded = True
+        try:
+            yield
+        finally:
+            self._shielded = False
 
     def defer_ctrl_c(self) -> None:
         """From now on there is work to keep. Only the first Ctrl-C waits."""

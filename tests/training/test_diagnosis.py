@@ -5,7 +5,7 @@ import pytest
 from hs_jax.errors import EngineError, UserError
 from hs_jax.training.diagnosis import FailureWatch, warnings_for
 from hs_jax.training.metrics import episode_metrics
-from hs_jax.trajectory.episode import Status
+from hs_jax.trajectory.episode import Grade, Status
 from tests.support.episodes import token_call, token_episode
 
 CALLS = [token_call(None, [1], [2])]
@@ -21,6 +21,12 @@ def test_a_failure_is_counted_and_shown_but_is_no_zero():
     row, episodes = row_for([1.0, 0.0, None])
     assert (row["reward_mean"], row["episodes_failed"], row["statuses"]["sandbox_error"]) == (0.5, 1, 1)
     assert "1 of 3 episodes failed" in warnings_for([row], episodes)[0]
+
+
+def test_a_crashed_grader_is_told_at_first_and_then_now_and_again():
+    row, episodes = row_for([1.0, 0.0], grader_crashes=1, advantage_abs_mean=1)
+    episodes[1] = dataclasses.replace(episodes[1], grade=Grade(0.0, output="Too slow.", crashed=True))
+    assert [steps for steps in range(1, 12) if "Too slow." in "".join(warnings_for([row] * steps, episodes))] == [1, 10]
 
 
 @pytest.mark.parametrize(

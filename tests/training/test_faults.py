@@ -1,5 +1,6 @@
 """Whole runs that are stopped, and go on."""
 
+import asyncio
 import signal
 import threading
 from unittest import mock
@@ -41,6 +42,16 @@ def ctrl_c():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
+def ctrl_c_inside_an_event_loop():
+    """As while Orbax copies the weights to the host."""
+
+    async def copying():
+        ctrl_c()
+        await asyncio.sleep(0.2)
+
+    asyncio.run(copying())
+
+
 def progress(run):
     return max(Workdir(run).kept_steps(), default=0), [row["step"] for row in metrics(run)]
 
@@ -54,7 +65,7 @@ def test_ctrl_c_in_any_phase_keeps_every_trained_step_and_leaves_nothing_running
         (1, before(LocalPool, "run", ctrl_c, lambda spec: spec.step == 2)),
         (2, before(Learner, "train", ctrl_c)),
         (3, before(Evaluator, "run", ctrl_c, lambda pool, folder, step: step == 3)),
-        (4, before(Checkpoints, "save", ctrl_c)),
+        (4, before(Checkpoints, "save", ctrl_c_inside_an_event_loop)),
     ]
     for kept, phase in phases:
         with phase, pytest.raises(KeyboardInterrupt):
