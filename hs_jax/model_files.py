@@ -37,6 +37,12 @@ def find_model(path: str, *, weights: bool) -> Path:
     return folder.resolve()
 
 
+def read_context_tokens(folder: Path) -> int:
+    if not (positions := read_json(folder / "config.json").get("max_position_embeddings")):
+        raise UserError(f"model.path: {folder / 'config.json'} lacks max_position_embeddings.")
+    return positions
+
+
 def copy_description(source: Path, target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     for name in DESCRIPTION_FILES:

@@ -18,6 +18,7 @@ from hs_jax.chat.openai_format import tool_to_wire
 from hs_jax.chat.parsing import ParsedReply, parse_reply
 from hs_jax.chat.tokenizer import ShieldingTokenizer
 from hs_jax.errors import UserError
+from hs_jax.model_files import read_context_tokens
 from hs_jax.textfiles import read_json
 from hs_jax.trajectory.messages import Message, ToolCall, ToolSpec
 
@@ -137,16 +138,11 @@ def load_template(folder: Path, thinking: bool = True) -> ChatTemplate:
     if not tokenizer.chat_template:
         raise UserError(f"model.path: {folder} has no chat template. Use an instruct model.")
 
-    config = read_json(folder / "config.json")
     generation_file = folder / "generation_config.json"
-    declared = (read_json(generation_file) if generation_file.is_file() else config).get("eos_token_id")
+    declared = read_json(generation_file if generation_file.is_file() else folder / "config.json").get("eos_token_id")
     stop_ids = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     try:
-        return ChatTemplate(
-            tokenizer, config["max_position_embeddings"], [i for i in stop_ids if i is not None], thinking
-        )
-    except KeyError as error:
-        raise UserError(f"model.path: {folder / 'config.json'} lacks {error}.") from error
+        return ChatTemplate(tokenizer, read_context_tokens(folder), [i for i in stop_ids if i is not None], thinking)
     except jinja2.TemplateError as error:
         raise UserError(f"model.path: the chat template in {folder} fails: {error}") from error
 

@@ -10,16 +10,15 @@ from hs_jax.cli.main import split_overrides
 from hs_jax.config import load_config, settings_of
 from hs_jax.errors import UserError
 from hs_jax.experiment.models import locate_model
+from hs_jax.model_files import read_context_tokens
 from hs_jax.settings import Settings
-from hs_jax.textfiles import read_json, user_path
-
-_MARGIN_TOKENS = 8  # A server keeps a few positions of its context to itself.
+from hs_jax.sglang.sizing import chips_to_launch, context_length_for
+from hs_jax.textfiles import user_path
 
 
 def share_of(settings: Settings, workdir: str) -> dict[str, object]:
-    sglang = settings.sglang
-    chips = 0 if sglang.servers else sglang.chips  # Servers that are named are the user's to run.
-    share: dict[str, object] = {"chips": chips, "tensor": sglang.tensor}
+    chips = chips_to_launch(settings.sglang)
+    share: dict[str, object] = {"chips": chips, "tensor": settings.sglang.tensor}
     return share | (_for_servers(settings, workdir) if chips else {})
 
 
@@ -38,13 +37,11 @@ def _for_servers(settings: Settings, workdir: str) -> dict[str, object]:
             f"SGLang cannot start from the workdir {model.path}. Run `hs-jax export {model.path} OUT`, and set "
             "model.path to OUT."
         )
-    if not (positions := read_json(model.folder / "config.json").get("max_position_embeddings")):
-        raise UserError(f"model.path: {model.folder / 'config.json'} lacks max_position_embeddings.")
     exports = settings.sglang.exports or ("" if is_url(workdir) else f"{workdir}/exports")
     return {
         "model": model.folder if model.path == "nano" or user_path(model.path).is_dir() else model.path,
         "dtype": "bfloat16" if settings.model.dtype == "auto" else settings.model.dtype,
-        "context": longest_sequence(settings.rollout, positions) + _MARGIN_TOKENS,
+        "context": context_length_for(longest_sequence(settings.rollout, read_context_tokens(model.folder))),
         "exports": user_path(exports) if exports and not is_url(exports) else exports,
     }
 

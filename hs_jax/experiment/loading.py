@@ -21,7 +21,7 @@ from hs_jax.learn.state import abstract_state
 from hs_jax.model.architecture import Architecture, read_architecture, with_lora
 from hs_jax.model.decoder import Decoder, compute_dtype, without_adapters
 from hs_jax.model.huggingface import load_decoder, save_model
-from hs_jax.model.kernels import PORTABLE, Kernels, checked_kernels, fused_kernels
+from hs_jax.model.kernels import Kernels, checked_kernels, configured_kernels
 from hs_jax.model.sharding import make_mesh
 from hs_jax.model_files import find_model
 from hs_jax.plugins import call_plugin
@@ -57,9 +57,8 @@ def load_weights(model: Model, mesh: Mesh, dtype: jnp.dtype | type = jnp.float32
 
 
 def choose_kernels(settings: ModelSettings, model: Model) -> Kernels:
-    dtype = compute_dtype(settings.dtype)
-    fused = fused_kernels(jax.default_backend(), dtype) if settings.kernels == "fused" else PORTABLE
-    kernels, warnings = checked_kernels(fused, architecture_of(model), dtype)
+    configured = configured_kernels(settings, jax.default_backend())
+    kernels, warnings = checked_kernels(configured, architecture_of(model), compute_dtype(settings.dtype))
     for warning in warnings:
         warn(warning)
     return kernels

@@ -10,9 +10,11 @@ from jaxtyping import Array
 
 from hs_jax.model.architecture import Architecture
 from hs_jax.model.blocked_attention import blocked_attention
+from hs_jax.model.decoder import compute_dtype
 from hs_jax.model.gpu_attention import gpu_attention
 from hs_jax.model.grouped_matmul import GroupedMatmul, megablox_matmul, tiled_matmul
 from hs_jax.model.tree_attention import RowAttention
+from hs_jax.settings import ModelSettings
 
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 3e-2}  # Of the relative error. A wrong mask gives about 1.
 
@@ -23,6 +25,10 @@ class Kernels(NamedTuple):
 
 
 PORTABLE = Kernels()
+
+
+def configured_kernels(settings: ModelSettings, platform: str) -> Kernels:
+    return fused_kernels(platform, compute_dtype(settings.dtype, platform)) if settings.kernels == "fused" else PORTABLE
 
 
 def fused_kernels(platform: str, dtype: jnp.dtype) -> Kernels:

@@ -15,8 +15,7 @@ from jax.experimental import topologies
 
 from hs_jax.learn.rows import Rows, padding_rows
 from hs_jax.learn.update import Update
-from hs_jax.model.decoder import compute_dtype
-from hs_jax.model.kernels import PORTABLE, fused_kernels
+from hs_jax.model.kernels import configured_kernels
 from hs_jax.model.sharding import make_mesh, rows_per_batch
 from hs_jax.planning.estimate import bytes_per_chip
 from hs_jax.planning.workload import Workload
@@ -32,15 +31,14 @@ def compile_updates(work: Workload) -> dict[str, Any]:
     small = {"chips_per_host_bounds": (1, 1, 1)} if hardware.chips == 1 else {}
     devices = topologies.get_topology_desc(f"{hardware.family}:{hardware.layout}", platform="tpu", **small).devices
     mesh = make_mesh(settings.mesh, work.architecture, devices)
-    fused = fused_kernels("tpu", compute_dtype(settings.model.dtype, "tpu"))
-    kernels = fused if settings.model.kernels == "fused" else PORTABLE
+    kernels = configured_kernels(settings.model, "tpu")
     rows = padding_rows(rows_per_batch(mesh), work.row_tokens)
-    column = rows.targets.weight
-    rows = rows._replace(reference_logprob=column) if settings.loss.kl else rows
+    if settings.loss.kl:
+        rows = rows._replace(reference_logprob=rows.targets.weight)
+    valid_ids = work.architecture.vocabulary - 1  # One short, so that the mask of unused ids is compiled too.
+    updates = make_updates(settings, work.architecture, mesh, kernels, valid_ids, supervised=False)
 
     working, names = 0, set()
-    # One id short of the vocabulary, so that the mask of unused ids is compiled too.
-    updates = make_updates(settings, work.architecture, mesh, kernels, work.architecture.vocabulary - 1, False)
     # A critic's programs are the policy's without the logits, so they need less.
     for lowered, held in _programs(updates["policy"], rows):
         try:

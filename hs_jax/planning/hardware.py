@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from hs_jax.errors import UserError
+from hs_jax.model.gpu_memory import GPU_MEMORY_SHARE
 
 GIB = 2**30
 
@@ -16,8 +17,8 @@ class Chip(NamedTuple):
 
 
 def _gpus(gib: float, flops: float) -> Chip:
-    # JAX gets the share that a training run asks for; NCCL and the CUDA context need the rest.
-    return Chip("gpu", int(0.9 * gib * GIB), flops, {count: str(count) for count in (1, 2, 4, *range(8, 257, 8))})
+    layouts = {count: str(count) for count in (1, 2, 4, *range(8, 257, 8))}
+    return Chip("gpu", int(GPU_MEMORY_SHARE * gib * GIB), flops, layouts)
 
 
 _V5P = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8", 512: "4x8x8", 1024: "8x8x8"}

@@ -11,9 +11,10 @@ from hs_jax.experiment.models import locate_model
 from hs_jax.learn.packing import bucket_sizes
 from hs_jax.model.architecture import Architecture, read_architecture
 from hs_jax.model.sharding import mesh_shape
+from hs_jax.model_files import read_context_tokens
 from hs_jax.planning.hardware import Hardware
 from hs_jax.settings import Settings
-from hs_jax.textfiles import read_json
+from hs_jax.sglang.sizing import chips_to_launch
 from hs_jax.training.plan import longest_row
 
 _SHAPES = Path(__file__).parent / "shapes"  # Of the paper's models, so that its configs can be planned offline.
@@ -27,8 +28,7 @@ class Workload(NamedTuple):
 
     @property
     def server_chips(self) -> int:
-        """Servers that the config names are the user's to size."""
-        return 0 if self.settings.sglang.servers else self.settings.sglang.chips
+        return chips_to_launch(self.settings.sglang)
 
     @property
     def trainer_chips(self) -> int:
@@ -56,5 +56,4 @@ class Workload(NamedTuple):
 def workload_of(settings: Settings, hardware: Hardware) -> Workload:
     shipped = {str(folder.relative_to(_SHAPES)): folder for folder in _SHAPES.glob("*/*")}
     folder = shipped.get(settings.model.path) or locate_model(settings.model).folder
-    context_tokens = read_json(folder / "config.json").get("max_position_embeddings") or 2**31
-    return Workload(settings, read_architecture(folder), context_tokens, hardware)
+    return Workload(settings, read_architecture(folder), read_context_tokens(folder), hardware)

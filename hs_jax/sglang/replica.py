@@ -12,6 +12,7 @@ from typing import Any
 from hs_jax.protocols import Sample, SampleRequest
 from hs_jax.sglang.client import TOKEN_VARIABLE, RefusedError, ServerError, SglangClient
 from hs_jax.sglang.probe import Probe
+from hs_jax.sglang.sizing import context_length_for
 
 CHECK_SECONDS = 5.0
 ANSWER_SECONDS = 30.0  # For calls that do no work. SGLang's own health check gives up after 20.
@@ -115,7 +116,7 @@ class Replica:
         if isinstance(room, int) and room < (needed := self._terms.max_tokens):
             raise UnfitError(
                 f"{self.url} takes {room} tokens, and a sequence may have {needed}. Start it with --context-length="
-                f"{needed + 8} and a KV cache of at least that, or lower rollout.max_response_tokens."
+                f"{context_length_for(needed)} and a KV cache of at least that, or lower rollout.max_response_tokens."
             )
         self._greeted = True
 

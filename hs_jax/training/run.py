@@ -10,6 +10,7 @@ from hs_jax.config import settings_of
 from hs_jax.errors import UserError
 from hs_jax.experiment.terminal import say
 from hs_jax.experiment.workdir import Workdir
+from hs_jax.model.gpu_memory import ask_for_gpu_memory
 from hs_jax.report.write import leave_report
 from hs_jax.settings import Settings
 from hs_jax.training.cluster import read_cluster
@@ -29,7 +30,7 @@ def sft(config: ConfigDict, workdir: str | os.PathLike[str]) -> None:
 
 
 def _run(settings: Settings, workdir: str | os.PathLike[str], make_plan: Callable[[Settings], Plan]) -> None:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")  # Of a GPU, as `hs-jax plan` assumes.
+    ask_for_gpu_memory()
     if (cluster := read_cluster()) is None:
         _lead(Workdir(workdir), make_plan(settings))
         return

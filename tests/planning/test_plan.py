@@ -118,6 +118,14 @@ def test_servers_take_a_gpu_machines_chips_but_not_a_slices_and_must_fit_too(cap
     assert "sampler" in plan(capsys, "qwen3_4b_ppo", "h100-8", "--config.sglang.chips=0")["memory"]
 
 
+def test_a_model_that_states_no_context_length_is_refused_as_in_training(capsys, tmp_path):
+    config = json.loads((workload._SHAPES / "Qwen/Qwen3-4B-Instruct-2507/config.json").read_text())
+    del config["max_position_embeddings"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["plan", "--config=qwen3_4b_grpo", "--topology=h100-8", f"--config.model.path={tmp_path}"]) == 2
+    assert "lacks max_position_embeddings" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
