@@ -19,6 +19,8 @@ from hs_jax.model.sharding import sharding_for
 from hs_jax.model.tree_attention import tree_attention
 
 Values = Float[Array, "rows targets"]
+# In targets. Each chunk reads and writes the head's whole gradient, which only a longer one hides on an accelerator.
+_CPU_CHUNK, ACCELERATOR_CHUNK = 256, 1024
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,7 @@ def chunked_scores(hidden: Hidden, head: Float[Array, "vocabulary width"], targe
 
     Each device takes its share of the targets and the whole head, so the head's gradient is exchanged once.
     """
-    # Each chunk reads and writes the head's whole gradient, which only a longer one hides on an accelerator.
-    longest_chunk = 256 if policy.mesh.devices.flat[0].platform == "cpu" else 1024
+    longest_chunk = _CPU_CHUNK if policy.mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_CHUNK
 
     def on_one_device(hidden: Hidden, head: Array, source: Array, token: Array, real: Array) -> Scores:
         def score(states: Array, tokens: Int[Array, "chunk"], real: Bool[Array, "chunk"]) -> Scores:

@@ -16,8 +16,8 @@ import numpy as np
 from hs_jax.learn.paths import Path, join_targets
 from hs_jax.learn.rows import Rows, blank_targets
 from hs_jax.learn.splitting import Forest, split_forest
+from hs_jax.model.sharding import ROW_ALIGNMENT
 
-ALIGNMENT = 256
 _SIXTEENTHS = (1, 2, 4, 7, 11, 16)  # Of the longest row. Plain halvings would pad about twice as much.
 
 
@@ -29,7 +29,7 @@ class Packed(NamedTuple):
 
 def bucket_sizes(row_tokens: int) -> list[int]:
     """The few row lengths that are ever compiled, ascending. A row holds as many targets as tokens."""
-    return sorted({math.ceil(row_tokens * part / 16 / ALIGNMENT) * ALIGNMENT for part in _SIXTEENTHS})
+    return sorted({math.ceil(row_tokens * part / 16 / ROW_ALIGNMENT) * ROW_ALIGNMENT for part in _SIXTEENTHS})
 
 
 def pack(paths: Sequence[Path], buckets: Sequence[int], rows_per_batch: int) -> Packed:

@@ -78,7 +78,8 @@ def read_architecture(folder: Path) -> Architecture:
         if config.get(key) not in (None, supported):
             raise UserError(f"{path}: {key}={config[key]!r} is not supported, only {supported!r}.")
     try:
-        heads, qwen, sparse = config["num_attention_heads"], kind != "llama", kind == "qwen3_moe"
+        heads, sparse = config["num_attention_heads"], kind == "qwen3_moe"
+        head_width = config["head_dim"] if kind == "qwen3" else config.get("head_dim") or config["hidden_size"] // heads
         theta, scaling = _read_rope(config, path)
         return Architecture(
             vocabulary=config["vocab_size"],
@@ -87,13 +88,11 @@ def read_architecture(folder: Path) -> Architecture:
             layers=config["num_hidden_layers"],
             heads=heads,
             kv_heads=config.get("num_key_value_heads") or heads,
-            head_width=config["head_dim"]
-            if kind == "qwen3"
-            else config.get("head_dim") or config["hidden_size"] // heads,
+            head_width=head_width,
             norm_epsilon=config["rms_norm_eps"],
             rope_theta=theta,
             rope_scaling=scaling,
-            qk_norm=qwen,
+            qk_norm=kind != "llama",
             tied=config.get("tie_word_embeddings", False),
             experts=_read_experts(config) if sparse else None,
         )

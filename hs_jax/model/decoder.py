@@ -64,7 +64,7 @@ class Layer(nnx.Module):
 class Decoder(nnx.Module):
     def __init__(self, architecture: Architecture, weights: Mapping[str, Any]) -> None:
         table = weight_table(architecture)
-        stacked = {name for name, weight in table.items() if weight.axes[0] == "layers"}
+        stacked = {name for name, weight in table.items() if weight.stacked}
         self.architecture = architecture
         self.layers = Layer(architecture, {name: weights[name] for name in sorted(stacked)})
         self.outer = nnx.Dict({name: nnx.Param(weights[name]) for name in sorted(table.keys() - stacked)})

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from hs_jax.errors import UserError
-from hs_jax.model.architecture import Architecture, read_architecture
+from hs_jax.model.architecture import read_architecture
 from hs_jax.model.decoder import Decoder
 from hs_jax.model.sharding import sharding_for
 from hs_jax.model.weights import Weight, weight_table
@@ -32,7 +32,7 @@ def load_decoder(folder: Path, mesh: Mesh, dtype: DTypeLike = np.float32) -> Dec
     architecture = read_architecture(folder)
     table = weight_table(architecture)
     with _open_tensors(folder) as tensors:
-        _check_tensors(tensors, architecture, folder)
+        _check_tensors(tensors, _tensor_shapes(table), folder)
 
         def read(weight: Weight, index: Any) -> np.ndarray:
             names = _tensor_names(weight)[*index[: weight.stacked], ...]
@@ -56,18 +56,8 @@ def save_model(weights: Mapping[str, Any], description: Path, out: Path, dtype: 
     Only one shard is in memory at a time, and no file is renamed.
     """
     table = weight_table(read_architecture(description))
-    sizes = {
-        key: math.prod(weight.shape[weight.stacked :]) * np.dtype(dtype).itemsize
-        for weight in table.values()
-        for key in _tensor_names(weight).flat
-    }
-    counts, room = [], 0  # How many tensors each shard holds.
-    for size in sizes.values():
-        if size > room:
-            counts.append(0)
-            room = SHARD_BYTES
-        counts[-1] += 1
-        room -= size
+    sizes = [math.prod(shape) * np.dtype(dtype).itemsize for shape in _tensor_shapes(table).values()]
+    counts = _tensors_per_shard(sizes)
 
     copy_description(description, out)
     config = read_json(description / "config.json")
@@ -82,8 +72,19 @@ def save_model(weights: Mapping[str, Any], description: Path, out: Path, dtype: 
         (out / file).write_bytes(save(shard, metadata={"format": "pt"}))  # `save_file` would rename.
         files |= dict.fromkeys(shard, file)
     if len(counts) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+        index = {"metadata": {"total_size": sum(sizes)}, "weight_map": files}
         (out / WEIGHT_INDEX).write_text(json.dumps(index))
+
+
+def _tensors_per_shard(sizes: Iterable[int]) -> list[int]:
+    counts, room = [], 0
+    for size in sizes:
+        if size > room:
+            counts.append(0)
+            room = SHARD_BYTES
+        counts[-1] += 1
+        room -= size
+    return counts
 
 
 def _unstacked(array: Any, weight: Weight, dtype: DTypeLike) -> Iterator[tuple[str, np.ndarray]]:
@@ -101,6 +102,11 @@ def _tensor_names(weight: Weight) -> np.ndarray:
     return np.array([weight.hugging_face_name.format(*place) for place in np.ndindex(shape)], object).reshape(shape)
 
 
+def _tensor_shapes(table: Mapping[str, Weight]) -> dict[str, tuple[int, ...]]:
+    """By their names in the files."""
+    return {name: weight.shape[weight.stacked :] for weight in table.values() for name in _tensor_names(weight).flat}
+
+
 @contextlib.contextmanager
 def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
     index = folder / WEIGHT_INDEX
@@ -116,12 +122,7 @@ def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
         yield tensors
 
 
-def _check_tensors(tensors: Mapping[str, Any], architecture: Architecture, folder: Path) -> None:
-    expected = {
-        name: weight.shape[weight.stacked :]
-        for weight in weight_table(architecture).values()
-        for name in _tensor_names(weight).flat
-    }
+def _check_tensors(tensors: Mapping[str, Any], expected: Mapping[str, tuple[int, ...]], folder: Path) -> None:
     for name, shape in expected.items():
         if name not in tensors:
             raise UserError(f"model.path: the weights in {folder} lack {name}.")

@@ -25,7 +25,7 @@ RULES: dict[str, tuple[str, ...]] = {
     "experts": ("expert",),
     "expert_width": ("fsdp", "sequence"),
 }
-_MOST_SEQUENCE_PARTS = 256  # Every row length is a multiple of this.
+ROW_ALIGNMENT = 256  # Every row length is a multiple of this.
 
 
 def mesh_shape(settings: MeshSettings, architecture: Architecture, devices: int) -> dict[str, int]:
@@ -39,7 +39,7 @@ def mesh_shape(settings: MeshSettings, architecture: Architecture, devices: int)
     a = architecture
     if a.kv_heads % settings.tensor:
         raise UserError(f"mesh.tensor={settings.tensor} must divide the model's {a.kv_heads} KV heads.")
-    if a.heads % (settings.tensor * settings.sequence) or _MOST_SEQUENCE_PARTS % settings.sequence:
+    if a.heads % (settings.tensor * settings.sequence) or ROW_ALIGNMENT % settings.sequence:
         raise UserError(
             f"mesh.sequence={settings.sequence} must be a power of 2 that, times mesh.tensor, divides the model's "
             f"{a.heads} heads."

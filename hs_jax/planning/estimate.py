@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from hs_jax.learn.forward import ACCELERATOR_CHUNK
 from hs_jax.learn.state import abstract_state
 from hs_jax.model.architecture import Architecture, with_lora
 from hs_jax.model.decoder import compute_dtype
@@ -17,9 +18,10 @@ from hs_jax.planning.workload import Workload
 from hs_jax.sampler.engine import check_engine_devices
 
 _SLACK = 1.25  # For padding and fragmentation; fitted to the TPU compiler's figures for the paper's runs.
+_FLOAT32_BYTES = 4
 
 
-def parameters(a: Architecture, *, active: bool = False) -> int:
+def parameter_count(a: Architecture, *, active: bool = False) -> int:
     """With `active`, those that one token passes through."""
     share = a.experts.per_token / a.experts.count if active and a.experts else 1
     return round(sum(math.prod(w.shape) * (share if "experts" in w.axes else 1) for w in weight_table(a).values()))
@@ -29,9 +31,10 @@ def micro_batch_flops(work: Workload) -> int:
     """Forward and backward over full rows that share nothing, without what is recomputed (as in arXiv 2204.02311)."""
     a, tokens = work.architecture, work.row_tokens
     head = a.vocabulary * a.width
-    body = 6 * (parameters(a, active=True) - head * (2 - a.tied)) + 6 * a.layers * a.heads * a.head_width * tokens
+    body = parameter_count(a, active=True) - (head if a.tied else 2 * head)  # Without the embedding and the head.
+    attention = a.layers * a.heads * a.head_width * tokens
     models = 2 if work.settings.loss.algorithm == "ppo" else 1
-    return (models * body + 6 * head) * tokens * rows_per_batch(work.mesh)
+    return 6 * (models * (body + attention) + head) * tokens * rows_per_batch(work.mesh)
 
 
 def bytes_per_chip(tree: Any) -> int:
@@ -41,38 +44,46 @@ def bytes_per_chip(tree: Any) -> int:
 def memory_parts(work: Workload, working: int | None = None) -> dict[str, int]:
     """What the fullest chip holds at its peak. `working` replaces the estimate with a compiler's figure."""
     settings, dtype = work.settings, compute_dtype(work.settings.model.dtype, work.hardware.chip.platform)
-    policy = with_lora(work.architecture, settings.lora)
-    models = [policy, *[dataclasses.replace(policy, critic=True)] * (settings.loss.algorithm == "ppo")]
-    states = [abstract_state(model, work.mesh, dtype) for model in models]
-    gradients = bytes_per_chip(states[0].adam.mu)
-    working = _working_bytes(work, dtype.itemsize, gradients) if working is None else working
-    reference = (
-        bytes_per_chip(states[0].params) * dtype.itemsize // 4 if settings.loss.kl and not policy.adapters else 0
-    )
-    parts = {
-        "weights": sum(bytes_per_chip(state.params) for state in states) + reference,
-        "optimiser": 0 if settings.optimizer.offload else sum(bytes_per_chip(state.adam) for state in states),
-        "gradients": gradients,
-        # Offloaded moments come back once the activations are gone.
-        "working": max(working, 2 * gradients * settings.optimizer.offload),
-    }
+    architecture = with_lora(work.architecture, settings.lora)
+    policy = abstract_state(architecture, work.mesh, dtype)
+    states = [policy]
+    if settings.loss.algorithm == "ppo":
+        states.append(abstract_state(dataclasses.replace(architecture, critic=True), work.mesh, dtype))
+
+    weights = sum(bytes_per_chip(state.params) for state in states)
+    if settings.loss.kl and not architecture.adapters:  # The reference, in the compute dtype.
+        weights += bytes_per_chip(policy.params) * dtype.itemsize // _FLOAT32_BYTES
+    optimiser, gradients = sum(bytes_per_chip(state.adam) for state in states), bytes_per_chip(policy.adam.mu)
+    if working is None:
+        working = _working_bytes(work, dtype.itemsize, gradients)
+    if settings.optimizer.offload:  # One model's two moments come back once the activations are gone.
+        optimiser, working = 0, max(working, 2 * gradients)
+
+    parts = {"weights": weights, "optimiser": optimiser, "gradients": gradients, "working": working}
     if not (settings.engine.plugin or settings.sglang.servers or settings.sglang.chips):
-        tensor = settings.engine_devices
-        check_engine_devices(tensor, work.architecture, work.hardware.chips_on_a_host)
-        sampler = parameters(work.architecture) * dtype.itemsize + int(settings.engine.cache_gb * GIB)
-        parts["sampler"] = sampler // tensor
+        parts["sampler"] = _sampler_bytes(work, dtype.itemsize)
     return parts
 
 
-def _working_bytes(work: Workload, size: int, gradients: int) -> int:
+def _sampler_bytes(work: Workload, itemsize: int) -> int:
+    """The embedded engine's copy of the weights, and its cache."""
+    devices = work.settings.engine_devices
+    check_engine_devices(devices, work.architecture, work.hardware.chips_on_a_host)
+    return (parameter_count(work.architecture) * itemsize + int(work.settings.engine.cache_gb * GIB)) // devices
+
+
+def _working_bytes(work: Workload, itemsize: int, gradients: int) -> int:
     """The small factors count the copies that are alive in a backward pass."""
     a, mesh, row = work.architecture, work.mesh.shape, work.row_tokens
-    tokens, per_token = row // mesh["sequence"], a.experts.per_token if a.experts else 1
-    projections = ((2 * a.heads + 2 * a.kv_heads) * a.head_width + 2 * per_token * a.mlp_width) // mesh["tensor"]
-    layer = tokens * size * (projections + (2 + 2 * per_token * bool(a.experts)) * a.width)
-    kept = a.layers * (tokens * a.width * size if work.settings.model.remat == "layers" else layer)
-    layer_weights = parameters(a) // a.layers // (mesh["expert"] * mesh["tensor"]) * size
-    head = 4 * (2 * a.vocabulary * a.width + 3 * 1024 * a.vocabulary + 2 * row * a.width)
+    tokens, mlps = row // mesh["sequence"], a.experts.per_token if a.experts else 1
+    projections = (2 * (a.heads + a.kv_heads) * a.head_width + 2 * mlps * a.mlp_width) // mesh["tensor"]
+    hidden_states = (2 + 2 * mlps if a.experts else 2) * a.width
+    layer = tokens * itemsize * (projections + hidden_states)
+    kept = a.layers * (tokens * a.width * itemsize if work.settings.model.remat == "layers" else layer)
+    layer_weights = parameter_count(a) // a.layers // (mesh["expert"] * mesh["tensor"]) * itemsize
+    head = _FLOAT32_BYTES * (2 * a.vocabulary * a.width + 3 * ACCELERATOR_CHUNK * a.vocabulary + 2 * row * a.width)
     if work.hardware.chip.platform == "gpu":
-        layer += 2 * row * row * (row <= MAX_FUSED_TOKENS) + 5 * layer_weights * bool(a.experts)  # The mask; the tiles.
+        attention_mask = 2 * row * row if row <= MAX_FUSED_TOKENS else 0
+        expert_tiles = 5 * layer_weights if a.experts else 0
+        layer += attention_mask + expert_tiles
     return int(_SLACK * (gradients + kept + head + 2 * layer + 3 * layer_weights))

@@ -5,7 +5,7 @@ from typing import Any
 from hs_jax.experiment.terminal import say
 from hs_jax.model.sharding import describe_mesh, rows_per_batch
 from hs_jax.planning.advice import suggestions
-from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameters
+from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameter_count
 from hs_jax.planning.hardware import GIB, Hardware
 from hs_jax.planning.offline import compile_offline, has_tpu_compiler
 from hs_jax.planning.servers import server_plan
@@ -35,7 +35,7 @@ def plan(settings: Settings, hardware: Hardware) -> dict[str, Any]:
         "topology": str(hardware),
         "chips": work.trainer_chips,
         "mesh": dict(mesh.shape),
-        "parameters": parameters(work.architecture),
+        "parameters": parameter_count(work.architecture),
         "rows": rows_per_batch(mesh),
         "row_tokens": work.row_tokens,
         "flops_per_micro_batch": flops,

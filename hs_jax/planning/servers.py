@@ -3,7 +3,7 @@
 from typing import Any
 
 from hs_jax.model.decoder import compute_dtype
-from hs_jax.planning.estimate import parameters
+from hs_jax.planning.estimate import parameter_count
 from hs_jax.planning.workload import Workload
 
 # The share of `hbm_bytes` for weights and cache. On a TPU the rest must take a second copy of the weights, during an
@@ -17,7 +17,7 @@ def server_plan(work: Workload) -> dict[str, Any] | None:
         return None
     a, chip, tensor = work.architecture, work.hardware.chip, work.settings.sglang.tensor
     size, static = compute_dtype(work.settings.model.dtype, chip.platform).itemsize, _STATIC_SHARE[chip.platform]
-    weights = parameters(a) * size // tensor
+    weights = parameter_count(a) * size // tensor
     cache = max(int(static * chip.hbm_bytes) - weights, 0)
     sequence = 2 * a.layers * max(a.kv_heads // tensor, 1) * a.head_width * size * work.longest_sequence
     can_update = chip.platform == "gpu" or weights <= (1 - static) * chip.hbm_bytes

@@ -15,7 +15,7 @@ from hs_jax.learn.state import initial_state
 from hs_jax.model.huggingface import load_decoder
 from hs_jax.model.kernels import PORTABLE
 from hs_jax.planning import workload
-from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameters
+from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameter_count
 from hs_jax.planning.hardware import parse_topology
 from hs_jax.planning.offline import has_tpu_compiler
 from hs_jax.training.updates import make_updates
@@ -69,7 +69,7 @@ def test_the_bundled_shapes_have_the_published_sizes_and_transformers_count(conf
     with torch.device("meta"):
         shape = transformers.AutoConfig.from_pretrained(workload._SHAPES / work.settings.model.path)
         model = transformers.AutoModelForCausalLM.from_config(shape)
-    assert parameters(work.architecture) == model.num_parameters() == pytest.approx(billions * 1e9, abs=0.05e9)
+    assert parameter_count(work.architecture) == model.num_parameters() == pytest.approx(billions * 1e9, abs=0.05e9)
 
 
 def test_the_flops_are_pytorchs_count(tiny_model):
