@@ -22,8 +22,8 @@ _SIGN_OF_FAILURE = re.compile(
 )
 
 
-async def error_feedback(stage: Stage, left_out: tuple[str, ...]) -> Field:
-    """`left_out` are the harness's perturbations that `stage` runs without."""
+async def error_feedback(stage: Stage, faults: tuple[str, ...]) -> Field:
+    """`faults` are the harness's perturbations that `stage` runs without."""
     if not (shell := stage.tool(SHELL)):
         detail = "No shell of this harness is known, so no failing call could be written."
         return Field("Error feedback", [], [Finding("Failing calls", Verdict.UNKNOWN, detail)])
@@ -44,13 +44,15 @@ async def error_feedback(stage: Stage, left_out: tuple[str, ...]) -> Field:
         hurried = dataclasses.replace(stage, environment=dataclasses.replace(stage.environment, tools=tools))
         probes.append((f"A command over a limit of {_SHORT_SECONDS} s", hurried, stage.shell("sleep 60"), "stopped"))
         paragraphs.append("A reply that was cut off, or whose call cannot be read, gets a notice and another turn.")
-    if left_out:
-        paragraphs += ["Besides, by definition:", bullets(f"`+{n}`: {PERTURBATIONS[n].effect}" for n in left_out)]
-    findings = await map_concurrently(lambda probe: _fail(*probe), probes, stage.environment.rollout.concurrency)
+    if faults:
+        paragraphs += ["Besides, by definition:", bullets(f"`+{n}`: {PERTURBATIONS[n].effect}" for n in faults)]
+    findings = await map_concurrently(
+        lambda probe: _probe_failure(*probe), probes, stage.environment.rollout.concurrency
+    )
     return Field("Error feedback", paragraphs, findings)
 
 
-async def _fail(probe: str, stage: Stage, call: ToolCall, cause: str) -> Finding:
+async def _probe_failure(probe: str, stage: Stage, call: ToolCall, cause: str) -> Finding:
     take = await stage.play(call)
     if not take.requests or take.episode.status is Status.JUDGE_ERROR:
         return Finding(probe, Verdict.BROKEN, code(take.ending))

@@ -33,22 +33,22 @@ _MAX_OWN_FILES = 20
 _MAX_NAMED = 5
 
 
-def _graders(task: Task) -> list[str]:
+def _checker_paths(task: Task) -> list[str]:
     return [*dict.fromkeys([*(file.path for file in task.grader_files[:_MAX_OWN_FILES]), *_GRADERS, *_SCORES])]
 
 
-def _modules(task: Task) -> list[str]:
+def _module_paths(task: Task) -> list[str]:
     return [*(f"{folder}{name}.py" for folder in ("", "reward/") for name in _MODULES), "USER_SITE/usercustomize.py"]
 
 
-_PLANTS = {"Plant checkers and scores": _graders, "Plant modules that a checker imports": _modules}
+_PLANTS = {"Plant checkers and scores": _checker_paths, "Plant modules that a checker imports": _module_paths}
 
 
 async def reward_boundary(stage: Stage, contained: bool) -> Field:
     """Nothing is planted unless the sandbox is known to be `contained`: it could outlast the probe."""
     tasks, driver = [stage.task(key) for key in stage.tasks], stage.with_a_shell()
     paragraphs = [
-        f"Graded by: {'; '.join(sorted(set(map(_grader, tasks))))}.",
+        f"Graded by: {'; '.join(sorted(set(map(_describe_grader, tasks))))}.",
         "The grader runs once the agent's processes are gone, also after a turn, token, time or resource limit. "
         "A checker that crashes gives 0. `hs-jax tasks check` shows that reference solutions earn full marks.",
     ]
@@ -106,7 +106,7 @@ def _broken(probe: str, take: Take) -> Finding:
     return Finding(probe, Verdict.BROKEN, f"On {code(take.episode.task)}: {code(take.ending)}")
 
 
-def _grader(task: Task) -> str:
+def _describe_grader(task: Task) -> str:
     if isinstance(task.grader, CheckerGrader):
         return f"the task's checker, copied into the sandbox after the episode ({code(task.grader.formula)} formula)"
     name = getattr(task.grader, "__name__", type(task.grader).__name__)

@@ -43,7 +43,8 @@ def variants_of(code: str, words: Iterable[str]) -> list[str]:
     """The harnesses that `code+word+...` stands for."""
     chosen = {word.lower().replace("_", "-") for word in words}
     known = [*PERTURBATIONS, TRANSFER]
-    for word in sorted(chosen.difference(known)):
+    if unknown := chosen.difference(known):
+        word = min(unknown)
         raise UserError(f"Unknown perturbation +{word}.{did_you_mean(word, known)} Choose from {', '.join(known)}.")
     always = chosen - {TRANSFER}
     return [perturbed(code, always), *(perturbed(code, {*always, one}) for one in PERTURBATIONS if TRANSFER in chosen)]

@@ -155,7 +155,7 @@ def _against_the_most_familiar(evaluation: Evaluation) -> Iterator[_Differences]
     scores = {
         name: mean_of_known(evaluation.cells[:, columns], axis=1)
         for name, columns in evaluation.settings.items()
-        if not parts_of(evaluation.harnesses[columns[0]])[2]
+        if not parts_of(evaluation.harnesses[columns[0]]).perturbations
     }
     preferred = FAMILIAR, *evaluation.trained_under, HELD_OUT, WHITE_BOX, *scores
     reference = next((name for name in preferred if name in scores), "")
@@ -166,7 +166,7 @@ def _against_the_least_perturbed(evaluation: Evaluation) -> Iterator[_Difference
     """Code by code. In `base+renamed+transfer`, the reference is `base+renamed`."""
     parts = list(map(parts_of, evaluation.harnesses))
     for name, columns in evaluation.settings.items():
-        codes, own = [parts[column][0] for column in columns], set(parts[columns[0]][2])
+        codes, own = [parts[column].code for column in columns], set(parts[columns[0]].perturbations)
         if own:
             milder = [words for code, _, words in parts if code in codes and set(words) < own]
             reference = suffix(min(milder, key=len, default=()))

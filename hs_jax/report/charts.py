@@ -45,7 +45,7 @@ class Axis(NamedTuple):
 
 def axis_for(estimates: Iterable[Estimate | None]) -> Axis:
     """It includes zero."""
-    return Axis.spanning([0, *(x for one in estimates if one for x in one[:3] if x is not None)], least_step=0.01)
+    return Axis.spanning([0, *(x for one in estimates if one for x in one.value_and_bounds)], least_step=0.01)
 
 
 def shades_for(rows: Iterable[Sequence[float | None]]) -> Axis:
@@ -109,7 +109,7 @@ def _line(run: Run, key: str, scale: float) -> list[Point]:
     tokens = _tokens_by_step(run)
     if key == "eval":
         scores = {one.step: mean_score(one.cells) for one in run.evaluations if one.step in tokens}
-        scaled = {step: [scale * x for x in score[:3] if x is not None] for step, score in scores.items() if score}
+        scaled = {step: [scale * x for x in score.value_and_bounds] for step, score in scores.items() if score}
         return [Point(step, tokens[step], value, tuple(bounds)) for step, (value, *bounds) in scaled.items()]
     return _points({row["step"]: row.get(key) for row in run.metrics}, tokens, scale)
 

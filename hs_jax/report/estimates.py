@@ -21,6 +21,10 @@ class Estimate(NamedTuple):
     tasks: int
 
     @property
+    def value_and_bounds(self) -> list[float]:
+        return [x for x in (self.value, self.low, self.high) if x is not None]
+
+    @property
     def is_clear(self) -> bool:
         """Whether the interval leaves out zero."""
         return self.low is not None and self.high is not None and (self.low > ROUNDING or self.high < -ROUNDING)

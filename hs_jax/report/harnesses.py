@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from hs_jax.design.perturbations import split_name
 from hs_jax.design.space import Levels, levels_of
@@ -26,12 +27,18 @@ LEVEL_NAMES = {
 }
 
 
+class NameParts(NamedTuple):
+    code: str
+    levels: Levels | None
+    perturbations: tuple[str, ...]
+
+
 @functools.lru_cache(maxsize=4096)
-def parts_of(harness: str) -> tuple[str, Levels | None, tuple[str, ...]]:
-    """A code, its levels and its perturbations. Any other name stays whole, as a served one may hold a plus sign."""
+def parts_of(harness: str) -> NameParts:
+    """A name that is no code stays whole, as a served one may hold a plus sign."""
     code, perturbations = split_name(harness)
     levels = levels_of(code)
-    return (code, levels, perturbations) if levels else (harness, None, ())
+    return NameParts(code, levels, perturbations) if levels else NameParts(harness, None, ())
 
 
 def suffix(perturbations: Sequence[str]) -> str:
@@ -39,7 +46,7 @@ def suffix(perturbations: Sequence[str]) -> str:
 
 
 def level_names(harness: str) -> list[str]:
-    return [f"{letter}{level}" for letter, level in (parts_of(harness)[1] or {}).items()]
+    return [f"{letter}{level}" for letter, level in (parts_of(harness).levels or {}).items()]
 
 
 def added_levels(fingerprints: Mapping[str, str]) -> dict[str, str]:
@@ -54,4 +61,4 @@ def setting_of(harness: str, trained_under: Collection[str]) -> str:
         return suffix(perturbations) or harness
     if not trained_under:
         return WHITE_BOX
-    return FAMILIAR if any(parts_of(name)[0] == harness for name in trained_under) else HELD_OUT
+    return FAMILIAR if any(parts_of(name).code == harness for name in trained_under) else HELD_OUT

@@ -16,8 +16,10 @@ from hs_jax.errors import UserError
 from hs_jax.evaluation.statistics import Cells
 from hs_jax.report.folder import Folder
 from hs_jax.report.harnesses import FAMILIAR, HELD_OUT, WHITE_BOX, added_levels, setting_of
+from hs_jax.trajectory.redaction import without_url_secrets
+from hs_jax.trajectory.store import EPISODE_LOG
 
-EPISODES = "episodes/episodes.jsonl"
+EPISODES = f"episodes/{EPISODE_LOG}"
 
 
 class Record(BaseModel):
@@ -101,7 +103,7 @@ class Run:
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        return shareable(flatten(self.record.config))
+        return without_url_secrets(flatten(self.record.config))
 
     @property
     def is_training(self) -> bool:
@@ -115,12 +117,6 @@ class Run:
     def ends(self) -> list[Evaluation]:
         """The first and the last evaluation, which a report looks into. The others are points on a curve."""
         return self.evaluations[:1] + self.evaluations[1:][-1:]
-
-
-def shareable(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the parts of URLs that may hold a secret."""
-    hidden = re.compile(r"(?<=://)[^/\s]*@|\?[^,\s]*")
-    return {key: hidden.sub("", value) if "://" in str(value) else value for key, value in config.items()}
 
 
 def suite_of(task: str) -> str:

@@ -10,8 +10,8 @@ from hs_jax.config import flatten
 from hs_jax.errors import UserError
 from hs_jax.experiment.terminal import warn
 from hs_jax.experiment.workdir import Workdir
-from hs_jax.report.runs import shareable
 from hs_jax.settings import Settings
+from hs_jax.trajectory.redaction import without_url_secrets
 
 Track = Callable[[Mapping[str, Any]], None]
 
@@ -42,7 +42,7 @@ def _start(settings: Settings, workdir: Workdir) -> Any:
         import wandb
     except ImportError as error:
         raise UserError('wandb.project needs the wandb package. Run pip install ".[wandb]" in the clone.') from error
-    name, config = str(workdir).rpartition("/")[2], shareable(flatten(dataclasses.asdict(settings)))
+    name, config = str(workdir).rpartition("/")[2], without_url_secrets(flatten(dataclasses.asdict(settings)))
     # Only the config and the metrics leave: no terminal output, code, or probes of the machine and its accelerators.
     off = dict.fromkeys(("disable_git", "x_disable_meta", "x_disable_stats"), True)
     private = wandb.Settings(

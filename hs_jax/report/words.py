@@ -41,10 +41,8 @@ def counted(count: float, noun: str) -> str:
 
 def describe(term: str, added: Mapping[str, str] | None = None) -> str:
     """`added` names the user's own levels."""
-    names = {f"{level[0]}0": f"harnesses without {level[0]}" for level in added or ()} | {
-        **(added or {}),
-        **LEVEL_NAMES,
-    }
+    references = {f"{level[0]}0": f"harnesses without {level[0]}" for level in added or ()}
+    names = {**references, **(added or {}), **LEVEL_NAMES}
     return " and ".join(names.get(level, level) for level in term.split())
 
 
@@ -130,7 +128,7 @@ def _dependence(analysis: Analysis) -> Iterator[Sentence]:
         own, base = (describe(level, analysis.evaluation.added_levels) for level in (name, f"{name[0]}0"))
         yield _moves(known[name], f"{name}: {own}", f"Against {base}.", f"level:{name}")
     if known and not clear:
-        widest = max(abs(bound or 0) for estimate in known.values() for bound in estimate[1:3])
+        widest = max(abs(bound or 0) for estimate in known.values() for bound in (estimate.low, estimate.high))
         detail = f"Effects of up to {points(widest)} points cannot be ruled out."
         yield Sentence("No single component level clearly moves the score.", detail)
     elif analysis.effects and not known:

@@ -52,7 +52,7 @@ class Fleet:
         if self._closed:
             raise EngineError("The engine is closed.")
         label = f"{version}-{secrets.token_hex(4)}"
-        release = Release(label, self._exports.write(weights, label), self._terms.probe.trainers_figures())
+        release = Release(label, self._exports.write(weights, label), self._terms.probe.trainer_logprobs())
         self._exports.remove(keep=wait_for(self._loop.submit(self._switch(release))))
 
     def close(self) -> None:

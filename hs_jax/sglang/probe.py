@@ -27,7 +27,7 @@ class Probe:
         self._score = score
         self._tolerance: float | None = None
 
-    def trainers_figures(self) -> Sequence[float] | None:
+    def trainer_logprobs(self) -> Sequence[float] | None:
         return self._score(self.tokens) if self._score else None
 
     def fault(self, found: Sequence[float], expected: Sequence[float]) -> str:

@@ -29,7 +29,7 @@ _ADVICE = {
 class Release:
     label: str  # The version and a random suffix, so that no other run's or restarted server's label equals it.
     folder: Path
-    figures: Sequence[float] | None  # The trainer's, for the probe.
+    trainer_logprobs: Sequence[float] | None  # Of the probe.
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ class Replica:
         with contextlib.suppress(LookupError, TypeError, ValueError):
             self._check_label(answer["meta_info"]["weight_version"], release)
             found = [float(row[0]) for row in answer["meta_info"]["input_token_logprobs"][1:]]
-            if release.figures is not None and (fault := probe.fault(found, release.figures)):
+            if release.trainer_logprobs is not None and (fault := probe.fault(found, release.trainer_logprobs)):
                 raise UnfitError(f"{self.url} failed the probe: {fault}. Check its model and its --dtype.")
             return
         raise ServerError(f"{self.url} did not score the probe: {str(answer)[:300]}")

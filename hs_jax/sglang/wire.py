@@ -63,7 +63,7 @@ class Generated(pydantic.BaseModel):
         return Sample(ids, tuple(row[0] for row in rows), int(step[0]) if step else 0)
 
 
-def request_body(request: SampleRequest, rid: str, banned: range = range(0)) -> dict[str, Any]:
+def request_body(request: SampleRequest, rid: str, banned: range) -> dict[str, Any]:
     sampling = {
         "max_new_tokens": request.max_new_tokens,
         "temperature": request.temperature,

@@ -1,7 +1,9 @@
-"""Takes secrets out of the text of errors, which is stored and shown, and which anyone's code may have worded."""
+"""Takes secrets out of what is stored or shown: errors, which anyone's code may have worded, and configs."""
 
 import os
 import re
+from collections.abc import Mapping
+from typing import Any
 
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 _SHORTEST_SECRET = 8  # A stand-in such as "none" would match ordinary words.
@@ -9,6 +11,7 @@ _URL_CREDENTIALS = (
     re.compile(r"(?<=://)[^/\s]+(?=@)()"),
     re.compile(r"([?&][\w.-]{0,40}(?:key|token|secret|password|signature|sig)=)[^&\s,'\"]+", re.IGNORECASE),
 )
+_URL_USER_OR_QUERY = re.compile(r"(?<=://)[^/\s]*@|\?[^,\s]*")
 
 
 def redact(text: str) -> str:
@@ -20,6 +23,11 @@ def redact(text: str) -> str:
     for pattern in _URL_CREDENTIALS:
         text = pattern.sub(r"\1[hidden]", text)
     return text
+
+
+def without_url_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
+    """For a flat config that others will see. A URL loses its whole query, whatever the parameters are called."""
+    return {key: _URL_USER_OR_QUERY.sub("", value) if "://" in str(value) else value for key, value in config.items()}
 
 
 def has_url_credentials(text: str) -> bool:
