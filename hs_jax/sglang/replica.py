@@ -12,6 +12,7 @@ from typing import Any
 from hs_jax.protocols import Sample, SampleRequest
 from hs_jax.sglang.client import TOKEN_VARIABLE, RefusedError, ServerError, SglangClient
 from hs_jax.sglang.probe import Probe
+from hs_jax.sglang.sizing import context_length_for
 
 CHECK_SECONDS = 5.0
 ANSWER_SECONDS = 30.0  # For calls that do no work. SGLang's own health check gives up after 20.
@@ -28,7 +29,7 @@ _ADVICE = {
 class Release:
     label: str  # The version and a random suffix, so that no other run's or restarted server's label equals it.
     folder: Path
-    figures: Sequence[float] | None  # The trainer's, for the probe.
+    trainer_logprobs: Sequence[float] | None  # Of the probe.
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Replica:
         if isinstance(room, int) and room < (needed := self._terms.max_tokens):
             raise UnfitError(
                 f"{self.url} takes {room} tokens, and a sequence may have {needed}. Start it with --context-length="
-                f"{needed + 8} and a KV cache of at least that, or lower rollout.max_response_tokens."
+                f"{context_length_for(needed)} and a KV cache of at least that, or lower rollout.max_response_tokens."
             )
         self._greeted = True
 
@@ -152,7 +153,7 @@ class Replica:
         with contextlib.suppress(LookupError, TypeError, ValueError):
             self._check_label(answer["meta_info"]["weight_version"], release)
             found = [float(row[0]) for row in answer["meta_info"]["input_token_logprobs"][1:]]
-            if release.figures is not None and (fault := probe.fault(found, release.figures)):
+            if release.trainer_logprobs is not None and (fault := probe.fault(found, release.trainer_logprobs)):
                 raise UnfitError(f"{self.url} failed the probe: {fault}. Check its model and its --dtype.")
             return
         raise ServerError(f"{self.url} did not score the probe: {str(answer)[:300]}")

@@ -15,7 +15,7 @@ from hs_jax.learn.state import initial_state
 from hs_jax.model.huggingface import load_decoder
 from hs_jax.model.kernels import PORTABLE
 from hs_jax.planning import workload
-from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameters
+from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameter_count
 from hs_jax.planning.hardware import parse_topology
 from hs_jax.planning.offline import has_tpu_compiler
 from hs_jax.training.updates import make_updates
@@ -69,7 +69,7 @@ def test_the_bundled_shapes_have_the_published_sizes_and_transformers_count(conf
     with torch.device("meta"):
         shape = transformers.AutoConfig.from_pretrained(workload._SHAPES / work.settings.model.path)
         model = transformers.AutoModelForCausalLM.from_config(shape)
-    assert parameters(work.architecture) == model.num_parameters() == pytest.approx(billions * 1e9, abs=0.05e9)
+    assert parameter_count(work.architecture) == model.num_parameters() == pytest.approx(billions * 1e9, abs=0.05e9)
 
 
 def test_the_flops_are_pytorchs_count(tiny_model):
@@ -116,6 +116,14 @@ def test_servers_take_a_gpu_machines_chips_but_not_a_slices_and_must_fit_too(cap
     report = plan(capsys, "qwen3_30b_a3b_grpo", "h200-64", "--config.sglang.tensor=1", "--config.model.dtype=float32")
     assert (report["fits"], "sglang.tensor" in report["suggestions"][-1]) == (False, True)
     assert "sampler" in plan(capsys, "qwen3_4b_ppo", "h100-8", "--config.sglang.chips=0")["memory"]
+
+
+def test_a_model_that_states_no_context_length_is_refused_as_in_training(capsys, tmp_path):
+    config = json.loads((workload._SHAPES / "Qwen/Qwen3-4B-Instruct-2507/config.json").read_text())
+    del config["max_position_embeddings"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["plan", "--config=qwen3_4b_grpo", "--topology=h100-8", f"--config.model.path={tmp_path}"]) == 2
+    assert "lacks max_position_embeddings" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
