@@ -187,11 +187,11 @@ def show_harness(arguments: Namespace) -> int:
     return 0
 
 
-def write_contract(arguments: Namespace) -> int:
+def probe_contract(arguments: Namespace) -> int:
     """Probe a harness, and print its training contract as Markdown. Exits 1 if a probe finds a hole."""
-    from hs_jax.contract.document import write_contract
+    from hs_jax.contract.document import probe_contract
 
-    contract = write_contract(_settings(arguments), arguments.name)
+    contract = probe_contract(_settings(arguments), arguments.name)
     print(contract.markdown())
     return int(bool(contract.problems))
 

@@ -134,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     show = add(harness, "show", commands.show_harness)
     show.add_argument("name", metavar="NAME", help="such as S0T1O2C0W1 or codex")
 
-    contract = add(harness, "contract", commands.write_contract)
+    contract = add(harness, "contract", commands.probe_contract)
     contract.add_argument("name", metavar="NAME", help="such as S0T1O2C0W1 or codex")
 
     install = add(harness, "install", commands.install_harness, configurable=False)

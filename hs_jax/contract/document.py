@@ -42,7 +42,7 @@ class Contract:
         return printable("\n\n".join([*head, *(field.markdown() for field in self.fields)]))
 
 
-def write_contract(settings: Settings, harness: str) -> Contract:
+def probe_contract(settings: Settings, harness: str) -> Contract:
     name, *others = parse_set(harness)
     if others:
         raise UserError(f"A contract is for one harness, and {harness} names {1 + len(others)}. Try {name}.")

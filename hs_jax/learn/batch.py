@@ -29,10 +29,11 @@ def grpo_batch(
     buckets: Sequence[int],
     rows_per_batch: int,
     skip_flat_groups: bool,
-    response_tokens: int = 1,
+    response_tokens: int = 0,
 ) -> Batch:
     """Dr.GRPO (arXiv 2503.20783) does not scale advantages, and counts each episode as `response_tokens` long."""
     unbiased = loss.algorithm == "dr_grpo"
+    assert response_tokens or not unbiased
     advantages = group_advantages(
         [episode.reward for episode in episodes],
         [episode.group for episode in episodes],

@@ -1,4 +1,4 @@
-"""Runs the TPU compiler in a child process that has no network. libtpu would ask a cloud's metadata server."""
+"""Runs the TPU compiler in a child process, with its cloud look-ups off and, where bubblewrap works, no network."""
 
 import importlib.metadata
 import importlib.util

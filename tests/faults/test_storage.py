@@ -17,7 +17,7 @@ from hs_jax.errors import UserError
 from hs_jax.evaluation.results import ResultLog, read_results
 from hs_jax.experiment.checkpoints import Checkpoints
 from hs_jax.experiment.models import Model
-from hs_jax.experiment.workdir import RunRecord, Workdir
+from hs_jax.experiment.workdir import Workdir
 from hs_jax.learn.state import abstract_state
 from hs_jax.model.architecture import read_architecture
 from hs_jax.model.sharding import make_mesh
@@ -29,7 +29,6 @@ from tests.support.endpoint import completion, serving
 from tests.support.plugins import LookingEngine
 from tests.support.proxy import chat_completions, served
 from tests.support.runs import metrics
-from tests.support.scripted import settings_with
 from tests.support.workdirs import episode, write_config, write_results
 
 FULL = "No space left on device. What was stored before is whole"
@@ -159,14 +158,12 @@ def test_a_resume_drops_later_steps_and_a_torn_line_from_metrics_and_events(tmp_
     assert [(event.step, event.value) for event in events] == [(1, 0), (2, 1)]
 
 
-@pytest.mark.parametrize(("changes", "kept"), [({"train.steps": 9}, 1), ({"rollout.max_turns": 9}, 0)])
-def test_the_evaluation_before_the_first_step_is_kept_unless_the_run_has_changed(tmp_path, changes, kept):
+@pytest.mark.parametrize("trained", [0, 1])
+def test_the_first_evaluation_is_kept_only_once_there_is_a_checkpoint(tmp_path, trained):
     workdir = Workdir(write_config(tmp_path, "train"))
     write_results(workdir.evaluation_of(0), [episode("a", "base", 1.0)])
-    workdir.check_same_run(run := RunRecord("train", settings_with({"model.path": "nano"} | changes), {}))
-    workdir.write_record(run)
-    workdir.forget_after(0)
-    assert len(read_results(workdir.evaluation_of(0))) == kept
+    workdir.forget_after(trained)
+    assert len(read_results(workdir.evaluation_of(0))) == trained
 
 
 # Checkpoints

@@ -8,7 +8,7 @@ from tests.support.episodes import token_call, token_episode
 
 
 def batch_of(episodes, skip=False, **loss):
-    return grpo_batch(episodes, LossSettings(**loss), [256], 1, skip)
+    return grpo_batch(episodes, LossSettings(**loss), [256], 1, skip, response_tokens=1)
 
 
 def trained(batch, column):

@@ -108,6 +108,15 @@ async def test_overflow_is_a_400_in_the_vendors_words(tiny_model, tmp_path, clie
         assert (await client(url, "key", stream=True))[0] == "All seen."
 
 
+async def test_an_error_takes_no_secret_to_the_agent(tiny_model, tmp_path, monkeypatch):
+    async def complain():
+        raise EngineError("Refused sk-0123456789.")
+
+    monkeypatch.setenv("MY_KEY", "sk-0123456789")
+    async with served(tiny_model, SlowEngine(tiny_model, complain), tmp_path) as (url, _):
+        assert "Refused $MY_KEY." in str(await post(url, "/v1/chat/completions", {"messages": HELLO}))
+
+
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/models/m:countTokens"])
 async def test_a_bad_request_is_refused_and_does_not_end_the_episode(tiny_model, tmp_path, path):
     deep = b'{"messages": ' + b"[" * 100_000
