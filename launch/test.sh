@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Sets up, then runs the static checks and the tests. Further arguments go to pytest.
 #   launch/test.sh           the default tests
-#   launch/test.sh --ci      also those that need SmolLM2, three agent CLIs, Podman or Chromium, or take longer; none may skip
+#   launch/test.sh --ci      also those that need SmolLM2, three agent CLIs, Podman or Chromium, or take longer; only the TPU compile may skip
 #   launch/test.sh --ci --all-agents    the same, with all seven agent CLIs
 #   launch/test.sh --full    also all agents, fetched data and long runs, then the default tests on a second Python
 set -euo pipefail

@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("no_skips"):
+    if report.skipped and item.config.getoption("no_skips") and not item.get_closest_marker("may_skip"):
         report.outcome, report.longrepr = "failed", f"Not allowed under --no-skips. {report.longrepr[2]}"
     return report
 

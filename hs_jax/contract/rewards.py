@@ -109,5 +109,6 @@ def _broken(probe: str, take: Take) -> Finding:
 def _describe_grader(task: Task) -> str:
     if isinstance(task.grader, CheckerGrader):
         return f"the task's checker, copied into the sandbox after the episode ({code(task.grader.formula)} formula)"
-    name = getattr(task.grader, "__name__", type(task.grader).__name__)
-    return "the suite's own grader" if name.startswith("_") else code(name)
+    if task.grader.__module__.startswith("hs_jax.tasks.suites."):
+        return "the suite's own grader"
+    return code(getattr(task.grader, "__name__", type(task.grader).__name__))

@@ -38,7 +38,7 @@ def compile_offline(work: Workload) -> dict[str, Any]:
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
     if not importlib.util.find_spec("libtpu"):
-        environment["TPU_LIBRARY_PATH"] = str(_cached_libtpu())
+        environment["TPU_LIBRARY_PATH"] = str(cached_libtpu())
     isolated = shutil.which("bwrap") and subprocess.run([*_NO_NETWORK, "true"], capture_output=True).returncode == 0
     command = [*(_NO_NETWORK if isolated else []), sys.executable, "-m", "hs_jax.planning.compile"]
     result = subprocess.run(command, input=pickle.dumps(work), env=environment, capture_output=True)
@@ -48,7 +48,7 @@ def compile_offline(work: Workload) -> dict[str, Any]:
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def _cached_libtpu() -> Path:
+def cached_libtpu() -> Path:
     """Kept out of the environment, where it would make every later import of JAX look for a TPU."""
     requirements = importlib.metadata.requires("jax") or []
     requirement = next(line.partition(";")[0].strip() for line in requirements if line.startswith("libtpu"))

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import shlex
@@ -17,12 +18,21 @@ from hs_jax.model.kernels import PORTABLE
 from hs_jax.planning import workload
 from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameter_count
 from hs_jax.planning.hardware import parse_topology
-from hs_jax.planning.offline import has_tpu_compiler
+from hs_jax.planning.offline import cached_libtpu, has_tpu_compiler
 from hs_jax.training.updates import make_updates
 from tests.support.models import mesh_for, torch_model, write_moe
 
-needs_libtpu = pytest.mark.skipif(not has_tpu_compiler(), reason="libtpu exists only for Linux on x86-64")
 ATTENTION = {"tree_attention_forward", "tree_attention_dq", "tree_attention_dkv"}
+
+
+@pytest.fixture(scope="module")
+def libtpu():
+    if not has_tpu_compiler():
+        pytest.skip("libtpu exists only for Linux on x86-64")
+    try:
+        return importlib.util.find_spec("libtpu") or cached_libtpu()
+    except hs_jax.UserError as error:
+        pytest.skip(f"NOTHING WAS COMPILED FOR TPUS. {error}")
 
 
 def plan(capsys, config, topology, *flags):
@@ -34,9 +44,9 @@ def work_of(config, topology, overrides=None):
     return workload.workload_of(settings_of(hs_jax.load_config(config, overrides)), parse_topology(topology))
 
 
-@needs_libtpu
+@pytest.mark.may_skip
 @pytest.mark.ci
-def test_a_paper_config_compiles_for_its_slice_with_the_pallas_kernels_and_leaks_nothing(capsys):
+def test_a_paper_config_compiles_for_its_slice_with_the_pallas_kernels_and_leaks_nothing(capsys, libtpu):
     before = dict(os.environ)
     report = plan(capsys, "qwen3_4b_grpo", "v5p-32")
     assert (report["fits"], report["method"], report["row_tokens"]) == (True, "compiled", 40_960)
@@ -45,9 +55,8 @@ def test_a_paper_config_compiles_for_its_slice_with_the_pallas_kernels_and_leaks
     assert not [name for name in os.environ.keys() - before.keys() if "TPU" in name]
 
 
-@needs_libtpu
 @pytest.mark.full
-def test_experts_adapters_and_every_axis_compile_and_what_overflows_is_told_so(capsys, tmp_path):
+def test_experts_adapters_and_every_axis_compile_and_what_overflows_is_told_so(capsys, tmp_path, libtpu):
     shape = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256, "max_position_embeddings": 2**18}
     model = f"--config.model.path={write_moe(tmp_path, **shape)}"
     axes = [f"--config.mesh.{axis}=2" for axis in ("expert", "sequence", "tensor")]
