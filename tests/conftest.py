@@ -5,10 +5,15 @@ import shutil
 import signal
 from pathlib import Path
 
+from tests.support.compiler import quick_compiler
+
 # Before any import reads them. Left to itself, JAX would look for a TPU, and libtpu for a metadata server.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's threads would spin against the other test processes.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Many tests start Python.
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+os.environ.update(quick_compiler() if os.environ["JAX_PLATFORMS"] == "cpu" else {})
 
 import hypothesis
 import jax
@@ -63,6 +68,17 @@ def one_compile_cache(tmp_path_factory):
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(shared / "compiled"))
     jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """For tests that compute more than they compile. The programs that they start get a user's compiler."""
+    for name in quick_compiler():
+        monkeypatch.delenv(name, raising=False)
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(scope="session")

@@ -57,7 +57,7 @@ def test_a_peer_that_is_absent_is_named_with_its_reason(duel_against):
         pytest.param("step", "trl", 0.15, marks=pytest.mark.full),
     ],
 )
-def test_both_sides_compute_the_same_thing(name, peer, bound, bubblewrap):
+def test_both_sides_compute_the_same_thing(name, peer, bound, bubblewrap, optimised):
     command = [sys.executable, BENCHMARKS / "run.py", name, "sandbox", "--shrink=8", "--repeats=1", "--json"]
     figures, sandbox = map(json.loads, subprocess.check_output(command).splitlines())
     assert figures["sides"][peer]["difference"] < bound

@@ -80,12 +80,12 @@ def gain_from_a_short_run(workdir):
 
 
 @pytest.mark.ci
-def test_grpo_raises_the_held_out_score(tmp_path, one_device):
+def test_grpo_raises_the_held_out_score(tmp_path, one_device, optimised):
     assert gain_from_a_short_run(tmp_path) > 0.1
 
 
 @pytest.mark.ci
-def test_with_the_advantages_sign_flipped_it_falls(tmp_path, one_device, monkeypatch):
+def test_with_the_advantages_sign_flipped_it_falls(tmp_path, one_device, optimised, monkeypatch):
     right = batch.group_advantages
     monkeypatch.setattr(batch, "group_advantages", lambda *arguments, **options: -right(*arguments, **options))
     assert gain_from_a_short_run(tmp_path) < -0.1

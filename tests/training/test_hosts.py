@@ -12,6 +12,7 @@ import pytest
 import hs_jax
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.trajectory.store import write_episodes
+from tests.support.compiler import quick_compiler
 from tests.support.episodes import token_call, token_episode
 from tests.support.models import VALID_IDS, assert_gradients_match, write_model, write_moe
 from tests.support.pod import Pod
@@ -21,8 +22,9 @@ from tests.support.runs import HS_JAX, flags, metrics, short_run, using_devices
 
 
 @pytest.fixture
-def pod(tmp_path):
+def pod(tmp_path, request):
     variables = {"JAX_NUM_CPU_DEVICES": "2", "JAX_COMPILATION_CACHE_DIR": os.environ["JAX_COMPILATION_CACHE_DIR"]}
+    variables |= {} if request.node.get_closest_marker("full") else quick_compiler()
     with Pod(tmp_path, variables=variables, poll=2) as running:
         yield running
 
@@ -104,7 +106,7 @@ def test_the_quickstart_survives_a_kill_and_resumes_on_another_mesh(pod, tmp_pat
 def test_sigterm_to_a_follower_keeps_the_last_step_and_a_mistake_ends_all_hosts(pod, tiny_model, suite, tmp_path):
     workdir = tmp_path / "run"
     command = ["train", f"--workdir={workdir}", *flags(short_run(tiny_model, suite, {"checkpoint.every": 999}))]
-    launch = pod.start(*command, "--config.train.steps=500")
+    launch = pod.start(*command, "--config.train.steps=19")  # A longer run would first compile every shape.
     wait_until(lambda: logged_steps(workdir) or launch.process.poll() is not None, seconds=600)
     pod.kill(1, signal.SIGTERM)
     launch.wait_for("The job got SIGTERM")
@@ -118,7 +120,7 @@ def test_sigterm_to_a_follower_keeps_the_last_step_and_a_mistake_ends_all_hosts(
 
 @pytest.mark.ci
 def test_sigterm_stops_a_rollout_and_keeps_the_step_before(tiny_model, suite, tmp_path):
-    config = flags(short_run(tiny_model, suite, {"train.steps": 500, "checkpoint.every": 999}))
+    config = flags(short_run(tiny_model, suite, {"train.steps": 19, "checkpoint.every": 999}))
     environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
     environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     with subprocess.Popen([*HS_JAX, "train", f"--workdir={tmp_path}", *config], env=environment) as run:

@@ -10,7 +10,7 @@ from tests.support.runs import HS_JAX, flags, metrics
 
 @pytest.mark.full
 @pytest.mark.parametrize("grader", ["", "reply_hash"])
-def test_smollm2_trains_on_real_tasks(smollm2, clawgym, bubblewrap, tmp_path, grader):
+def test_smollm2_trains_on_real_tasks(smollm2, clawgym, bubblewrap, tmp_path, grader, optimised):
     config = {
         "model.path": SMOLLM2,
         "tasks.train": clawgym / "clawgym_train",
