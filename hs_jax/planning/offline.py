@@ -21,6 +21,10 @@ from hs_jax.textfiles import cache_folder
 _NO_NETWORK = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
 
 
+class NoCompilerError(UserError):
+    pass
+
+
 def has_tpu_compiler() -> bool:
     return (platform.system(), platform.machine()) == ("Linux", "x86_64")
 
@@ -64,7 +68,7 @@ def cached_libtpu() -> Path:
                     Path(partial, "files").rename(folder)
         except (OSError, subprocess.CalledProcessError) as error:
             reason = getattr(error, "stderr", str(error)).strip()[-500:]
-            raise UserError(
+            raise NoCompilerError(
                 f"Could not install {requirement}: {reason}\nInstall it yourself, or set HS_JAX_CACHE."
             ) from error
     return folder / "libtpu" / "libtpu.so"

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from hs_jax.experiment.terminal import say
+from hs_jax.experiment.terminal import say, warn
 from hs_jax.model.sharding import describe_mesh, rows_per_batch
 from hs_jax.planning.advice import suggestions
 from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameter_count
 from hs_jax.planning.hardware import GIB, Hardware
-from hs_jax.planning.offline import compile_offline, has_tpu_compiler
+from hs_jax.planning.offline import NoCompilerError, compile_offline, has_tpu_compiler
 from hs_jax.planning.servers import server_plan
 from hs_jax.planning.workload import workload_of
 from hs_jax.settings import Settings
@@ -18,8 +18,11 @@ def plan(settings: Settings, hardware: Hardware) -> dict[str, Any]:
     parts, mesh, found = memory_parts(work), work.mesh, {}  # The estimate first, since it finds mistakes at once.
     if hardware.chip.platform == "tpu" and has_tpu_compiler():
         say(f"Compiling the update for {hardware}. This can take a few minutes.")
-        found = compile_offline(work)
-        parts = memory_parts(work, found["working"])
+        try:
+            found = compile_offline(work)
+            parts = memory_parts(work, found["working"])
+        except NoCompilerError as error:
+            warn(f"{error}\nWithout the compiler, this plan is only an estimate.")
     servers = server_plan(work)
     fits = found.get("compiles", True) and sum(parts.values()) <= hardware.chip.hbm_bytes
     advice = [] if fits else suggestions(work, parts)

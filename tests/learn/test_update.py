@@ -109,6 +109,21 @@ def test_the_compiled_step_holds_no_tokens_by_vocabulary_or_tokens_by_tokens_arr
     assert compiled.memory_analysis().temp_size_in_bytes < 2e9
 
 
+def test_splitting_a_row_over_devices_splits_its_memory(tiny_model, shared):
+    """A reshape that loses a sharding changes no value, and shows only here."""
+    architecture = dataclasses.replace(read_architecture(tiny_model), layers=8)
+
+    def temporary_bytes(rows, **axes):
+        policy = dataclasses.replace(shared[2], mesh=mesh_for(tiny_model, fsdp=rows, **axes), remat="none")
+        params = abstract_state(architecture, policy.mesh).params
+        blank = Rows(*np.zeros((3, rows, 16_384), np.int32), blank_targets(rows, 16_384))
+        accumulate = make_update(architecture, policy, GRPO, OptimizerSettings()).accumulate
+        compiled = accumulate.lower(params.trained_weights(), params, blank, np.float32(1)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(2, sequence=2, tensor=2) < 0.45 * temporary_bytes(1)
+
+
 def test_the_optimiser_is_pytorchs_adamw_with_clipping(tiny_model):
     update, state, _ = learner(tiny_model, learning_rate=1e-2, weight_decay=0.1)
     weights = torch.tensor(flat(state.params.named_weights()), requires_grad=True)

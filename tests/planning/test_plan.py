@@ -1,7 +1,9 @@
 import importlib.util
 import json
 import os
+import re
 import shlex
+from unittest import mock
 
 import jax
 import pytest
@@ -12,13 +14,15 @@ from torch.utils.flop_counter import FlopCounterMode
 import hs_jax
 from hs_jax.cli.main import main
 from hs_jax.config import settings_of
+from hs_jax.learn import forward
 from hs_jax.learn.state import initial_state
 from hs_jax.model.huggingface import load_decoder
 from hs_jax.model.kernels import PORTABLE
 from hs_jax.planning import workload
+from hs_jax.planning.compile import trace_programs
 from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameter_count
 from hs_jax.planning.hardware import parse_topology
-from hs_jax.planning.offline import cached_libtpu, has_tpu_compiler
+from hs_jax.planning.offline import NoCompilerError, cached_libtpu, has_tpu_compiler
 from hs_jax.training.updates import make_updates
 from tests.support.models import mesh_for, torch_model, write_moe
 
@@ -70,6 +74,28 @@ def test_experts_adapters_and_every_axis_compile_and_what_overflows_is_told_so(c
     assert not report["fits"]
     assert report["bytes_per_chip"] > report["hbm_bytes"]
     assert "model.remat=layers" in report["suggestions"][0]
+
+
+@pytest.mark.parametrize(
+    ("config", "tokens", "expert_kernels"), [("qwen3_4b_grpo", 40_960, False), ("qwen3_30b_a3b_ppo", 65_536, True)]
+)
+def test_the_papers_updates_lower_for_tpus_without_their_compiler(config, tokens, expert_kernels, monkeypatch):
+    """On 8 CPU devices, which would choose another dtype and chunk. Lowering checks the kernels, but no memory."""
+    monkeypatch.setattr(forward, "_CPU_CHUNK", forward.ACCELERATOR_CHUNK)
+    work = work_of(config, "v5p-16", {"model.dtype": "bfloat16"})
+    programs = trace_programs(work, jax.devices())
+    accumulate, _ = (traced.lower(lowering_platforms=("tpu",)).as_text() for traced, _ in programs)
+    kernels = set(re.findall(r'kernel_name = "(\w+)"', accumulate))
+    assert (work.row_tokens, kernels >= ATTENTION, kernels > ATTENTION) == (tokens, True, expert_kernels)
+    assert f"{tokens}x{tokens}" not in accumulate
+
+
+def test_without_the_tpu_compiler_a_plan_says_so_and_estimates(capsys):
+    with mock.patch("hs_jax.planning.run.compile_offline", side_effect=NoCompilerError("Could not install it.")):
+        assert main(["plan", "--config=qwen3_4b_grpo", "--topology=v5p-32"]) == 0
+    said = capsys.readouterr()
+    assert "an ESTIMATE: nothing was compiled" in said.out
+    assert ("Could not install it." in said.err) == has_tpu_compiler()
 
 
 @pytest.mark.parametrize(("config", "billions"), [("qwen3_4b_ppo", 4.0), ("qwen3_30b_a3b_ppo", 30.5)])
