@@ -31,13 +31,12 @@ side_by_side=(--numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscop
 pytest "${side_by_side[@]}" --tier="$tier" "${options[@]}" "$@"
 
 if [[ $tier == full ]]; then
-  # The lock file gives Python 3.11 and 3.12 different versions of JAX.
-  other=$(python -c 'import sys; print("python3.12" if sys.version_info < (3, 12) else "python3.11")')
-  second=${SECOND_PYTHON:-$other}
+  # The lock file gives Python 3.11 an older JAX than the later ones.
+  second=${SECOND_PYTHON:-$(python -m tests.support.pythons)}
   if "$second" -c '' 2>/dev/null; then
     PYTHON=$second VENV=.venv-second launch/setup.sh test
     .venv-second/bin/pytest "${side_by_side[@]}" "$@"
   else
-    echo "SKIPPED the second Python: $second does not run. Set SECOND_PYTHON." >&2
+    echo "SKIPPED the second Python: none was found that runs. Set SECOND_PYTHON." >&2
   fi
 fi

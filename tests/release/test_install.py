@@ -10,10 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.pythons import NEWEST_FIRST, find_python
 from tests.support.runs import flags
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 ROOT = Path(__file__).parents[2]
-SHORT = {"train.steps": 1, "train.tasks_per_step": 1, "eval.limit": 1, "harnesses.heldout": "cover3"}
+SHORT = {"train.steps": 1, "train.tasks_per_step": 1, "eval.limit": 1, "harnesses.heldout": "base"}
+SHORT |= {"rollout.group_size": 2, "engine.max_batch": 2}
 
 
 def run(*command, cwd=None):
@@ -23,20 +27,8 @@ def run(*command, cwd=None):
     return result.stdout
 
 
-def newest_python():
-    names = ["python3.13", "python3.12"]
-    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    found = [path for name in names for path in [shutil.which(name), *pyenv.glob(f"versions/*/bin/{name}")] if path]
-    working = (
-        path
-        for path in found
-        if subprocess.run([path, "-c", "import ensurepip"], stderr=subprocess.DEVNULL).returncode == 0
-    )
-    return next(working, sys.executable)
-
-
 def install_and_train(folder, *requirements):
-    run(newest_python(), "-m", "venv", folder / "venv")
+    run(find_python(NEWEST_FIRST) or sys.executable, "-m", "venv", folder / "venv")
     run(folder / "venv/bin/pip", "install", "--quiet", "--no-compile", *requirements)
     hs_jax = folder / "venv/bin/hs-jax"
     run(hs_jax, "train", "--config=quickstart", "--workdir=run", *flags(SHORT), cwd=folder)
