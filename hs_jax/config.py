@@ -11,7 +11,7 @@ import pydantic
 from ml_collections import ConfigDict
 
 from hs_jax.errors import UserError, did_you_mean
-from hs_jax.plugins import describe_failure, load_plugin, users_statement
+from hs_jax.plugins import describe_failure, forget_edited_files, load_plugin, users_statement
 from hs_jax.settings import Settings
 from hs_jax.textfiles import shipped_folder
 
@@ -27,6 +27,7 @@ def default_config() -> ConfigDict:
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """Reads a shipped config by name, or a file with `get_config()`, and applies `{"a.b": value}`."""
+    forget_edited_files()
     get_config = load_plugin(f"{config_file(name)}:get_config")
     try:
         config = get_config()

@@ -1,6 +1,5 @@
 """Loads a user's own code, named in the config as `path/to/file.py:name` or `package.module:name`."""
 
-import functools
 import importlib
 import importlib.util
 import sys
@@ -14,7 +13,8 @@ from hs_jax.errors import UserError, did_you_mean
 from hs_jax.seeds import derive_seed
 from hs_jax.textfiles import read_text, user_path
 
-_FILES: set[str] = set()  # Those that have been loaded.
+_TEXTS: dict[str, str] = {}  # Of each file that has been run.
+_MODULES: dict[str, ModuleType] = {}  # Of those that ran to their end.
 
 
 def load_plugin(reference: str) -> Any:
@@ -41,10 +41,16 @@ def call_plugin(reference: str, *arguments: Any, needs: Sequence[str] = ()) -> A
     return made
 
 
+def forget_edited_files() -> None:
+    """Between runs only: an edit must not reach a run that is under way."""
+    for path in [path for path in _MODULES if not Path(path).is_file() or read_text(Path(path)) != _TEXTS[path]]:
+        del _MODULES[path]
+
+
 def users_statement(error: Exception) -> traceback.FrameSummary | None:
     """The innermost statement of a user's file that `error` passed through."""
     frames = reversed(traceback.extract_tb(error.__traceback__))
-    return next((frame for frame in frames if frame.filename in _FILES), None)
+    return next((frame for frame in frames if frame.filename in _TEXTS), None)
 
 
 def describe_failure(error: Exception) -> str:
@@ -64,13 +70,15 @@ def _load_module(source: str) -> ModuleType:
         raise UserError(f"Cannot load {source}: {describe_failure(error)}") from error
 
 
-@functools.cache
 def _load_file(path: Path) -> ModuleType:
+    if str(path) in _MODULES:
+        return _MODULES[str(path)]
     spec = importlib.util.spec_from_file_location(f"hs_jax_plugin_{derive_seed(str(path)):x}", path)
     if not path.is_file() or spec is None:
         raise UserError(f"{path} does not exist.")
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module  # Dataclasses and pickle look their module up by name.
-    _FILES.add(str(path))
-    exec(compile(read_text(path), path, "exec"), vars(module))  # Python itself reads no UTF-16.
+    text = _TEXTS[str(path)] = read_text(path)  # Python itself reads no UTF-16.
+    exec(compile(text, path, "exec"), vars(module))
+    _MODULES[str(path)] = module
     return module

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from random import Random
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -42,11 +42,11 @@ class Engine(Protocol):
     async def generate(self, request: SampleRequest) -> Sample: ...
 
 
-class TrainingEngine(Engine, Protocol):
-    """An engine as the training loop sees it."""
+class PolicyEngine(Engine, Protocol):
+    """An engine as a run sees it, which gives it weights and closes it."""
 
     def publish(self, weights: Any, version: int) -> None:
-        """Copies `weights`, which the caller may then overwrite, and samples from the copy from now on."""
+        """Copies `weights.named_weights()`, which the caller may then overwrite, and samples from the copy."""
 
     def close(self) -> None: ...
 
@@ -146,7 +146,7 @@ class Tool(Protocol):
         """`arguments` fit the schema. Raise `ToolError` to tell the model what went wrong."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Endpoint:
     """Where an agent reaches one episode's chat, in any vendor's API, and its tools, at `url + "/mcp"`."""
 
@@ -156,7 +156,7 @@ class Endpoint:
     max_new_tokens: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Session:
     """What a harness is given for one prompt of an episode. It appends what happens to `transcript` as it goes."""
 
@@ -191,7 +191,7 @@ class Compaction:
     summary_file: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Blueprint:
     """All that varies between white-box harnesses. The agent loop runs any of them."""
 
@@ -233,6 +233,7 @@ class Task:
     id: str
     prompt: str
     grader: "Grader"
+    _: KW_ONLY
     files: tuple[File, ...] = ()
     grader_files: tuple[File, ...] = ()  # Never in the sandbox while the agent works.
     solution: tuple[File, ...] = ()  # A reference solution: `solve.sh` and what it needs.
@@ -266,7 +267,7 @@ class Assignment:
     harness: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Feedback:
     step: int
     assignments: tuple[Assignment, ...]

@@ -1,5 +1,6 @@
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ import hs_jax
 from hs_jax.cli.main import _parser, main, split_overrides
 from hs_jax.config import flatten
 from hs_jax.study.protocol import load_study, plan_runs
+from tests.support.endpoint import completion, serving
+from tests.support.runs import flags, using_devices
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -68,6 +71,54 @@ def test_every_command_parses_and_its_config_loads():
             hs_jax.load_config("base" if name.endswith((".py", "FILE")) else name, overrides)
 
 
+SHORT = {"train.steps": 1, "train.tasks_per_step": 1, "rollout.group_size": 2, "rollout.max_turns": 2, "eval.limit": 1}
+SHORT |= {"rollout.max_new_tokens": 24, "engine.max_batch": 2}
+STAND_INS = {
+    "MODEL|THEIR_FOLDER|HuggingFaceTB/.*": "nano",
+    "TASKS|ClawGym-Agents/.*": "builtin:train:copy:size=2",
+    "v5p-32": "h100-8",
+}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, bubblewrap):
+    workdir = tmp_path_factory.mktemp("docs") / "run"
+    with using_devices(1):
+        hs_jax.train(hs_jax.load_config("quickstart", SHORT | {"harnesses.heldout": "base"}), workdir)
+    return workdir
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    ("page", "workdirs"),
+    [
+        ("../README.md", ""),
+        ("evaluation.md", ""),
+        ("pytorch.md", "a"),
+        ("report.md", "a b"),
+        ("schedules.md", ""),
+        ("tasks.md", ""),
+        ("training.md", "teacher"),
+        ("transfer.md", ""),
+    ],
+)
+def test_a_pages_commands_run_in_turn(page, workdirs, trained, tmp_path, monkeypatch, capsys):
+    """Shortened, on nano. `workdirs` are the runs that the page takes for granted."""
+    monkeypatch.chdir(tmp_path)
+    for name in workdirs.split():
+        shutil.copytree(trained, tmp_path / "runs" / name)
+    Path("chats.jsonl").write_text(
+        '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}'
+    )
+    assert commands(DOCS / page)
+    with serving(lambda body: completion("Done.")) as (url, _), using_devices(1):
+        for words in commands(DOCS / page):
+            for pattern, stand_in in (STAND_INS | {"URL|http://.*": url}).items():
+                words = [re.sub(f"(^|=)({pattern})$", rf"\g<1>{stand_in}", word) for word in words]
+            shorter = flags(SHORT) if words[0] in ("train", "sft", "eval") else []
+            assert main([*words, *shorter]) == 0, (words, capsys.readouterr().err)
+
+
 def test_the_example_study_plans_its_runs(tmp_path, capsys):
     (tmp_path / "study.py").write_text(blocks(DOCS / "studies.md", "python")[0])
     assert main(["study", f"--config={tmp_path}/study.py", f"--workdir={tmp_path}", "--dry-run"]) == 0
@@ -75,9 +126,10 @@ def test_the_example_study_plans_its_runs(tmp_path, capsys):
     assert ["schedule.kind=random" in line for line in trainings] == [False, True] * 3
 
 
-@pytest.mark.full
+@pytest.mark.ci
 def test_the_python_example_runs(tmp_path, monkeypatch, capsys, bubblewrap):
     monkeypatch.chdir(tmp_path)
-    exec(blocks(DOCS / "extending.md", "python")[0], {})
-    assert capsys.readouterr().out.splitlines()[-1].count(",") == 4 * 64 - 1
+    with using_devices(1):
+        exec(blocks(DOCS / "extending.md", "python")[0], {})
+    assert capsys.readouterr().out.splitlines()[-1].count(",") == 2 * 64 - 1
     assert (tmp_path / "my-model/model.safetensors").exists()

@@ -1,4 +1,4 @@
-"""One small example of each extension point. docs/extending.md gives the config key for each."""
+"""Small examples of the extension points. docs/extending.md gives the config key for each."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

@@ -234,7 +234,7 @@ def _config_with_a_model(arguments: Namespace) -> ConfigDict:
     if "model.path" in overrides:
         overrides.setdefault("endpoint.url", "")
         if arguments.config is None:
-            overrides = acting_config_of(overrides["model.path"]) | overrides
+            overrides |= acting_config_of(overrides["model.path"], given=overrides)
     config = load_config(arguments.config or "base", overrides)
     if not (config.model.path or config.endpoint.url):
         raise UserError("Name a model: --model=ID|DIR, or --endpoint=URL with --endpoint-model=NAME.")

@@ -1,6 +1,7 @@
 """The command line. A user's mistake exits 2 with a message and no traceback."""
 
 import argparse
+import importlib.metadata
 import os
 import signal
 import sys
@@ -60,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hs-jax", description="Train LLM agents that keep working when their harness changes.", allow_abbrev=False
     )
+    parser.add_argument("--version", action="version", version=f"hs-jax {importlib.metadata.version('hs-jax')}")
     top = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def group(name: str, summary: str) -> argparse._SubParsersAction:

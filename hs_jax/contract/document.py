@@ -17,6 +17,7 @@ from hs_jax.errors import UserError
 from hs_jax.experiment.preflight import prepare_arena
 from hs_jax.experiment.terminal import printable, say
 from hs_jax.harness.perturbed.harness import FAULTS
+from hs_jax.rollout.failures import describe_failure
 from hs_jax.settings import RolloutSettings, Settings
 
 _TASKS, _TASKS_FOR_AN_AGENT = 24, 4  # An agent takes seconds to start.
@@ -79,7 +80,7 @@ def _for_probes(settings: Settings) -> Settings:
 async def _fields(name: str, stage: Stage, faults: tuple[str, ...], limits: RolloutSettings) -> tuple[Field, ...]:
     first = await stage.play()
     if not first.requests:
-        raise UserError(f"{name} cannot be probed, since it asked the model nothing. {first.episode.failure}")
+        raise UserError(f"{name} cannot be probed, since it asked the model nothing. {describe_failure(first.episode)}")
     stage = dataclasses.replace(stage, offered=first.tools)
     isolated, contained = await isolation(stage)
     return (

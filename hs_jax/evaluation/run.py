@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from hs_jax.config import settings_of
 from hs_jax.evaluation.evaluator import Evaluator
+from hs_jax.experiment.inputs import forget_inputs
 from hs_jax.experiment.models import Model, with_pinned_wording
 from hs_jax.experiment.policy import locate_policy, open_engine
 from hs_jax.experiment.terminal import say
@@ -25,6 +26,7 @@ def plan_evaluation(settings: Settings) -> tuple[Settings, Model | None, Evaluat
 
 def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     """Evaluates `endpoint.url`, or else `model.path`, or resumes doing so. Returns what `summary.json` holds."""
+    forget_inputs()
     folder = Workdir(workdir)
     settings, model, evaluator = plan_evaluation(settings_of(config))
     run = RunRecord(

@@ -25,7 +25,7 @@ from hs_jax.model.kernels import Kernels, checked_kernels, configured_kernels
 from hs_jax.model.sharding import make_mesh
 from hs_jax.model_files import find_model
 from hs_jax.plugins import call_plugin
-from hs_jax.protocols import TrainingEngine
+from hs_jax.protocols import PolicyEngine
 from hs_jax.sampler.engine import JaxEngine
 from hs_jax.settings import LoraSettings, MeshSettings, ModelSettings, Settings, split_list
 from hs_jax.sglang.client import TOKEN_VARIABLE, SglangClient
@@ -75,7 +75,7 @@ def use_compile_cache(workdir: Workdir) -> None:
 
 def make_engine(
     settings: Settings, model: Model, workdir: Workdir, score: Scorer | None = None, compile_ahead: bool = False
-) -> TrainingEngine:
+) -> PolicyEngine:
     """It has no weights until some are published. `score` is the trainer's, by which servers are probed."""
     if settings.sglang.servers:
         return _make_fleet(settings, model, workdir, score)

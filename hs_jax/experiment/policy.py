@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import shlex
+from collections.abc import Container, Iterator
 from typing import Any
 
 from hs_jax.chat.endpoint import OpenAIEndpoint
@@ -11,6 +12,7 @@ from hs_jax.config import flatten
 from hs_jax.errors import ContextOverflowError, EngineError, UserError
 from hs_jax.experiment.credentials import refuse_credentials
 from hs_jax.experiment.models import Model, locate_model
+from hs_jax.experiment.terminal import warn
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.protocols import Engine, ReplyRequest, TextEngine
 from hs_jax.settings import Settings
@@ -27,6 +29,7 @@ _ACTING = (
     "sandbox.",
     "engine.",
 )
+_OPEN_THE_HOST = ("sandbox.network", "sandbox.mounts", "tools.fetch")
 
 
 def locate_policy(settings: Settings) -> tuple[Settings, Model | None]:
@@ -47,11 +50,18 @@ def open_engine(
     return _local_engine(settings, model, workdir) if model else contextlib.nullcontext(_endpoint(settings))
 
 
-def acting_config_of(path: str) -> dict[str, Any]:
-    """If `path` is a training workdir, the keys that decided how its episodes ran."""
+def acting_config_of(path: str, given: Container[str] = ()) -> dict[str, Any]:
+    """If `path` is a training workdir, the keys that decided how its episodes ran, but for those in `given`.
+
+    The workdir may be somebody else's, so it cannot give a model the network or this machine's files.
+    """
     workdir = Workdir.holding_a_run(path)
     stored = flatten(workdir.read_record()["config"]) if workdir else {}
-    return {key: value for key, value in stored.items() if key.startswith(_ACTING) and key != "rollout.ray"}
+    acting = {key: value for key, value in stored.items() if key.startswith(_ACTING) and key not in given}
+    if flags := [shlex.quote(f"--config.{key}={value}") for key in _OPEN_THE_HOST if (value := acting.pop(key, ""))]:
+        warn(f"{path} was trained with access that is not taken over. To grant it here, add {' '.join(flags)}")
+    acting.pop("rollout.ray", None)
+    return acting
 
 
 @contextlib.contextmanager

@@ -24,6 +24,11 @@ from hs_jax.trajectory.store import EPISODE_LOG, check_version
 
 FORMAT_VERSION = 1
 _COMMIT_MARKER = "commit_success.txt"
+# What a run may write over or remove.
+_OUR_NAMES = (
+    *("metrics.jsonl", "results.jsonl", "behaviours.jsonl", "tasks.json", "summary.json", "sandbox.json"),
+    *("report.html", "checkpoints", "model", "episodes", "eval"),
+)
 
 # These change how fast a run goes, how long, or where its inputs lie, but not what it computes. The inputs
 # themselves are compared by fingerprint.
@@ -173,8 +178,7 @@ class Workdir:
             yield
 
     def _refuse_if_foreign(self, names: Sequence[str]) -> None:
-        ours = [self.metrics, self.results, self.checkpoints, self.model, self.episodes, self.evaluations]
-        if self.config.name not in names and (foreign := [path.name for path in ours if path.name in names]):
+        if self.config.name not in names and (foreign := [name for name in _OUR_NAMES if name in names]):
             raise UserError(f"{self} is no run's workdir, yet holds {foreign[0]}. Choose another --workdir.")
 
     def _has_config(self) -> bool:
@@ -203,7 +207,13 @@ class Workdir:
 
     def check_same_run(self, run: RunRecord) -> None:
         """Refuses, by name, each change that would make this a different run from the one stored."""
-        if self.config.exists() and (changes := self._differences(run)) and self._has_progress():
+        if not self.config.exists():
+            return
+        stored = self.read_record()["fingerprints"]
+        edited = [key for key, digest in run.fingerprints.items() if stored.get(key, digest) != digest]
+        changes = [*self._changed_keys(run.command, run.settings).values()]
+        changes += [f"  what {key} names is not what it was" for key in edited]
+        if changes and self._has_progress():
             advice = "Restore these to resume, or choose another --workdir."
             raise UserError("\n".join([f"{self} holds a different run:", *changes, advice]))
 
@@ -211,12 +221,6 @@ class Workdir:
         """A line for each changed key that matters to a resume, or is among `also`. None before any progress."""
         changes = self._changed_keys(command, settings, also)
         return changes if self._has_progress() else {}
-
-    def _differences(self, run: RunRecord) -> list[str]:
-        stored = self.read_record()["fingerprints"]
-        edited = [key for key, digest in run.fingerprints.items() if stored.get(key, digest) != digest]
-        changed = self._changed_keys(run.command, run.settings).values()
-        return [*changed, *(f"  what {key} names is not what it was" for key in edited)]
 
     def _changed_keys(self, command: str, settings: Settings, also: Sequence[str] = ()) -> dict[str, str]:
         record = self.read_record()

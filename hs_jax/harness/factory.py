@@ -22,12 +22,12 @@ def make_harness(name: str, settings: HarnessSettings, tools: ToolSettings, task
     """`name` is as `parse_set` gives it. Only a white-box harness is built around a task's tools."""
     code, perturbations = split_name(name)
     is_own = task_tools and levels_of(code)
-    plain = _white_box(code, settings, tools, task_tools) if is_own else _shared(code, settings, tools)
+    plain = _white_box(code, settings, tools, task_tools) if is_own else shared_harness(code, settings, tools)
     return PerturbedHarness.of(plain, perturbations) if perturbations else plain
 
 
 @functools.lru_cache(maxsize=512)
-def _shared(name: str, settings: HarnessSettings, tools: ToolSettings) -> Harness:
+def shared_harness(name: str, settings: HarnessSettings, tools: ToolSettings) -> Harness:
     """It serves many episodes at once."""
     if levels_of(name):
         return _white_box(name, settings, tools, ())

@@ -15,6 +15,18 @@ from hs_jax.training.export import export
 from hs_jax.training.run import sft
 from hs_jax.trajectory.store import read_episodes
 
+_RECIPE = {
+    "model.remat": "none",
+    "sft.min_reward": 0.0,  # The failures are learned too.
+    "sft.batch_size": 32,
+    "loss.summary_weight": 1.0,
+    "optimizer.learning_rate": 2e-3,
+    "optimizer.warmup_steps": 50,
+    "optimizer.weight_decay": 0.1,
+    "train.row_tokens": 2048,
+    "checkpoint.every": 250,
+}
+
 
 def build(workdir: Path, out: Path, demonstrations: int, steps: int) -> None:
     """Every stage resumes."""
@@ -23,7 +35,7 @@ def build(workdir: Path, out: Path, demonstrations: int, steps: int) -> None:
     if not (blank / "model.safetensors").exists():
         write_blank_model(blank, itertools.islice(read_episodes(data), 0, None, 4))  # Plenty for a tokenizer.
     overrides = {"model.path": str(blank), "sft.data": str(data), "train.steps": steps, "optimizer.decay_steps": steps}
-    sft(load_config("nano_sft", overrides), run)
+    sft(load_config("base", _RECIPE | overrides), run)
     with tempfile.TemporaryDirectory() as scratch:
         export(run, Path(scratch, "model"), dtype="bfloat16")
         shutil.copytree(Path(scratch, "model"), out, dirs_exist_ok=True)

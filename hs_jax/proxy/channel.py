@@ -85,7 +85,10 @@ class Channel:
             raise OverflowRefusalError(tokens, min(self._context_tokens, tokens)) from error
 
     def _far_too_many(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> int:
-        """A lower bound, where it alone is past the context. Tokenising so much would stall every episode."""
+        """A lower bound, where it alone is past the context. Tokenising so much would stall every episode.
+
+        Reasoning counts, although a template may drop it, since one that does not would have to tokenise it.
+        """
         reasoning = sum(len(message.reasoning) for message in messages)
         at_least = max((count_characters(messages, tools) + reasoning) // _CHARACTERS_PER_TOKEN, len(messages))
         return at_least if at_least > self._context_tokens else 0

@@ -28,6 +28,7 @@ from hs_jax.trajectory.tree import CallRole
 MAX_BODY_BYTES = 16 << 20
 KEEP_ALIVE_SECONDS = 10.0
 ROLE_HEADER = "X-HS-Role"
+MODELS_ROUTE = "/v1/models"
 
 Handler = Callable[[web.Request, Channel, Any], Awaitable[web.StreamResponse]]  # It is given the body's JSON.
 
@@ -42,7 +43,7 @@ async def serving(
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_refusals_in_the_vendors_shape])
     for path, handler in {**_ROUTES, **(more_routes or {})}.items():
         app.router.add_post(path, _with_channel(handler, channel_of))
-    app.router.add_get("/v1/models", _list_models)
+    app.router.add_get(MODELS_ROUTE, _list_models)
     # When a client hangs up its sample is cancelled, so a reply that nobody saw is never recorded.
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None, logger=_QUIET)
     await runner.setup()

@@ -52,7 +52,7 @@ def read_trained(run: Run, sample: Sample) -> Episodes:
     tokenizer, metrics = _tokenizer(run) if steps else None, {row["step"]: row for row in run.metrics}
     for step in steps:
         batch = list((run.folder / "episodes").rows(files[step], _EPISODE))
-        rewards: dict[tuple[str, str], set[float | None]] = defaultdict(set)
+        rewards: dict[tuple[int, str, str], set[float | None]] = defaultdict(set)
         for episode in batch:
             rewards[episode.group] |= {episode.reward} - {None}
         for episode in batch:

@@ -29,7 +29,7 @@ from hs_jax.tasks.catalog import open_catalog
 from hs_jax.tasks.judge import Judge
 from hs_jax.tasks.workspace import grade_workspace, prepare_workspace
 from hs_jax.textfiles import user_path
-from hs_jax.trajectory.episode import Episode, Status
+from hs_jax.trajectory.episode import UNSCORED, Episode, Status
 from hs_jax.trajectory.messages import Message
 from hs_jax.trajectory.pruning import count_dead_leaves, main_transcript, prune
 from hs_jax.trajectory.redaction import redact
@@ -92,13 +92,25 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
             toolbox = make_toolbox(tools, sandbox, environment.tools.max_output_chars)
             async with (proxy := EpisodeProxy(harness, chat, budget, sandbox, toolbox, limits.network)):
                 turns = environment.rollout.max_turns
-                session = Session(task.prompt, chat, sandbox, spec.seed, turns, proxy.endpoint, tools, transcript)
+                session = Session(
+                    prompt=task.prompt,
+                    chat=chat,
+                    sandbox=sandbox,
+                    seed=spec.seed,
+                    max_turns=turns,
+                    endpoint=proxy.endpoint,
+                    tools=tools,
+                    transcript=transcript,
+                )
                 status, error = await _converse(harness, session, task.follow_ups, proxy, clock)
             if not transcript:  # The harness kept no record of its own.
                 told = main_transcript(prune(chat.calls))
                 transcript += map(agent.with_canonical_calls, told) if agent else told
-            grade, changed = await grade_workspace(task, sandbox, transcript, before)
-            grade = replace(grade, output=redact(grade.output))
+            if status in UNSCORED:
+                error = error or f"The harness ended the episode as {status}."
+            else:
+                grade, changed = await grade_workspace(task, sandbox, transcript, before)
+                grade = replace(grade, output=redact(grade.output))
     except Exception as failure:
         status, grade = _FAILURES.get(type(failure), Status.WORKER_ERROR), None
         error = traceback.format_exc() if status is Status.WORKER_ERROR else str(failure)

@@ -7,11 +7,15 @@ from hs_jax.errors import EngineError, UserError
 from hs_jax.trajectory.episode import Episode, Status
 
 
+def describe_failure(episode: Episode) -> str:
+    return f"{episode.task} under {episode.harness}, with {episode.status}: {episode.error.strip()}"
+
+
 def describe_failures(failed: Sequence[Episode]) -> str:
     """The count of each status, and the first error of the commonest."""
     counts = Counter(episode.status for episode in failed).most_common()
     example = next(episode for episode in failed if episode.status is counts[0][0])
-    return f"{', '.join(f'{count} {status}' for status, count in counts)}. For example, {example.failure}"
+    return f"{', '.join(f'{count} {status}' for status, count in counts)}. For example, {describe_failure(example)}"
 
 
 def stop_because_of(failed: Sequence[Episode], summary: str) -> Exception:

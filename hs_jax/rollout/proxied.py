@@ -49,7 +49,12 @@ class EpisodeProxy(contextlib.AsyncExitStack):
                 await self.enter_async_context(serving(self.enter_context(listener), channel_of))
                 self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         window = self._budget.window
-        return Endpoint(self.url, self._key, window, min(self._budget.settings.max_new_tokens, window))
+        return Endpoint(
+            url=self.url,
+            key=self._key,
+            context_tokens=window,
+            max_new_tokens=min(self._budget.settings.max_new_tokens, window),
+        )
 
     async def oversee(self, work: Coroutine[Any, Any, Status]) -> Status:
         """What went wrong in the proxy stops the harness, and counts before whatever the harness made of it."""

@@ -51,7 +51,7 @@ class JaxEngine:
         self._runner = Runner(architecture, mesh, settings, dtype, valid_ids, max_tokens)
         self._batcher = Batcher(self._runner.pages, settings.max_batch, settings.deterministic)
         self._version: int | None = None
-        self._closed = False
+        self._closed, self._sending = False, threading.Lock()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
@@ -59,7 +59,7 @@ class JaxEngine:
     async def generate(self, request: SampleRequest) -> Sample:
         self._check(request)
         job = Job(request, Future(), list(request.prompt))
-        self._inbox.put(lambda: self._batcher.waiting.append(job))
+        self._send(lambda: self._batcher.waiting.append(job))
         return await asyncio.wrap_future(job.result)
 
     def publish(self, weights: Decoder, version: int) -> None:
@@ -81,19 +81,24 @@ class JaxEngine:
             self._batcher.waiting.extend(Job(job.request, job.result, list(job.request.prompt)) for job in jobs)
             done.set_result(None)
 
-        if self._closed:
-            raise EngineError("The engine is closed.")
-        self._inbox.put(swap)
+        self._send(swap)
         done.result()
 
     def close(self) -> None:
-        self._closed = True
-        self._inbox.put(None)
+        with self._sending:
+            self._closed = True
+            self._inbox.put(None)
         self._thread.join()
 
+    def _send(self, command: Callable[[], None]) -> None:
+        with self._sending:  # Or it could land behind the order to stop, and never be answered.
+            if self._closed:
+                raise EngineError("The engine is closed.")
+            self._inbox.put(command)
+
     def _check(self, request: SampleRequest) -> None:
-        if self._closed or self._version is None:
-            raise EngineError("The engine is closed." if self._closed else "The engine has no weights yet.")
+        if self._version is None:
+            raise EngineError("The engine has no weights yet.")
         if not request.prompt or min(request.prompt) < 0 or max(request.prompt) >= self._valid_ids:
             raise EngineError(f"A prompt must be one or more ids below {self._valid_ids}.")
         if not 0 < request.max_new_tokens <= self._max_tokens - len(request.prompt):

@@ -15,6 +15,8 @@ from hs_jax.serving.recorder import Recorder
 from hs_jax.settings import Settings
 from hs_jax.trajectory.episode import Episode
 
+REWARD_ROUTE = "/v1/reward"
+
 
 def serve(settings: Settings, workdir: str, port: int) -> None:
     """Until SIGINT or SIGTERM. Running it again adds to the same workdir."""
@@ -45,7 +47,7 @@ async def _serve_until_stopped(listener: socket.socket, recorder: Recorder) -> N
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(listener, recorder.channel_of, {"/v1/reward": recorder.give_reward}):
+    async with serving(listener, recorder.channel_of, {REWARD_ROUTE: recorder.give_reward}):
         print(f"Serving at http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
         say('Requests with the same API key are one episode. POST /v1/reward with {"reward": 1} ends and stores it.')
         await stop.wait()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import json
 import os
 import shlex
 import traceback
@@ -27,7 +26,7 @@ from hs_jax.textfiles import user_path
 from hs_jax.training.cluster import read_cluster
 from hs_jax.training.plan import plan_rl, plan_sft
 from hs_jax.training.run import sft, train
-from hs_jax.trajectory.logs import write_whole
+from hs_jax.trajectory.logs import write_json, write_whole
 
 _COMMANDS = {"train": train, "sft": sft, "eval": evaluate}
 
@@ -96,6 +95,6 @@ def _present(study: Study, root: str) -> None:
         return
     print(study_table(summary))
     folder = Path() if is_url(root) else user_path(root)
-    write_whole(folder / "study.json", [json.dumps(summary, indent=2), "\n"])
+    write_json(folder / "study.json", summary)
     write_whole(folder / "study.svg", [draw(summary)])
     say(f"Wrote {folder / 'study.json'} and {folder / 'study.svg'}")

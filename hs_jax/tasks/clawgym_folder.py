@@ -9,7 +9,7 @@ from hs_jax.errors import UserError
 from hs_jax.protocols import Task
 from hs_jax.settings import TaskSettings
 from hs_jax.tasks.checker import CheckerGrader, checker_inside
-from hs_jax.tasks.fields import WORKSPACE, parse_record, runnable, split_off_grader, with_needs, workspace_path
+from hs_jax.tasks.fields import WORKSPACE, parse_own_record, runnable, split_off_grader, with_needs, workspace_path
 from hs_jax.tasks.files import read_tree
 from hs_jax.textfiles import read_json
 
@@ -46,7 +46,7 @@ class ClawGymFolder:
     def load(self, task_id: str) -> Task:
         folder = self._folders[task_id]
         where = str(folder / ENTRY)
-        entry = parse_record(_Entry, read_json(folder / ENTRY), where)
+        entry = parse_own_record(_Entry, read_json(folder / ENTRY), where)
         if entry.input_mount_dir and not (folder / "input_files").is_dir():
             raise UserError(f"{where} sets input_mount_dir, but {folder / 'input_files'} does not exist.")
         mount = workspace_path(entry.input_mount_dir or ".", where)
@@ -57,7 +57,17 @@ class ClawGymFolder:
             raise UserError(f"{folder / 'solution'} has no solve.sh.")
         grader = self._grader({file.path: file.content for file in grader_files}, folder)
         metadata, image = entry.metadata or {}, entry.sandbox_image or ""
-        task = Task(task_id, entry.user_query, grader, inputs, grader_files, solution, WORKSPACE, metadata, image=image)
+        task = Task(
+            task_id,
+            entry.user_query,
+            grader,
+            files=inputs,
+            grader_files=grader_files,
+            solution=solution,
+            workspace=WORKSPACE,
+            metadata=metadata,
+            image=image,
+        )
         return with_needs(task, entry.needs)
 
     def _grader(self, files: dict[str, bytes], folder: Path) -> CheckerGrader:
@@ -68,6 +78,6 @@ class ClawGymFolder:
             checker = f"python3 {WORKSPACE}/reward/check.py {WORKSPACE}"
         if checker:
             return CheckerGrader(checker, formula, seconds, in_workspace=formula == "bench")
-        if not script:
-            raise UserError(f"{folder} has neither reward/reward.sh nor reward/check.py.")
+        if not (script or self._settings.grader):
+            raise UserError(f"{folder} has neither reward/reward.sh nor reward/check.py. Or set tasks.grader.")
         return CheckerGrader(f"bash {WORKSPACE}/reward/reward.sh", "last_line", seconds)

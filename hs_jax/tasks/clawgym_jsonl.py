@@ -10,7 +10,7 @@ from hs_jax.errors import UserError
 from hs_jax.protocols import File, Task
 from hs_jax.settings import TaskSettings
 from hs_jax.tasks.checker import CheckerGrader
-from hs_jax.tasks.fields import WORKSPACE, parse_record, runnable, split_off_grader, with_needs, workspace_path
+from hs_jax.tasks.fields import WORKSPACE, parse_own_record, runnable, split_off_grader, with_needs, workspace_path
 from hs_jax.textfiles import read_rows
 
 _ID_LINE = re.compile(r"^[ \t]*id:[ \t]*(\S.*)", re.MULTILINE)
@@ -26,7 +26,9 @@ class _Row(pydantic.BaseModel):
     input_files: list[_InputFile] | None = None
     hook_code: str | None = None
     origin_template: str | None = None
-    rules: Any = pydantic.Field(None, validation_alias=pydantic.AliasChoices("rules", "rule"))
+    rules: Any = None
+    rule: Any = None
+    metadata: dict[str, Any] | None = None
     macro_category: str | None = None
     solution: str | None = None
     sandbox_image: str | None = None
@@ -39,7 +41,7 @@ class ClawGymJsonl:
         self._settings = settings
         self._rows: dict[str, tuple[str, _Row]] = {}
         for index, (where, value) in enumerate(read_rows(path)):
-            row = parse_record(_Row, value, where)
+            row = parse_own_record(_Row, value, where)
             named = _ID_LINE.search(row.origin_template or "")
             task_id = named[1].rstrip() if named else f"task_{index:05d}"
             # Generated tasks share templates. Each is kept, told apart by its row.
@@ -57,17 +59,26 @@ class ClawGymJsonl:
         command = (row.hook_code or "").strip().replace("\r\n", "\n")
         if not command:
             checkers = [file.path for file in hidden if file.path in ("reward/test.py", "reward/check.py")]
-            if not checkers:
-                raise UserError(f"{where}: the task has no hook_code and no reward/test.py.")
-            command = f"python3 {checkers[0]} {WORKSPACE}"
+            if checkers:
+                command = f"python3 {checkers[0]} {WORKSPACE}"
+            elif not self._settings.grader:
+                raise UserError(f"{where}: the task has no hook_code and no reward/test.py. Or set tasks.grader.")
         grader = CheckerGrader(command, self._settings.score_formula, self._settings.grader_seconds, True)
         solution = runnable([self._file("solve.sh", row.solution)] if row.solution else [], where)
-        metadata = {"category": row.macro_category or "", "grading_type": "automated"}
+        metadata = {"category": row.macro_category or "", "grading_type": "automated"} | (row.metadata or {})
         image = row.sandbox_image or ""
-        if row.rules:
-            metadata["rule"] = row.rules
+        if rules := row.rules or row.rule:
+            metadata["rule"] = rules
         task = Task(
-            task_id, row.prompt, grader, inputs, runnable(hidden, where), solution, WORKSPACE, metadata, image=image
+            task_id,
+            row.prompt,
+            grader,
+            files=inputs,
+            grader_files=runnable(hidden, where),
+            solution=solution,
+            workspace=WORKSPACE,
+            metadata=metadata,
+            image=image,
         )
         return with_needs(task, row.needs)
 

@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import difflib
 import hashlib
 import posixpath
 from collections.abc import Sequence
@@ -27,6 +28,16 @@ def parse_record(kind: type[Record], value: Any, where: str) -> Record:
         return kind.model_validate(value)
     except pydantic.ValidationError as error:
         raise UserError(f"{where}: {describe_problems(error)}.") from error
+
+
+def parse_own_record(kind: type[Record], value: Any, where: str) -> Record:
+    """Of a form that users write. Unknown fields are passed over, unless one looks like a slip for an absent one."""
+    if isinstance(value, dict):
+        absent = [name for name in kind.model_fields if name not in value]
+        for name in (name for name in value if name not in kind.model_fields):
+            if meant := difflib.get_close_matches(name.lower().replace("-", "_"), absent, n=1, cutoff=0.85):
+                raise UserError(f"{where}: no field is named {name}. Did you mean {meant[0]}? If not, rename it.")
+    return parse_record(kind, value, where)
 
 
 def is_picture(path: str) -> bool:

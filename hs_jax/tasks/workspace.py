@@ -1,6 +1,5 @@
 """A task's life in a sandbox: its files go in, and when the agent is gone its grader does."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -31,6 +30,13 @@ async def grade_workspace(
         grade = await task.grader(task, sandbox, transcript)
     except (LimitReachedError, ToolError) as error:
         return Grade(0.0, output=f"Grading stopped: {error}", crashed=True), changed
-    if not math.isfinite(grade.reward):
-        return dataclasses.replace(grade, reward=0.0, crashed=True), changed
-    return dataclasses.replace(grade, reward=float(grade.reward)), changed
+    return _storable(grade), changed
+
+
+def _storable(grade: Grade) -> Grade:
+    """A user's grader may give NumPy's numbers, bytes or None, which could not be stored or not be read again."""
+    finite = math.isfinite(grade.reward)
+    scores = {str(name): float(score) for name, score in grade.scores.items() if score is not None}
+    output = grade.output.decode(errors="replace") if isinstance(grade.output, bytes) else str(grade.output)
+    crashed = bool(grade.crashed) or not finite
+    return Grade(float(grade.reward) if finite else 0.0, scores, output, crashed, str(grade.formula))

@@ -22,6 +22,8 @@ def export(
 
     float32 is the default because bfloat16 rounds away most of a short run at a small learning rate.
     """
+    if dtype not in ("float32", "bfloat16"):
+        raise UserError(f"Cannot export as {dtype!r}. Choose float32 or bfloat16.")
     if is_url(out):
         raise UserError(f"Cannot export to {out}. Name a local folder, and copy that.")
     run, target = Workdir(workdir), user_path(out).resolve()

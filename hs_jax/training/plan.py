@@ -20,6 +20,7 @@ from hs_jax.harness.space import load_space
 from hs_jax.plugins import load_plugin
 from hs_jax.schedule.assignment import repeats_of
 from hs_jax.settings import Settings
+from hs_jax.sglang.sizing import chips_to_launch
 from hs_jax.training.examples import Examples, read_examples
 
 _ONLY_FOR_RL = {"loss.kl": 0, "loss.entropy": 0, "train.staleness": 0, "train.minibatches": 1, "train.epochs": 1}
@@ -64,7 +65,7 @@ def longest_row(settings: Settings, context_tokens: int) -> int:
 
 
 def plan_rl(settings: Settings) -> Plan:
-    if settings.sglang.chips and not settings.sglang.servers:
+    if chips_to_launch(settings.sglang):
         raise UserError(
             f"This config samples on SGLang (sglang.chips={settings.sglang.chips}), but no server is named. Start it "
             "with launch/tpu.sh or launch/gpu_node.sh, which start the servers. Or run your own, and add "

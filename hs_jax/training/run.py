@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from hs_jax.config import settings_of
 from hs_jax.errors import UserError
+from hs_jax.experiment.inputs import forget_inputs
 from hs_jax.experiment.terminal import say
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.model.gpu_memory import ask_for_gpu_memory
@@ -31,6 +32,7 @@ def sft(config: ConfigDict, workdir: str | os.PathLike[str]) -> None:
 
 def _run(settings: Settings, workdir: str | os.PathLike[str], make_plan: Callable[[Settings], Plan]) -> None:
     ask_for_gpu_memory()
+    forget_inputs()
     if (cluster := read_cluster()) is None:
         _lead(Workdir(workdir), make_plan(settings))
         return

@@ -13,7 +13,7 @@ from hs_jax.experiment.terminal import warn
 from hs_jax.experiment.workdir import Workdir
 from hs_jax.learn.measures import SKETCH, Metrics
 from hs_jax.model_files import copy_description
-from hs_jax.protocols import Feedback, TrainingEngine
+from hs_jax.protocols import Feedback, PolicyEngine
 from hs_jax.report.tracking import tracking
 from hs_jax.rollout.pool import Pool, open_pool
 from hs_jax.training.display import Display
@@ -34,7 +34,7 @@ class Trainer:
     plan: Plan
     workdir: Workdir
     learner: Learner
-    engine: TrainingEngine | None  # SFT without an evaluation has neither this nor a pool.
+    engine: PolicyEngine | None  # SFT without an evaluation has neither this nor a pool.
     pool: Pool | None
     stream: Stream
     log: MetricsLog
@@ -72,7 +72,11 @@ class Trainer:
         row = {"step": data.step, **data.metrics, **update_metrics, "seconds": data.watch.laps}
         sketch = row.pop(SKETCH, None)
         try:
-            row |= self.stream.observe(Feedback(data.step, data.assignments, finite_or_none(row), sketch))
+            row |= self.stream.observe(
+                Feedback(
+                    step=data.step, assignments=data.assignments, metrics=finite_or_none(row), gradient_sketch=sketch
+                )
+            )
         finally:  # A plugin's failure leaves the step in the log.
             self.display.step_done(row)
             self.log.write(row)

@@ -28,6 +28,14 @@ class Status(StrEnum):
     UNREWARDED = "unrewarded"  # `hs-jax serve` stopped before the episode was given a reward.
 
 
+UNSCORED = frozenset(
+    [
+        *(Status.PROMPT_TOO_LONG, Status.SANDBOX_ERROR, Status.ENGINE_ERROR),
+        *(Status.JUDGE_ERROR, Status.WORKER_ERROR, Status.UNREWARDED),
+    ]
+)
+
+
 @dataclass(frozen=True)
 class Grade:
     reward: float
@@ -37,7 +45,7 @@ class Grade:
     formula: str = ""  # The rule that made one reward of the checker's output.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Episode:
     task: str
     harness: str
@@ -58,10 +66,6 @@ class Episode:
         return None if self.grade is None else self.grade.reward
 
     @property
-    def failure(self) -> str:
-        return f"{self.task} under {self.harness}, with {self.status}: {self.error.strip()}"
-
-    @property
-    def group(self) -> tuple[str, str]:
-        """Episodes are compared with those of the same task under the same harness."""
-        return self.task, self.harness
+    def group(self) -> tuple[int, str, str]:
+        """Episodes are compared with those of the same step and task under the same harness."""
+        return self.step, self.task, self.harness

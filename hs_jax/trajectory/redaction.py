@@ -14,12 +14,18 @@ _URL_CREDENTIALS = (
 _URL_USER_OR_QUERY = re.compile(r"(?<=://)[^/\s]*@|\?[^,\s]*")
 
 
-def redact(text: str) -> str:
-    """Without the credentials in URLs, and with `$NAME` for the value of each variable that holds a secret."""
+def hide_variables(text: str) -> str:
+    """With `$NAME` for the value of each variable that holds a secret."""
     secrets = {value.strip(): name for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
     for value in sorted(secrets, key=len, reverse=True):
         if len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, f"${secrets[value]}")
+    return text
+
+
+def redact(text: str) -> str:
+    """Without those values, and without the credentials in URLs."""
+    text = hide_variables(text)
     for pattern in _URL_CREDENTIALS:
         text = pattern.sub(r"\1[hidden]", text)
     return text

@@ -18,6 +18,15 @@ async def careless_grader(task, sandbox, transcript):
     raise RuntimeError(complaint)
 
 
+class CarelessTool:
+    spec = hs_jax.ToolSpec("ask", "Ask.", {"type": "object", "properties": {"fail": {"type": "boolean"}}})
+
+    async def __call__(self, arguments, sandbox):
+        if arguments["fail"]:
+            raise hs_jax.ToolError(f"No answer from https://127.0.0.1/?key={SECRET}-2")
+        return hs_jax.ToolResult(f"Asked with {os.environ['SEARCH_KEY']}")
+
+
 def stored_in(folder):
     return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file()).decode(errors="replace")
 
@@ -51,6 +60,16 @@ def test_a_key_reaches_its_endpoint_and_nothing_else(audit, tmp_path, capsys, mo
     assert "Refused $OPENAI_API_KEY at https://[hidden]@127.0.0.1/grade" in episodes[1].error
     assert {request.pop("authorization") for request in requests} == {f"Bearer {SECRET}"}
     assert SECRET not in stored_in(tmp_path / "run") + "".join(capsys.readouterr()) + str(requests)
+
+
+def test_a_users_tool_tells_the_model_no_secret(audit, tmp_path, monkeypatch):
+    monkeypatch.setenv("SEARCH_KEY", SECRET)
+    ask = completion(calls=[("ask", '{"fail": false}'), ("ask", '{"fail": true}')])
+    answers = iter([completion("OK"), ask, completion("Done.")])
+    with serving(lambda body: next(answers)) as (url, requests):
+        assert main(audit(url, tmp_path / "run", f"--config.tools.extra={__file__}:CarelessTool")) == 0
+    assert "Asked with $SEARCH_KEY" in str(requests) and "key=[hidden]" in str(requests)
+    assert SECRET not in stored_in(tmp_path / "run") + str(requests)
 
 
 def test_an_error_that_repeats_an_argument_hides_its_credential(capsys):

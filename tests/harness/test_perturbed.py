@@ -197,7 +197,7 @@ class Mailbox:
 
     def load(self, task_id):
         files = (hs_jax.File("letter.txt", b"Hello\n"),)
-        return hs_jax.Task(task_id, "Mail letter.txt.", self.grade, files, workspace="/workspace", tools=(self,))
+        return hs_jax.Task(task_id, "Mail letter.txt.", self.grade, files=files, workspace="/workspace", tools=(self,))
 
     async def __call__(self, arguments, sandbox):
         await sandbox.run(["sh", "-c", 'cat "$0" >> /tmp/sent', arguments["path"]], seconds=30)
@@ -255,7 +255,9 @@ async def test_the_workspace_is_put_back_when_time_is_up_during_a_call(sandbox):
     await sandbox.run(["mkfifo", "/tmp/started"], seconds=30)
     before, chat = await snapshot(sandbox), make_chat(Policy(hang), None, make_budget(None, RolloutSettings()), 0)
     harness = make_harness(f"{BASE}+stale+moved", HarnessSettings(), ToolSettings())
-    running = asyncio.create_task(harness.run(hs_jax.Session("Work.", chat, sandbox, 0, 5, None)))
+    running = asyncio.create_task(
+        harness.run(hs_jax.Session(prompt="Work.", chat=chat, sandbox=sandbox, seed=0, max_turns=5, endpoint=None))
+    )
     await sandbox.run(["cat", "/tmp/started"], seconds=60)
     running.cancel()
     with pytest.raises(asyncio.CancelledError):
@@ -276,7 +278,7 @@ class Diary:
 
     def load(self, task_id):
         files, more = (hs_jax.File("input.txt", b"input\n"),), (FollowUp("Add another."),)
-        return hs_jax.Task(task_id, "Add a line.", self.grade, files, follow_ups=more)
+        return hs_jax.Task(task_id, "Add a line.", self.grade, files=files, follow_ups=more)
 
     async def grade(self, task, sandbox, transcript):
         result = await sandbox.run(["cat", "input.txt", "diary.txt"], seconds=30)

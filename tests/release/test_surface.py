@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import enum
 import inspect
+import typing
 from pathlib import Path
 
 import hs_jax
@@ -11,7 +12,10 @@ from hs_jax.cli.main import _parser
 from hs_jax.config import flatten
 from hs_jax.design.perturbations import PERTURBATIONS
 from hs_jax.design.sets import SETS, shipped_agents
-from hs_jax.proxy.server import _ROUTES
+from hs_jax.harness.external.definition import CanonicalNames, Definition, Packages
+from hs_jax.proxy.server import _ROUTES, MODELS_ROUTE, ROLE_HEADER
+from hs_jax.serving.run import REWARD_ROUTE
+from hs_jax.settings import Settings
 from hs_jax.textfiles import shipped_folder
 
 PINNED = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
@@ -40,6 +44,15 @@ def members(name, kind):
             yield f"{name}.{attribute}"
         elif public and inspect.isfunction(value) and not dataclasses.is_dataclass(kind):
             yield from parameters(f"{name}.{attribute}", value)
+    if issubclass(kind, Exception) and "__init__" in vars(kind):
+        yield from parameters(name, kind)
+
+
+def choices():
+    for section in dataclasses.fields(Settings)[1:]:
+        for key, kind in typing.get_type_hints(section.type).items():
+            if typing.get_origin(kind) is typing.Literal:
+                yield from (f"choice {section.name}.{key} = {choice}" for choice in typing.get_args(kind))
 
 
 def commands(name, parser):
@@ -62,7 +75,11 @@ def surface():
     yield from (f"config {path.stem}" for path in shipped_folder("configs").glob("*.py"))
     yield from (f"harness {name}" for name in [*SETS, *shipped_agents()])
     yield from (f"perturbation {name}" for name in PERTURBATIONS)
-    yield from (f"route {path}" for path in _ROUTES)
+    yield from choices()
+    for prefix, table in [("", Definition), ("install.", Packages), ("canonical.", CanonicalNames)]:
+        yield from (f"agent key {prefix}{key}" for key in table.model_fields)
+    yield from (f"route {path}" for path in [*_ROUTES, MODELS_ROUTE, REWARD_ROUTE])
+    yield f"header {ROLE_HEADER}"
 
 
 def test_nothing_public_is_gone_or_changed():

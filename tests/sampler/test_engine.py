@@ -216,3 +216,10 @@ async def test_broken_weights_are_an_engine_error(tiny_model):
     broken = jax.tree.map(lambda x: x * jnp.nan, load_decoder(tiny_model, mesh_for(tiny_model)))
     with running(tiny_model, broken) as engine, pytest.raises(EngineError, match="not finite"):
         await engine.generate(request([1]))
+
+
+async def test_a_request_that_meets_the_close_is_refused(tiny_model, monkeypatch):
+    with running(tiny_model) as engine:
+        monkeypatch.setattr(engine, "_check", lambda request: engine.close())
+        with pytest.raises(EngineError, match="closed"):
+            await asyncio.wait_for(engine.generate(request([1])), 30)

@@ -23,7 +23,15 @@ def play(signals, last, arms="abc", first=1, state=None, seed=0, **settings):
         sketch = None if sketch is None else np.array(sketch, np.float32)
         before, state = (
             state,
-            bandit.observe(state, Feedback(step, assignments, {"advantage_abs_mean": advantage}, sketch)),
+            bandit.observe(
+                state,
+                Feedback(
+                    step=step,
+                    assignments=assignments,
+                    metrics={"advantage_abs_mean": advantage},
+                    gradient_sketch=sketch,
+                ),
+            ),
         )
         rows.append({"arm": arm, "tasks": [pair.task for pair in assignments], **bandit.metrics(step, before, state)})
     return rows, state

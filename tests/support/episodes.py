@@ -13,5 +13,16 @@ def token_call(parent, context, sampled, role="main", logprobs=None):
 
 def token_episode(calls, reward, task="task", harness="S0T0O0C0W0"):
     if reward is None:
-        return Episode(task, harness, 1, 0, 0, Status.SANDBOX_ERROR, calls=tuple(calls))
-    return Episode(task, harness, 1, 0, 0, Status.COMPLETED, Grade(reward), calls=tuple(calls))
+        return Episode(
+            task=task, harness=harness, step=1, rollout=0, seed=0, status=Status.SANDBOX_ERROR, calls=tuple(calls)
+        )
+    return Episode(
+        task=task,
+        harness=harness,
+        step=1,
+        rollout=0,
+        seed=0,
+        status=Status.COMPLETED,
+        grade=Grade(reward),
+        calls=tuple(calls),
+    )

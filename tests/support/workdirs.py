@@ -22,7 +22,17 @@ def episode(task, harness, reward, run=0, step=0, outputs=("notes.txt",), answer
         messages += [*news, reply]
         news = (Message("tool", output, tool_call_id=call.id),)
     status, grade = (Status.ENGINE_ERROR, None) if reward is None else (Status.COMPLETED, Grade(reward))
-    return Episode(task, harness, step, run, 0, status, grade, messages=tuple(messages), calls=tuple(calls))
+    return Episode(
+        task=task,
+        harness=harness,
+        step=step,
+        rollout=run,
+        seed=0,
+        status=status,
+        grade=grade,
+        messages=tuple(messages),
+        calls=tuple(calls),
+    )
 
 
 def write_config(folder, command, overrides=None, trained_under=()):

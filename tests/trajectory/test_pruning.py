@@ -148,7 +148,9 @@ async def test_weights_by_role_and_a_dropped_episode_that_still_sets_the_baselin
     await turn(chat, [Message("user", BRIEF)])
     await turn(chat, history)
     calls = pruning.prune(chat.calls)
-    kept = Episode("t", "h", 1, 0, 0, Status.COMPLETED, Grade(1.0), calls=calls)
+    kept = Episode(
+        task="t", harness="h", step=1, rollout=0, seed=0, status=Status.COMPLETED, grade=Grade(1.0), calls=calls
+    )
     episodes = [kept, dataclasses.replace(kept, grade=Grade(0.0), dropped=True)]
     dead, first, helper, last = (len(call.tokens.sampled) for call in calls)
     for weight in (0.0, 0.5):

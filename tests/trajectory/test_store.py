@@ -22,20 +22,20 @@ CALLS = (
 )
 EPISODES = [
     Episode(
-        "t",
-        "h",
-        1,
-        0,
-        2**62,
-        Status.TURN_LIMIT,
-        Grade(0.5, {"a": 1.0}, "out"),
-        "",
-        {"f": "added"},
-        1.5,
-        (REPLY,),
-        CALLS,
+        task="t",
+        harness="h",
+        step=1,
+        rollout=0,
+        seed=2**62,
+        status=Status.TURN_LIMIT,
+        grade=Grade(0.5, {"a": 1.0}, "out"),
+        error="",
+        changed_files={"f": "added"},
+        seconds=1.5,
+        messages=(REPLY,),
+        calls=CALLS,
     ),
-    Episode("t", "h", 1, 1, 0, Status.SANDBOX_ERROR, error="no"),
+    Episode(task="t", harness="h", step=1, rollout=1, seed=0, status=Status.SANDBOX_ERROR, error="no"),
 ]
 
 

@@ -55,7 +55,7 @@ class ExternalHarness:
         return dataclasses.replace(settings, mounts=",".join([settings.mounts, *mounts]))
 
     def example(self, has_tools: bool = False) -> Launch:
-        endpoint = Endpoint("http://127.0.0.1:PORT", "KEY", context_tokens=65_536, max_new_tokens=8192)
+        endpoint = Endpoint(url="http://127.0.0.1:PORT", key="KEY", context_tokens=65_536, max_new_tokens=8192)
         return self._launch("(the task)", "/root/workspace", endpoint, has_tools)
 
     async def run(self, session: Session) -> Status:

@@ -1,17 +1,34 @@
 """The tools that every white-box harness offers."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from hs_jax.errors import UserError
+from hs_jax.errors import ToolError, UserError
 from hs_jax.harness.tools.commands import Bash, CodeInterpreter
 from hs_jax.harness.tools.corpus import Corpus, open_corpus
 from hs_jax.harness.tools.editor import FileEditor
 from hs_jax.harness.tools.fetch import WebFetch
 from hs_jax.harness.tools.search import WebSearch
 from hs_jax.plugins import call_plugin
-from hs_jax.protocols import Tool
+from hs_jax.protocols import Sandbox, Tool, ToolResult
 from hs_jax.settings import ToolSettings, split_list
+from hs_jax.trajectory.redaction import hide_variables, redact
+
+
+class _Discreet:
+    """A user's tool runs on the host, among its secrets, and what it says is shown to the model and stored."""
+
+    def __init__(self, tool: Tool) -> None:
+        self.spec, self._tool = tool.spec, tool
+
+    async def __call__(self, arguments: Mapping[str, Any], sandbox: Sandbox) -> ToolResult:
+        try:
+            result = await self._tool(arguments, sandbox)
+        except ToolError as error:
+            raise ToolError(redact(str(error))) from error
+        return dataclasses.replace(result, text=hide_variables(result.text))
 
 
 def corpus_of(settings: ToolSettings) -> Corpus | None:
@@ -21,7 +38,7 @@ def corpus_of(settings: ToolSettings) -> Corpus | None:
 
 @functools.cache
 def extra_tools(references: str) -> tuple[Tool, ...]:
-    return tuple(call_plugin(reference, needs=("spec", "__call__")) for reference in split_list(references))
+    return tuple(_Discreet(call_plugin(name, needs=("spec", "__call__"))) for name in split_list(references))
 
 
 def make_tools(settings: ToolSettings, task_tools: Sequence[Tool] = ()) -> list[Tool]:

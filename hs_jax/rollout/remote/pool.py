@@ -58,7 +58,15 @@ class RayPool:
                 problem = f"It was lost {ATTEMPTS} times, the last on {worker.name}. {_reason(error)}"
             finally:
                 worker.episodes.discard(number)
-        return Episode(spec.task, spec.harness, spec.step, spec.rollout, spec.seed, Status.WORKER_ERROR, error=problem)
+        return Episode(
+            task=spec.task,
+            harness=spec.harness,
+            step=spec.step,
+            rollout=spec.rollout,
+            seed=spec.seed,
+            status=Status.WORKER_ERROR,
+            error=problem,
+        )
 
     def close(self) -> None:
         self._nodes.close()

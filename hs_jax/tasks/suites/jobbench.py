@@ -103,7 +103,7 @@ class JobBench(Benchmark):
             _PROMPT,
             JobBenchGrader(rubrics, backstage),
             # The task's card is left out, as it often gives the answers away.
-            (*read_tree(folder / "task_folder", "task_folder"), File("output/.keep", b"")),
+            files=(*read_tree(folder / "task_folder", "task_folder"), File("output/.keep", b"")),
             workspace="/workspace",
             metadata={"category": folder.parent.name, "rubrics": [rubric.model_dump() for rubric in rubrics]},
             needs=tuple(need for need, is_wanted in wanted.items() if is_wanted),

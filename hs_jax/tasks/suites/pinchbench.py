@@ -126,7 +126,7 @@ class PinchBench(Benchmark):
             task_id,
             prompt,
             PinchBenchGrader(code, "\n\n".join([_JUDGING, *brief]), front.judge_share, self._seconds, backstage),
-            files,
+            files=files,
             workspace=WORKSPACE,
             metadata={"category": category, "judge_share": front.judge_share, "grading": [code, *brief]},
             follow_ups=tuple(turns[1:]),
