@@ -123,7 +123,8 @@ def _step_shapes(settings: EngineSettings) -> list[tuple[int, int]]:
     if settings.deterministic:
         return [(most, 1)]
     decode = [(min(2**power, most), 1) for power in range((most - 1).bit_length() + 1)]
-    return [*decode, (PREFILL_ROWS // 4, PAGE_TOKENS), (PREFILL_ROWS, PAGE_TOKENS)]
+    # Episodes come back one by one, so most steps that read hold a single tool result.
+    return [*decode, *((PREFILL_ROWS // part, PAGE_TOKENS) for part in (8, 4, 2, 1))]
 
 
 def _holds(shape: tuple[int, int], spans: Sequence[Span]) -> bool:
