@@ -41,7 +41,7 @@ def history(workdir):
 
 
 def test_a_run_killed_inside_a_checkpoint_ends_as_an_unbroken_local_one(gcs, tiny_model, suite, tmp_path):
-    changes = {"train.steps": 4, "engine.deterministic": True, "checkpoint.keep": 2}
+    changes = {"train.steps": 4, "engine.deterministic": True, "checkpoint.keep": 2, "harnesses.wording": "terse"}
     config = flags(short_run(tiny_model, suite, changes))
     cached = os.environ | {"JAX_COMPILATION_CACHE_DIR": Workdir(RUN).compiled}
 
@@ -63,7 +63,8 @@ def test_a_run_killed_inside_a_checkpoint_ends_as_an_unbroken_local_one(gcs, tin
     kill_before_the_commit_of(2)
     gcs.fault, gcs.requests = lambda *request: None, []
     run("train", f"--workdir={RUN}", *config, environment=cached)
-    downloads = [name for method, name in gcs.requests if method == "READ"]
+    trained = gcs.requests.index(("POST", "run/checkpoints/4/commit_success.txt"))  # The report then reads episodes.
+    downloads = [name for method, name in gcs.requests[:trained] if method == "READ"]
     assert any(name.startswith("run/compiled/") for name in downloads)
     assert not any(name.startswith("run/episodes/") for name in downloads)
     files = gcs.files("run")

@@ -82,7 +82,7 @@ async def test_five_turns_give_one_path_of_exactly_the_sampled_ids(agent, play, 
 
 
 SUMMARY = "<state_snapshot><summary>Words were printed.</summary></state_snapshot>"
-CONTEXTS = {"claude-code-bare": 42_000, "codex": 42_000, "pi": 24_000, "opencode": 42_000, "qwen-code": 72_000}
+CONTEXTS = {"claude-code-bare": 42_000, "codex": 42_000, "pi": 24_000, "opencode": 40_000, "qwen-code": 72_000}
 
 
 @pytest.mark.parametrize("agent", real_agents(*CONTEXTS))
