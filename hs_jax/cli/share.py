@@ -17,7 +17,7 @@ from hs_jax.textfiles import user_path
 
 
 def share_of(settings: Settings, workdir: str) -> dict[str, object]:
-    chips = chips_to_launch(settings.sglang)
+    chips = chips_to_launch(settings)
     share: dict[str, object] = {"chips": chips, "tensor": settings.sglang.tensor}
     return share | (_for_servers(settings, workdir) if chips else {})
 
@@ -29,8 +29,6 @@ def wants_ray(settings: Settings, overrides: Sequence[str]) -> bool:
 
 
 def _for_servers(settings: Settings, workdir: str) -> dict[str, object]:
-    if settings.engine.plugin:
-        raise UserError("engine.plugin replaces the SGLang servers. Add --config.sglang.chips=0.")
     model = locate_model(settings.model)
     if model.workdir:
         raise UserError(

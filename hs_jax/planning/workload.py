@@ -28,7 +28,7 @@ class Workload(NamedTuple):
 
     @property
     def server_chips(self) -> int:
-        return chips_to_launch(self.settings.sglang)
+        return chips_to_launch(self.settings)
 
     @property
     def trainer_chips(self) -> int:

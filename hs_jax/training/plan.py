@@ -65,7 +65,7 @@ def longest_row(settings: Settings, context_tokens: int) -> int:
 
 
 def plan_rl(settings: Settings) -> Plan:
-    if chips_to_launch(settings.sglang):
+    if chips_to_launch(settings):
         raise UserError(
             f"This config samples on SGLang (sglang.chips={settings.sglang.chips}), but no server is named. Start it "
             "with launch/tpu.sh or launch/gpu_node.sh, which start the servers. Or run your own, and add "

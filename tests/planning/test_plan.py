@@ -169,6 +169,7 @@ def test_a_model_that_states_no_context_length_is_refused_as_in_training(capsys,
         (["--topology=v5p-32", "--config.mesh.fsdp=32"], "there are 16 device"),
         (["--topology=v5p-32", "--config.train.row_tokens=4096"], "cannot hold a sequence"),
         (["--topology=h100-4"], "leaves the trainer none"),
+        (["--topology=v5p-32", "--config.engine.plugin=mine.py:engine"], "sglang.chips=0"),
         (["--topology=h100-2", "--config.sglang.chips=0"], "cannot run on 4 devices"),
     ],
 )
