@@ -59,7 +59,7 @@ def study(arguments: Namespace) -> int:
     from hs_jax.study.run import command_line, run_study
 
     if arguments.dry_run:
-        print(*(command_line(stage) for run in runs for stage in run.stages), sep="\n")
+        print(*(command_line(stage, arguments.overrides) for run in runs for stage in run.stages), sep="\n")
         return 0
     return int(not run_study(study, runs, arguments.workdir))
 

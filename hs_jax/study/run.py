@@ -5,7 +5,7 @@ import gc
 import os
 import shlex
 import traceback
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -59,10 +59,10 @@ def run_study(study: Study, runs: Sequence[Run], root: str) -> bool:
     return not unfinished
 
 
-def command_line(stage: Stage) -> str:
-    """The same work without the study, as for a launch script."""
+def command_line(stage: Stage, given: Container[str]) -> str:
+    """The same work without the study, as for a launch script. To that, a `given` key matters even at its default."""
     defaults, values = (flatten(dataclasses.asdict(settings)) for settings in (Settings(), stage.settings))
-    flags = [f"--config.{key}={value}" for key, value in values.items() if value != defaults[key]]
+    flags = [f"--config.{key}={value}" for key, value in values.items() if value != defaults[key] or key in given]
     return shlex.join(["hs-jax", stage.command, "--config=base", f"--workdir={stage.workdir}", *flags])
 
 

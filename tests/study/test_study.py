@@ -106,6 +106,11 @@ def test_a_dry_run_prints_commands_with_the_same_settings(capsys):
         assert settings_of(hs_jax.load_config("base", overrides)) == stage.settings
 
 
+def test_a_dry_run_keeps_the_empty_override_that_tells_a_launch_script_not_to_start_ray(capsys):
+    assert study("root", "table1", "--dry-run", "--config.rollout.ray=") == 0
+    assert all("--config.rollout.ray=" in shlex.split(line) for line in capsys.readouterr().out.strip().split("\n"))
+
+
 def test_only_the_all_243_arm_meets_a_held_out_harness_and_each_seed_draws_its_own_18():
     sets = {(run.arm, run.settings.seed): parse_set(run.settings.harnesses.train) for run in runs_of("nano_study")}
     assert {arm for (arm, _), names in sets.items() if set(names) & set(SETS["heldout18"])} == {"all243"}
