@@ -13,6 +13,7 @@ import pydantic_core
 
 from hs_jax.errors import UserError
 
+CACHE_VARIABLE = "HS_JAX_CACHE"
 MAX_BYTES = 256 << 20  # Of a file that is read whole, and of one line of JSON Lines.
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _STRAY = re.compile(
@@ -45,7 +46,7 @@ def copy_of(text: str) -> str:
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hs_jax")
-    return user_path(os.environ.get("HS_JAX_CACHE") or default).resolve()
+    return user_path(os.environ.get(CACHE_VARIABLE) or default).resolve()
 
 
 def shipped_folder(name: str) -> Path:

@@ -5,18 +5,21 @@ import dataclasses
 import enum
 import inspect
 import typing
+import zlib
 from pathlib import Path
 
 import hs_jax
 from hs_jax.cli.main import _parser
 from hs_jax.config import flatten
-from hs_jax.design.perturbations import PERTURBATIONS
-from hs_jax.design.sets import SETS, shipped_agents
+from hs_jax.design.perturbations import PERTURBATIONS, TRANSFER
+from hs_jax.design.sets import SETS, parse_set, shipped_agents
 from hs_jax.harness.external.definition import CanonicalNames, Definition, Packages
 from hs_jax.proxy.server import _ROUTES, MODELS_ROUTE, ROLE_HEADER
 from hs_jax.serving.run import REWARD_ROUTE
 from hs_jax.settings import Settings
-from hs_jax.textfiles import shipped_folder
+from hs_jax.sglang.client import TOKEN_VARIABLE
+from hs_jax.textfiles import CACHE_VARIABLE, shipped_folder
+from hs_jax.training.cluster import _VARIABLES
 
 PINNED = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
 
@@ -73,13 +76,16 @@ def surface():
     # With its default, since a stored run that lacks a key is taken to have had that.
     yield from (f"key {key} = {value!r}" for key, value in flatten(hs_jax.default_config().to_dict()).items())
     yield from (f"config {path.stem}" for path in shipped_folder("configs").glob("*.py"))
-    yield from (f"harness {name}" for name in [*SETS, *shipped_agents()])
-    yield from (f"perturbation {name}" for name in PERTURBATIONS)
+    yield from (f"harness {name}" for name in shipped_agents())
+    for name in [*SETS, "random18", "random18@1"]:  # Their order too, which a schedule draws from.
+        yield f"harness {name} = {zlib.crc32(' '.join(parse_set(name)).encode()):08x}"
+    yield from (f"perturbation {name}" for name in [*PERTURBATIONS, TRANSFER])
     yield from choices()
     for prefix, table in [("", Definition), ("install.", Packages), ("canonical.", CanonicalNames)]:
         yield from (f"agent key {prefix}{key}" for key in table.model_fields)
     yield from (f"route {path}" for path in [*_ROUTES, MODELS_ROUTE, REWARD_ROUTE])
     yield f"header {ROLE_HEADER}"
+    yield from (f"variable {name}" for name in [CACHE_VARIABLE, TOKEN_VARIABLE, *_VARIABLES])
 
 
 def test_nothing_public_is_gone_or_changed():

@@ -30,7 +30,7 @@ from hs_jax.sandbox.factory import image_digest, with_task_image
 from hs_jax.sglang.client import ServerError
 from hs_jax.tasks.catalog import open_catalog
 from hs_jax.tasks.judge import Judge
-from hs_jax.textfiles import cache_folder, read_from_copies, shipped_folder
+from hs_jax.textfiles import CACHE_VARIABLE, cache_folder, read_from_copies, shipped_folder
 from hs_jax.trajectory.episode import Episode, Status
 
 _PACKAGE = Path(__file__).parents[2]
@@ -88,7 +88,7 @@ class Worker:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * driver.concurrency + 1))
         root = self._depot.root
         read_from_copies(root, driver.home)
-        os.environ["HS_JAX_CACHE"] = str(driver.cache)  # For its installed agents.
+        os.environ[CACHE_VARIABLE] = str(driver.cache)  # For its installed agents.
         sys.path[:0] = [f"{root}{entry}" for entry in driver.python_path]
         (folder := Path(f"{root}{driver.folder}")).mkdir(parents=True, exist_ok=True)
         os.chdir(folder)
