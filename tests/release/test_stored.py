@@ -1,4 +1,8 @@
-"""A workdir as the first release left it: two steps of PPO with the bandit, and an evaluation before and after."""
+"""Workdirs of two steps, as the first release left them.
+
+`run` is PPO with the bandit, evaluated before and after. `lora_run` is GRPO with adapters and a stale batch.
+`sft_run` is supervised, on the episodes of `run`.
+"""
 
 import csv
 import shutil
@@ -35,7 +39,19 @@ def test_it_exports_the_weights_that_it_exported_then(run):
     np.testing.assert_equal(load_file("now/model.safetensors"), load_file("exported.safetensors"))
 
 
+@pytest.mark.parametrize("kind", ["lora", "sft"])
+def test_the_others_export_what_they_had_learned(run, kind):
+    assert hs_jax.export(f"{kind}_run", "now") == 2
+    base, then, now = map(
+        load_file, ["model/model.safetensors", f"{kind}_exported.safetensors", "now/model.safetensors"]
+    )
+    assert now.keys() == then.keys()
+    learned, lost = (max(np.abs(other[name] - then[name]).max() for name in then) for other in (base, now))
+    assert lost < 1e-3 * learned  # Merging adapters rounds differently on each processor.
+
+
 def test_it_is_reported_on(run):
+    assert main(["report", "lora_run", "sft_run", "--out=others.html"]) == 0
     assert main(["report", str(run)]) == main(["report", str(run), "--out=figures.csv"]) == 0
     assert "S1T1O1C1W1" in (run / "report.html").read_text()
     with Path("figures.csv").open(encoding="utf-8-sig") as file:
@@ -52,3 +68,15 @@ def test_it_resumes(run, bubblewrap, capsys):
     assert new["gradient_norm"] > 0 and new["critic_gradient_norm"] > 0 and new["logprob_gap_max"] < 1e-3
     assert len(set(new["arm_probabilities"].values())) == 2  # The bandit remembers its two steps of warm-up.
     assert new["learning_rate"] > before[-1]["learning_rate"]  # And the optimiser its place in its own.
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(("kind", "command"), [("lora", hs_jax.train), ("sft", hs_jax.sft)])
+def test_the_others_resume(run, kind, command, bubblewrap, capsys):
+    workdir = Path(f"{kind}_run")
+    before = metrics(workdir)
+    with using_devices(1):
+        command(hs_jax.load_config(f"{kind}_config.py", {"train.steps": 3}), workdir)
+    *kept, new = metrics(workdir)
+    assert kept == before and "Resuming after step 2." in capsys.readouterr().err
+    assert new["gradient_norm"] > 0 and new["learning_rate"] > before[-1]["learning_rate"]
