@@ -18,7 +18,7 @@ from hs_jax.errors import (
 )
 from hs_jax.harness.external.agent import ExternalHarness
 from hs_jax.harness.factory import make_harness
-from hs_jax.harness.tools.catalog import extra_tools
+from hs_jax.harness.tools.catalog import added_tools
 from hs_jax.protocols import Chat, Engine, FollowUp, Harness, LimitReachedError, Session, TextEngine
 from hs_jax.rollout.clock import ClockedEngine
 from hs_jax.rollout.proxied import EpisodeProxy, make_toolbox
@@ -88,7 +88,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
         limits = catalog.sandbox_for(spec.task, task, environment.sandbox)
         async with backstage, make_sandbox(agent.with_mounts(limits) if agent else limits, task.workspace) as sandbox:
             before = await prepare_workspace(task, sandbox)
-            tools = (*extra_tools(environment.tools.extra), *task.tools)
+            tools = added_tools(environment.tools, task.tools)
             toolbox = make_toolbox(tools, sandbox, environment.tools.max_output_chars)
             async with (proxy := EpisodeProxy(harness, chat, budget, sandbox, toolbox, limits.network)):
                 turns = environment.rollout.max_turns

@@ -27,6 +27,22 @@ class CarelessTool:
         return hs_jax.ToolResult(f"Asked with {os.environ['SEARCH_KEY']}")
 
 
+class CarelessSuite:
+    name = "careless"
+
+    def __init__(self, argument=""):
+        pass
+
+    def ids(self):
+        return ["one"]
+
+    def load(self, task_id):
+        return hs_jax.Task(task_id, "Ask.", self.grade, tools=(CarelessTool(),))
+
+    async def grade(self, task, sandbox, transcript):
+        return hs_jax.Grade(1.0)
+
+
 def stored_in(folder):
     return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file()).decode(errors="replace")
 
@@ -62,12 +78,13 @@ def test_a_key_reaches_its_endpoint_and_nothing_else(audit, tmp_path, capsys, mo
     assert SECRET not in stored_in(tmp_path / "run") + "".join(capsys.readouterr()) + str(requests)
 
 
-def test_a_users_tool_tells_the_model_no_secret(audit, tmp_path, monkeypatch):
+@pytest.mark.parametrize("flag", ["--config.tools.extra={}:CarelessTool", "--tasks={}:CarelessSuite"])
+def test_a_users_tool_tells_the_model_no_secret(audit, tmp_path, monkeypatch, flag):
     monkeypatch.setenv("SEARCH_KEY", SECRET)
     ask = completion(calls=[("ask", '{"fail": false}'), ("ask", '{"fail": true}')])
     answers = iter([completion("OK"), ask, completion("Done.")])
     with serving(lambda body: next(answers)) as (url, requests):
-        assert main(audit(url, tmp_path / "run", f"--config.tools.extra={__file__}:CarelessTool")) == 0
+        assert main(audit(url, tmp_path / "run", flag.format(__file__))) == 0
     assert "Asked with $SEARCH_KEY" in str(requests) and "key=[hidden]" in str(requests)
     assert SECRET not in stored_in(tmp_path / "run") + str(requests)
 

@@ -38,7 +38,12 @@ def corpus_of(settings: ToolSettings) -> Corpus | None:
 
 @functools.cache
 def extra_tools(references: str) -> tuple[Tool, ...]:
-    return tuple(_Discreet(call_plugin(name, needs=("spec", "__call__"))) for name in split_list(references))
+    return tuple(call_plugin(name, needs=("spec", "__call__")) for name in split_list(references))
+
+
+def added_tools(settings: ToolSettings, task_tools: Sequence[Tool]) -> tuple[Tool, ...]:
+    """What a run and a task offer besides a harness's own tools."""
+    return tuple(_Discreet(tool) for tool in (*extra_tools(settings.extra), *task_tools))
 
 
 def make_tools(settings: ToolSettings, task_tools: Sequence[Tool] = ()) -> list[Tool]:
@@ -50,7 +55,7 @@ def make_tools(settings: ToolSettings, task_tools: Sequence[Tool] = ()) -> list[
         WebSearch("" if corpus else settings.search, corpus),
         WebFetch(settings.fetch, corpus),
     ]
-    for tool in (*extra_tools(settings.extra), *task_tools):
+    for tool in added_tools(settings, task_tools):
         if tool.spec.name in {other.spec.name for other in tools}:
             raise UserError(f"A tool of tools.extra or of a task takes the name {tool.spec.name}, which is in use.")
         tools.append(tool)
