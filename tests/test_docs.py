@@ -1,6 +1,8 @@
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -69,6 +71,16 @@ def test_every_command_parses_and_its_config_loads():
             assert plan_runs(name, study.arms, [0], overrides, "root")
         else:
             hs_jax.load_config("base" if name.endswith((".py", "FILE")) else name, overrides)
+
+
+def test_the_tasks_that_the_readme_writes_into_a_clone_do_not_fail_its_linter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    for name in (".gitignore", "pyproject.toml"):
+        shutil.copy(ROOT / name, name)
+    [write] = [words for words in commands(PAGES[0]) if words[:2] == ["tasks", "write"]]
+    assert main(write) == 0
+    assert subprocess.run([sys.executable, "-m", "ruff", "check", "."]).returncode == 0
 
 
 SHORT = {"train.steps": 1, "train.tasks_per_step": 1, "rollout.group_size": 2, "rollout.max_turns": 2, "eval.limit": 1}
