@@ -30,7 +30,7 @@ def find_model(path: str, *, weights: bool) -> Path:
     if not folder.is_dir():
         if path.startswith((".", "/", "~")) or path.count("/") > 1:
             raise UserError(f"model.path: {path} is not a folder.")
-        folder = _download(path, [*DESCRIPTION_FILES, *([WEIGHT_INDEX, "model*.safetensors"] * weights)])
+        folder = _download(path, weights)
     if not (folder / "config.json").is_file():
         raise UserError(f"model.path: {path} has no config.json. Name a Hugging Face model folder or id.")
     _refuse_hybrid(path, read_json(folder / "config.json"))
@@ -41,6 +41,11 @@ def read_context_tokens(folder: Path) -> int:
     if not (positions := read_json(folder / "config.json").get("max_position_embeddings")):
         raise UserError(f"model.path: {folder / 'config.json'} lacks max_position_embeddings.")
     return positions
+
+
+def weight_files(folder: Path) -> list[str]:
+    index = folder / WEIGHT_INDEX
+    return sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
 
 
 def copy_description(source: Path, target: Path) -> None:
@@ -63,14 +68,23 @@ def _refuse_hybrid(path: str, config: Any) -> None:
         )
 
 
-def _download(model_id: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _download(model_id: str, weights: bool) -> Path:
+    from hs_jax.hub import fetch_description, fetch_into
 
     try:
-        return Path(snapshot_download(model_id, allow_patterns=patterns))
+        folder = fetch_description(model_id, [*DESCRIPTION_FILES, *[WEIGHT_INDEX] * weights])
+        fetch_into(folder, model_id, weight_files(folder) if weights else [])
     except Exception as error:
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise UserError(
             f"model.path: {model_id} is not a folder and could not be fetched from the Hugging Face Hub "
-            f"({reason}). Check the spelling, the network, and HF_TOKEN if the model is gated."
+            f"({_reason(error)}). Check the spelling, the network, and HF_TOKEN if the model is gated."
         ) from error
+    return folder
+
+
+def _reason(error: BaseException) -> str:
+    """The Hub's client wraps the answer that names the file in advice to check the connection."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    cause = error.__cause__ or error if isinstance(error, LocalEntryNotFoundError) else error
+    return " ".join(str(cause).split()) or type(cause).__name__

@@ -21,7 +21,7 @@ from hs_jax.model.architecture import read_architecture
 from hs_jax.model.decoder import Decoder
 from hs_jax.model.sharding import sharding_for
 from hs_jax.model.weights import Weight, weight_table
-from hs_jax.model_files import WEIGHT_INDEX, copy_description
+from hs_jax.model_files import WEIGHT_INDEX, copy_description, weight_files
 from hs_jax.textfiles import read_json
 
 SHARD_BYTES = 1 << 30
@@ -109,11 +109,9 @@ def _tensor_shapes(table: Mapping[str, Weight]) -> dict[str, tuple[int, ...]]:
 
 @contextlib.contextmanager
 def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
-    index = folder / WEIGHT_INDEX
-    names = sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
     with contextlib.ExitStack() as stack:
         tensors: dict[str, Any] = {}
-        for name in names:
+        for name in weight_files(folder):
             try:
                 file = stack.enter_context(safe_open(folder / name, framework="numpy"))
             except (OSError, SafetensorError) as error:

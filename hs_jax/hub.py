@@ -1,0 +1,48 @@
+"""A model's files from the Hugging Face Hub, asked for by name: some mirrors serve files and list nothing.
+
+A model that lacks its template or its stop ids may still load. So a file is absent only if the Hub answers 404, and
+`config.json` is fetched last, so that a cache which has it is whole.
+"""
+
+import functools
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
+from pathlib import Path
+
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+_CONFIG = "config.json"
+_SIDE_BY_SIDE = 8
+
+
+def fetch_description(model_id: str, names: Iterable[str]) -> Path:
+    """The folder that holds those of `names` that the model has. Without the Hub, it is the one that was cached."""
+    try:
+        commit = get_hf_file_metadata(hf_hub_url(model_id, _CONFIG), timeout=constants.HF_HUB_ETAG_TIMEOUT).commit_hash
+    except Exception:
+        if isinstance(cached := try_to_load_from_cache(model_id, _CONFIG), str):
+            return Path(cached).parent
+        raise
+    for name in names:
+        if name != _CONFIG:
+            _fetch_if_there(model_id, name, commit)
+    return Path(hf_hub_download(model_id, _CONFIG)).parent
+
+
+def fetch_into(folder: Path, model_id: str, names: Iterable[str]) -> None:
+    """Adds files that must exist. The folder's name is their commit."""
+    with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
+        list(pool.map(functools.partial(hf_hub_download, model_id, revision=folder.name), names))
+
+
+def _fetch_if_there(model_id: str, name: str, commit: str | None) -> None:
+    try:
+        hf_hub_download(model_id, name, revision=commit)
+    except RemoteEntryNotFoundError:
+        pass
+    except LocalEntryNotFoundError as error:  # Also for a mirror's 404, which lacks the Hub's own error code.
+        cause = error.__cause__
+        if not (isinstance(cause, HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND):
+            raise
