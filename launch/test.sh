@@ -22,6 +22,8 @@ shellcheck --check-sourced launch/*.sh launch/host/*.sh launch/*.sbatch .ci/run 
 mypy
 lint-imports
 [[ $tier == default ]] || tests/sandbox/make_image.sh
+# The agents' dependencies are not pinned, and a mirror may have a new one before it has what that one needs.
+export npm_config_before=${npm_config_before:-2026-12-24}
 [[ $tier == default ]] || hs-jax harness install claude-code codex pi
 if [[ $tier == full || " $* " == *" --all-agents "* ]]; then
   hs-jax harness install gemini-cli openclaw opencode qwen-code
