@@ -1,88 +1,97 @@
 """Tree attention, forward and backward, on one device of this machine: `python benchmarks/attention.py`.
 
-Times the fused kernel against the portable one in bfloat16, after checking that they agree. A CPU has only the portable
-one. TFLOP/s counts the visible pairs of tokens alone, at two products forward and four backward.
+Times the fused kernel, the portable one and PyTorch's FlexAttention in bfloat16, after checking that they agree. A CPU
+has only the portable one. TFLOP/s counts the visible pairs of tokens alone, at two products forward and four backward.
 """
 
 import argparse
 import functools
+import itertools
 import json
+import os
 import statistics
-import sys
 import timeit
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from kernel_errors import TOLERANCE, forward_and_backward, random_arrays, worst_error
+from peers.cases import Case, Figures, UnavailableError, run_cases
+from peers.duel import torch_device
 
-from hs_jax.model.blocked_attention import blocked_attention
-from hs_jax.model.gpu_attention import gpu_attention, suits_cudnn
-from hs_jax.model.tpu_attention import tpu_attention
-from hs_jax.model.tree_attention import RowAttention
+from hs_jax.model.kernels import PORTABLE, fused_kernels
 
-HEADS, KV_HEADS, WIDTH = 32, 8, 128  # As in Qwen3-8B.
-BRANCHES, REPEATS, TOLERANCE = 7, 5, 2e-2
-LINE = "{device}  {tokens:6} tokens  {row:6}  {kernel:8}  {milliseconds:9.1f} ms  {tflops:8.3f} TFLOP/s"
+HEADS, KV_HEADS, WIDTH = 32, 8, 128  # As in Qwen3-4B.
+TOKENS, CPU_TOKENS = (4096, 16_384, 32_768, 40_960), (256, 512)
+BRANCHES, REPEATS = 7, 5
+
+# From q, k, v, the output's gradient and subtree_end, to the results and a function that computes them again and waits.
+Contender = Callable[[Sequence[Array], np.ndarray], tuple[Sequence[Any], Callable[[], Any]]]
 
 
 def rows(tokens: int) -> dict[str, np.ndarray]:
     """Each row's subtree_end. The tree is a prompt with branches as long as itself."""
     length = tokens // (BRANCHES + 1)
     tree = np.repeat([tokens, *range(2 * length, tokens + 1, length)], length)
-    return {"causal": np.full(tokens, tokens), "tree": tree}
+    return {"causal": np.full(tokens, tokens, np.int32), "tree": tree.astype(np.int32)}
 
 
-def kernels(q: Array) -> dict[str, RowAttention]:
-    found: dict[str, RowAttention] = {"portable": blocked_attention}
-    if jax.default_backend() == "tpu":
-        found["pallas"] = tpu_attention
-    if jax.default_backend() == "gpu" and suits_cudnn(q):
-        found["cudnn"] = gpu_attention
-    return found
+def ours(attend: Callable[..., Array], arrays: Sequence[Array], ends: np.ndarray) -> tuple[Any, Callable[[], Any]]:
+    run = functools.partial(forward_and_backward, attend, arrays, jnp.asarray(ends))
+    return run(), lambda: jax.block_until_ready(run())
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def forward_and_backward(attend: RowAttention, arrays: Sequence[Array], subtree_end: Array) -> tuple[Array, ...]:
-    *qkv, d_out = arrays
-    out, vjp = jax.vjp(lambda *qkv: attend(*qkv, subtree_end), *qkv)
-    return out, *vjp(d_out)
+def flex(arrays: Sequence[Array], ends: np.ndarray) -> tuple[Any, Callable[[], Any]]:
+    if jax.default_backend() != "gpu":
+        raise UnavailableError("FlexAttention has a backward pass only on a GPU.")
+    from peers.flex import prepare
+
+    run = prepare([np.asarray(x, np.float32) for x in arrays], ends, torch_device("gpu"))
+    return [x.float().cpu().numpy() for x in run()], run
 
 
-def relative_error(found: Sequence[Array], expected: Sequence[Array]) -> float:
-    pairs = ((a.astype(jnp.float32), b.astype(jnp.float32)) for a, b in zip(found, expected, strict=True))
-    return float(np.max([jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in pairs]))
+@functools.cache
+def inputs(tokens: int) -> list[Array]:
+    return random_arrays([(tokens, heads, WIDTH) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)], "bfloat16")
 
 
-def median_seconds(*arguments: Any) -> float:
-    times = timeit.repeat(lambda: jax.block_until_ready(forward_and_backward(*arguments)), number=1, repeat=REPEATS)
-    return statistics.median(times)
+def measure(contender: Contender, ends: np.ndarray) -> Figures:
+    arrays = inputs(len(ends))
+    found, run = contender(arrays, ends)
+    error = worst_error(found, forward_and_backward(PORTABLE.attention, arrays, jnp.asarray(ends)))
+    if not error < TOLERANCE["bfloat16"]:  # NaN too.
+        return {"failed": f"It differs from the portable kernel by {error:.2g}."}
+    seconds = statistics.median(timeit.repeat(run, number=1, repeat=REPEATS))
+    flops = 6 * 2 * HEADS * WIDTH * int((ends - np.arange(len(ends))).sum())
+    return {"milliseconds": seconds * 1e3, "tflops": flops / seconds / 1e12, "error": error}
 
 
-def measure(tokens: int) -> Iterator[dict[str, Any]]:
-    arrays = [
-        jax.random.normal(jax.random.key(seed), (tokens, heads, WIDTH), jnp.bfloat16)
-        for seed, heads in enumerate((HEADS, KV_HEADS, KV_HEADS, HEADS))
-    ]
-    for row, ends in rows(tokens).items():
-        flops = 6 * 2 * HEADS * WIDTH * int((ends - np.arange(tokens)).sum())
-        inputs = (arrays, jnp.asarray(ends, jnp.int32))
-        expected = forward_and_backward(blocked_attention, *inputs)
-        for kernel, attend in kernels(arrays[0]).items():
-            error = relative_error(forward_and_backward(attend, *inputs), expected)
-            if not error < TOLERANCE:  # NaN too.
-                sys.exit(f"The {kernel} kernel is off by {error:.2g} on a {row} row of {tokens} tokens.")
-            seconds = median_seconds(attend, *inputs)
-            case = {"device": jax.devices()[0].device_kind, "tokens": tokens, "row": row, "kernel": kernel}
-            yield case | {"milliseconds": seconds * 1e3, "tflops": flops / seconds / 1e12, "relative_error": error}
+def cases() -> Iterator[Case]:
+    device = jax.devices()[0]
+    fused = fused_kernels(device.platform, jnp.dtype("bfloat16")).attention
+    contenders: dict[str, Contender] = {"fused": functools.partial(ours, fused)} if fused != PORTABLE.attention else {}
+    contenders |= {"portable": functools.partial(ours, PORTABLE.attention), "flex": flex}
+    for kernel, tokens in itertools.product(contenders, CPU_TOKENS if device.platform == "cpu" else TOKENS):
+        for row, ends in rows(tokens).items():
+            names = {"device": device.device_kind, "tokens": tokens, "row": row, "kernel": kernel}
+            yield Case(names, functools.partial(measure, contenders[kernel], ends))
+
+
+def describe(result: Mapping[str, Any]) -> str:
+    outcome = (
+        result.get("failed")
+        or result.get("skipped")
+        or "{milliseconds:9.1f} ms  {tflops:8.3f} TFLOP/s".format(**result)
+    )
+    return "{device}  {tokens:6} tokens  {row:6}  {kernel:8}  ".format(**result) + outcome
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     as_json = parser.parse_args().json
-    for tokens in (256, 512) if jax.default_backend() == "cpu" else (4096, 16_384, 32_768, 65_536):
-        for result in measure(tokens):
-            print(json.dumps(result) if as_json else LINE.format(**result), flush=True)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch shares the GPU.
+    run_cases(cases(), json.dumps if as_json else describe)

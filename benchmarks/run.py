@@ -12,41 +12,43 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from peers import rates, rollout, sandbox, step, update
-from peers.duel import OURS, DisagreementError, Setup, Side, duel, in_a_process
+from peers.cases import Case, Figures, run_cases
+from peers.duel import OURS, Setup, Side, duel, in_a_process
 from peers.llama_cpp import llama_cpp
-from peers.model import write_model
+from peers.model import SIZES, write_model
+from peers.profiling import profile_round
 from peers.tunix_step import tunix
 
-from hs_jax.errors import SandboxError, UserError
+from hs_jax.model.gpu_memory import ask_for_gpu_memory
 from hs_jax.model_files import find_model
 
 
 class Benchmark(NamedTuple):
     sides: Mapping[str, Side]  # Ours, the peer that `speedup` is about, and any others.
     difference: Callable[[Any, Any, Setup], float]
-    tolerance: Mapping[str, float]  # By dtype.
+    tolerance: Mapping[str, float]  # By dtype. docs/accelerator.md says where those for bfloat16 come from.
     work: Callable[[Setup], rates.Work]
 
 
-def _update(*lengths: int) -> Benchmark:
-    ours, theirs, work = (
-        functools.partial(f, update.Shape(*lengths)) for f in (update.ours, update.pytorch, update.work)
-    )
-    return Benchmark({OURS: ours, "pytorch": theirs}, update.difference, {"float32": 1e-3, "bfloat16": 0.1}, work)
+def _update(shape: update.Shape) -> Benchmark:
+    ours, theirs, work = (functools.partial(f, shape) for f in (update.ours, update.pytorch, update.work))
+    return Benchmark({OURS: ours, "pytorch": theirs}, update.difference, {"float32": 1e-3, "bfloat16": 0.25}, work)
 
 
 BENCHMARKS = {
-    "update-shared": _update(1536, 256, 3584),
-    "update-long": _update(512, 1536, 12_800),
-    "update-flat": _update(0, 2048, 2048),
+    "update-shared": _update(update.Shape(1536, 256, 3584)),
+    "update-long": _update(update.Shape(512, 1536, 12_800)),
+    "update-flat": _update(update.Shape(0, 2048, 2048)),
+    "update-40k": _update(update.Shape(4096, 18_432, 40_960, rollouts=2, recomputes=True)),
     "rollout": Benchmark(
         {OURS: rollout.ours, "transformers": rollout.pytorch, "llama.cpp": llama_cpp},
         rollout.difference,
-        {"float32": 1e-2, "bfloat16": 0.2},
+        {"float32": 1e-2, "bfloat16": 0.3},
         rollout.work,
     ),
     "step": Benchmark(
@@ -59,36 +61,69 @@ BENCHMARKS = {
 NAMES = [*BENCHMARKS, "sandbox"]
 
 
-def run(name: str, arguments: argparse.Namespace, device: tuple[str, str]) -> dict[str, Any]:
-    if name == "sandbox":
-        return sandbox.measure(rounds=100 // arguments.shrink)
-    benchmark, dtype = BENCHMARKS[name], arguments.dtype or ("float32" if device[0] == "cpu" else "bfloat16")
-    with tempfile.TemporaryDirectory() as folder:
-        if arguments.model and name != "step":
-            model = find_model(arguments.model, weights=True)
-        else:
-            model = in_a_process(write_model, Path(folder, "model"), arguments.shrink, name == "step")
-        setup = Setup(model, Path(folder), device[0], dtype, arguments.shrink)
-        sides = duel(benchmark.sides, benchmark.difference, benchmark.tolerance[dtype], setup, arguments.repeats)
+class Bench:
+    """What the benchmarks of one command share."""
+
+    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+        self.arguments, self.scratch = arguments, scratch
+        self.platform, self.device = in_a_process(rates.find_device)
+        self.dtype = arguments.dtype or ("float32" if self.platform == "cpu" else "bfloat16")
+
+    @functools.cached_property
+    def model(self) -> Path:
+        if self.arguments.model:
+            return find_model(self.arguments.model, weights=True)
+        return in_a_process(write_model, self.scratch / "model", SIZES[self.arguments.size], self.arguments.shrink)
+
+    def setup(self, name: str) -> Setup:
+        folder, shrink = Path(tempfile.mkdtemp(dir=self.scratch)), self.arguments.shrink
+        model = (
+            in_a_process(write_model, folder / "model", SIZES["29m"], shrink, True) if name == "step" else self.model
+        )
+        apart = self.platform != "cpu" or self.arguments.size != "29m"
+        return Setup(model, folder, self.platform, self.dtype, shrink, apart)
+
+    def terms(self, name: str) -> Figures:
+        return {"model": "29m" if name == "step" else self.arguments.model or self.arguments.size, "dtype": self.dtype}
+
+    def compare(self, name: str) -> Figures:
+        if name == "sandbox":
+            return sandbox.measure(rounds=100 // self.arguments.shrink)
+        benchmark, setup = BENCHMARKS[name], self.setup(name)
+        sides = duel(
+            benchmark.sides, benchmark.difference, benchmark.tolerance[self.dtype], setup, self.arguments.repeats
+        )
         peer = sides[list(sides)[1]]
-        figures = {"speedup": peer.get("speedup"), "spread": peer.get("spread"), "dtype": dtype, "sides": sides}
+        figures = self.terms(name) | {"speedup": peer.get("speedup"), "spread": peer.get("spread"), "sides": sides}
         figures["matmul_gflops"] = {
             "jax": in_a_process(rates.jax_matmul_gflops, setup),
             "pytorch": in_a_process(rates.torch_matmul_gflops, setup),
         }
-        work, seconds, peak = benchmark.work(setup), sides[OURS]["seconds"], rates.peak_flops(device[1])
-    mfu = work.flops / seconds / peak if peak else None
-    return figures | {"tokens_per_second_per_chip": work.tokens / seconds, "mfu": mfu}
+        if failed := [side for side in sides if "failed" in sides[side]]:
+            figures["failed"] = f"There is no figure for {', '.join(failed)}."
+        work, seconds, peak = benchmark.work(setup), sides[OURS]["seconds"], rates.peak_flops(self.device)
+        mfu = work.flops / seconds / peak if peak else None
+        return figures | {"tokens_per_second_per_chip": work.tokens / seconds, "mfu": mfu}
+
+    def profile(self, name: str) -> Figures:
+        trace = self.arguments.profile / f"{name}.trace.json.gz"
+        return self.terms(name) | in_a_process(profile_round, BENCHMARKS[name].sides[OURS], self.setup(name), trace)
 
 
-def describe(name: str, figures: Mapping[str, Any]) -> str:
+def describe(figures: Mapping[str, Any]) -> str:
+    name = figures["name"]
+    if "failed" in figures and "sides" not in figures:
+        return f"{name} failed: {figures['failed']}"
+    if "operations" in figures:
+        lines = ("  {share:6.1%} {calls:7} x {name}".format(**operation) for operation in figures["operations"])
+        return "\n".join(["{name}: busy for {busy:.0%} of {seconds:.2f} s".format(**figures), *lines])
     if name == "sandbox":
         line = "  {0:8}{ms:5.1f} ms, bare {bare_ms:.1f} ms: {added_ms:.1f} ms more ({spread[0]:.1f} to {spread[1]:.1f})"
-        return "\n".join([name, *(line.format(part, **times) for part, times in figures.items())])
+        return "\n".join([name, *(line.format(part, **figures[part]) for part in ("start", "command"))])
     lines = [f"{name}, {figures['dtype']}"]
     for side, found in figures["sides"].items():
-        if "skipped" in found:
-            lines.append(f"  {side:13}skipped: {found['skipped']}")
+        if "seconds" not in found:
+            lines += [f"  {side:13}{outcome}: {reason}" for outcome, reason in found.items()]
             continue
         rest = "compiled in {compile_seconds:.0f} s" if side == OURS else (
             "speedup {speedup:.2f} ({spread[0]:.2f} to {spread[1]:.2f}), differs by {difference:.1g}"
@@ -103,33 +138,40 @@ def describe(name: str, figures: Mapping[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; default: all")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; default: all but update-40k")
     parser.add_argument("--json", action="store_true", help="one line for each benchmark")
     parser.add_argument("--model", metavar="ID|DIR", help="a dense model in place of the built one, except in step")
+    parser.add_argument("--size", choices=SIZES, default="29m", help="of the built model, except in step; default: 29m")
+    parser.add_argument("--profile", type=Path, metavar="DIR", help="trace one round of ours into DIR, with no peer")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16")
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="timed rounds; default: 3")
-    parser.add_argument("--shrink", type=int, default=1, choices=[1, 8], help="8 only checks the benchmarks themselves")
+    parser.add_argument(
+        "--shrink", type=int, default=1, choices=[1, 8, 16], help="above 1, only to check the benchmarks"
+    )
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in NAMES]:
         parser.error(f"{unknown[0]} is no benchmark. Choose from {', '.join(NAMES)}.")
     if arguments.repeats < 1:
         parser.error("--repeats must be 1 or more.")
 
-    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}  # The sides share a GPU.
-    os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-    device = in_a_process(rates.find_device)
-    machine = {"device": device[1], "cores": os.cpu_count(), "python": platform.python_version()}
-    machine |= {package: version(package) for package in ("jax", "torch", "transformers", "trl")}
-    print(", ".join(f"{key} {value}" for key, value in machine.items()), file=sys.stderr)
-    for name in arguments.names or NAMES:
-        try:
-            figures = run(name, arguments, device)
-        except (DisagreementError, SandboxError, UserError) as error:
-            sys.exit(f"{name}: {error}")
-        print(
-            json.dumps({"name": name, **figures, "machine": machine}) if arguments.json else describe(name, figures),
-            flush=True,
-        )
+    if arguments.profile and (not arguments.names or "sandbox" in arguments.names):
+        parser.error("--profile needs the names of benchmarks, other than sandbox.")
+
+    ask_for_gpu_memory()
+    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    os.environ |= {"TRANSFORMERS_VERBOSITY": "error"}
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(arguments, Path(scratch))
+        machine = {"device": bench.device, "cores": os.cpu_count(), "python": platform.python_version()}
+        machine |= {
+            package: version(package) for package in ("jax", "torch", "transformers", "trl") if find_spec(package)
+        }
+        print(", ".join(f"{key} {value}" for key, value in machine.items()), file=sys.stderr)
+        context = {"shrink": arguments.shrink, "machine": machine}
+        measure = bench.profile if arguments.profile else bench.compare
+        names = arguments.names or [name for name in NAMES if name != "update-40k"]
+        cases = (Case({"name": name} | context, functools.partial(measure, name)) for name in names)
+        run_cases(cases, json.dumps if arguments.json else describe)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,29 @@
 #!/usr/bin/env bash
-# Runs every check and benchmark that needs a TPU or a GPU, on one host.
-#   launch/accelerator.sh tpu|cuda
+# Checks and times hs_jax on one host's GPU or TPU, in stages. `cpu` rehearses them at tiny sizes.
+#   launch/accelerator.sh cuda|tpu|cpu [STAGE ...] [--out=DIR] [--size=29m|1.7b] [--seconds=N]
+# The stages are kernels, attention, update, sampling, profile and long-row; docs/accelerator.md describes them.
+# With a .wheels folder, from launch/wheels.sh, it runs on the machine's own Python (or PYTHON) and needs no network.
+# Without one it sets up .venv, and also runs the stages that need a sandbox: tests and step.
 set -euo pipefail
-cd "$(dirname "$0")/.."
-[[ ${1:-} == tpu || ${1:-} == cuda ]] || { echo "Usage: $0 tpu|cuda" >&2; exit 2; }
+root=$(cd "$(dirname "$0")/.." && pwd)
+usage() { sed -n '2,6s/^# //p' "$0"; }
+[[ " $* " != *" --help "* && " $* " != *" -h "* ]] || { usage; exit; }
+[[ ${1:-} =~ ^(cuda|tpu|cpu)$ ]] || { usage >&2; exit 2; }
+venv=${VENV:-.venv}
+[[ $venv == /* ]] || venv=$root/$venv
 
-launch/setup.sh "$1,test"
-PATH=$(realpath "${VENV:-.venv}")/bin:$PATH
-export JAX_PLATFORMS=$1,cpu # Named, so that a missing accelerator is an error and not a quiet run on the CPU.
-pytest --tier=full --no-skips -m accelerator
-python benchmarks/attention.py
-python benchmarks/run.py
+if [[ -d $root/.wheels ]]; then
+  python=${PYTHON:-python3} site=${venv%/}-offline
+  echo "Installing .wheels into $site, beside the packages of $(command -v "$python")" >&2
+  rm -rf "$site"
+  "$python" -m pip install --quiet --disable-pip-version-check --no-index --no-deps --no-compile --target="$site" \
+    "$root"/.wheels/*.whl || {
+    echo "That failed. Gather the wheels for $("$python" --version) on $(uname -m): see launch/wheels.sh --help." >&2
+    exit 2
+  }
+  # The checkout comes first, so that an edit counts without gathering again.
+  PYTHONPATH=$root:$site${PYTHONPATH:+:$PYTHONPATH} exec "$python" "$root/benchmarks/kit.py" --offline "$@"
+fi
+
+if [[ $1 == cpu ]]; then "$root/launch/setup.sh" test; else "$root/launch/setup.sh" "$1,test"; fi
+PATH=$venv/bin:$PATH exec python "$root/benchmarks/kit.py" "$@"

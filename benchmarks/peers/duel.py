@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from peers.cases import Figures, UnavailableError, excuse
+
 OURS = "hs_jax"
 _USE_JAX = (OURS, "tunix")
 
@@ -27,13 +29,10 @@ class Setup:
     platform: str  # cpu, gpu or tpu
     dtype: str
     shrink: int = 1  # Divides every length, for a quick check of the benchmark itself.
+    apart: bool = False  # A side ends before the next starts, where two would not fit in memory.
 
 
 Side = Callable[[Setup], Iterator[Any]]
-
-
-class UnavailableError(Exception):
-    """A peer cannot run here."""
 
 
 class DisagreementError(Exception):
@@ -47,30 +46,41 @@ def duel(
     setup: Setup,
     repeats: int,
 ) -> dict[str, Any]:
-    """The figures of each side. A peer's `speedup` is the median of its time over ours, round by round."""
-    figures: dict[str, dict[str, Any]] = {}
-    with contextlib.ExitStack() as stack:
-        workers, results = {}, {}
-        for name, side in sides.items():
-            worker = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            try:
-                results[name], figures[name] = worker.submit(_warm_up, side, setup, name in _USE_JAX).result()
-                workers[name] = worker
-            except UnavailableError as reason:
-                figures[name] = {"skipped": str(reason)}
-        for name in workers.keys() - {OURS}:
-            figures[name]["difference"] = found = difference(results[OURS], results[name], setup)
-            if not found <= tolerance:
-                raise DisagreementError(f"{name} differs from {OURS} by {found:.2g}; the tolerance is {tolerance:g}.")
-        rounds = [
-            {name: worker.submit(_time_once).result() for name, worker in workers.items()} for _ in range(repeats)
-        ]
-        for name, worker in workers.items():
-            figures[name] |= {"seconds": statistics.median(times[name] for times in rounds)}
-            figures[name] |= worker.submit(_finish).result()
-            if name != OURS:
-                ratios = [times[name] / times[OURS] for times in rounds]
-                figures[name] |= {"speedup": statistics.median(ratios), "spread": [min(ratios), max(ratios)]}
+    """The figures of each side. A peer's `speedup` is the median of its time over ours, round by round.
+
+    A peer that fails has the reason for its figures, and ours are kept.
+    """
+    figures: dict[str, Figures] = {}
+    results, times = {}, {}
+    for together in [[name] for name in sides] if setup.apart else [list(sides)]:
+        with contextlib.ExitStack() as stack:
+            workers = {}
+            for name in together:
+                worker = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+                try:
+                    results[name], figures[name] = worker.submit(
+                        _warm_up, sides[name], setup, name in _USE_JAX
+                    ).result()
+                    workers[name] = worker
+                except Exception as error:
+                    if name == OURS:
+                        raise
+                    figures[name] = excuse(error)
+            for name in workers.keys() - {OURS}:
+                figures[name]["difference"] = found = difference(results[OURS], results[name], setup)
+                if not found <= tolerance:
+                    raise DisagreementError(
+                        f"{name} differs from {OURS} by {found:.2g}; the tolerance is {tolerance:g}."
+                    )
+            rounds = [[worker.submit(_time_once).result() for worker in workers.values()] for _ in range(repeats)]
+            times |= dict(zip(workers, zip(*rounds, strict=True), strict=True))
+            for name, worker in workers.items():
+                figures[name] |= worker.submit(_finish, name in _USE_JAX).result()
+    for name, seconds in times.items():
+        figures[name]["seconds"] = statistics.median(seconds)
+        if name != OURS:
+            ratios = [theirs / ours for theirs, ours in zip(seconds, times[OURS], strict=True)]
+            figures[name] |= {"speedup": statistics.median(ratios), "spread": [min(ratios), max(ratios)]}
     return figures
 
 
@@ -80,12 +90,12 @@ def in_a_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return worker.submit(function, *arguments).result()
 
 
-def torch_device(setup: Setup) -> str:
+def torch_device(platform: str) -> str:
     import torch
 
-    if setup.platform == "tpu" or (setup.platform == "gpu" and not torch.cuda.is_available()):
-        raise UnavailableError(f"This build of PyTorch cannot use the {setup.platform.upper()}.")
-    return "cuda" if setup.platform == "gpu" else "cpu"
+    if platform == "tpu" or (platform == "gpu" and not torch.cuda.is_available()):
+        raise UnavailableError(f"This build of PyTorch cannot use the {platform.upper()}.")
+    return "cuda" if platform == "gpu" else "cpu"
 
 
 # The rest runs in a side's process.
@@ -118,17 +128,17 @@ def _time_once() -> float:
     return time.perf_counter() - start
 
 
-def _finish() -> dict[str, float]:
+def _finish(uses_jax: bool) -> dict[str, float]:
     _work.close()
-    return {"peak_gb": _peak_bytes() / 1e9, "late_compile_seconds": sum(_compile_seconds)}
+    return {"peak_gb": _peak_bytes(uses_jax) / 1e9, "late_compile_seconds": sum(_compile_seconds)}
 
 
-def _peak_bytes() -> int:
+def _peak_bytes(uses_jax: bool) -> int:
     """Of the accelerator if one was used. Else of the whole process, with its imports and its compiler."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
-    if (jax := sys.modules.get("jax")) and not torch and (stats := jax.local_devices()[0].memory_stats()):
+    if uses_jax and (stats := sys.modules["jax"].local_devices()[0].memory_stats()):
         return stats["peak_bytes_in_use"]
     # A side that is only a client has the size of its server.
-    usage = resource.getrusage(resource.RUSAGE_SELF if torch or jax else resource.RUSAGE_CHILDREN)
+    usage = resource.getrusage(resource.RUSAGE_SELF if torch or uses_jax else resource.RUSAGE_CHILDREN)
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import aiohttp
 
-from peers.duel import Setup, UnavailableError
+from peers.cases import UnavailableError
+from peers.duel import Setup
 from peers.rollout import GROUP_SIZE, GROUPS, LONGEST, Record, make_scripts, play
 
 _SLOTS = GROUPS * GROUP_SIZE

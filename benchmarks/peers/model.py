@@ -1,4 +1,4 @@
-"""The benchmarks' model: Qwen3's shape and chat template, 29M random weights, and a vocabulary of 8,192.
+"""The benchmarks' model: a Qwen3 with random weights, either 29M of them or as many as Qwen3-1.7B has.
 
 Random weights never call a tool. So the model for whole steps has a Markov chain written into its embedding and
 its head: some words, a call, and the end of the turn. Every trainer then samples it in its ordinary way.
@@ -8,7 +8,7 @@ import importlib.util
 import itertools
 import string
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,26 +19,44 @@ _CALL = '\n{"name": "look_up", "arguments": {"topic": "next"}}\n'
 _STAGES, _STAY = 8, 2 / 3  # A reply has 24 words on average, give or take 7.
 
 
-def write_model(folder: Path, shrink: int, calls_tools: bool = False) -> Path:
+class Size(NamedTuple):
+    vocabulary: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    stored: str  # The dtype of the file.
+
+
+SIZES = {
+    "29m": Size(VOCABULARY, 512, 1536, 8, 8, 4, 64, "float32"),
+    "1.7b": Size(151_936, 2048, 6144, 28, 16, 8, 128, "bfloat16"),
+}
+
+
+def write_model(folder: Path, size: Size, shrink: int, calls_tools: bool = False) -> Path:
     import torch
     import transformers
 
-    templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=_tokenizer(),
         eos_token="<|im_end|>",
         pad_token="<|endoftext|>",
-        chat_template=(templates / "qwen3_instruct_2507.jinja").read_text(),
     )
+    if calls_tools:  # The other benchmarks see only ids, and run without trl.
+        templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+        tokenizer.chat_template = (templates / "qwen3_instruct_2507.jinja").read_text()
     tokenizer.save_pretrained(folder)
     config = transformers.Qwen3Config(
-        vocab_size=VOCABULARY,
-        hidden_size=512 // shrink,
-        intermediate_size=1536 // shrink,
-        num_hidden_layers=max(8 // shrink, 2),
-        num_attention_heads=8,
-        num_key_value_heads=4,
-        head_dim=64 // shrink,
+        vocab_size=max(size.vocabulary // shrink**2, VOCABULARY),
+        hidden_size=size.width // shrink,
+        intermediate_size=size.mlp_width // shrink,
+        num_hidden_layers=max(size.layers // shrink**2, 2),
+        num_attention_heads=size.heads,
+        num_key_value_heads=size.kv_heads,
+        head_dim=size.head_width // shrink,
         max_position_embeddings=32_768,
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
         tie_word_embeddings=not calls_tools,
@@ -46,14 +64,17 @@ def write_model(folder: Path, shrink: int, calls_tools: bool = False) -> Path:
         pad_token_id=None,
     )
     torch.manual_seed(0)
-    model = transformers.Qwen3ForCausalLM(config)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # A CPU is slow to draw 1.7B weights.
+        model = transformers.Qwen3ForCausalLM(config)
     if calls_tools:
         states, logits = _chain(tokenizer.convert_tokens_to_ids(["<tool_call>", _CALL, "</tool_call>", "<|im_end|>"]))
         with torch.no_grad():
             # This entry dwarfs the others, so the final norm leaves it at the root of the width.
             model.model.embed_tokens.weight[range(VOCABULARY), states.tolist()] = 1000.0
-            model.lm_head.weight[:, : logits.shape[1]] = torch.tensor(logits) / config.hidden_size**0.5
-    model.save_pretrained(folder)
+            model.lm_head.weight[:, : logits.shape[1]] = (
+                torch.tensor(logits, device=model.device) / config.hidden_size**0.5
+            )
+    model.to(getattr(torch, size.stored)).save_pretrained(folder)
     return folder
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hs_jax.planning.hardware import CHIPS
-from peers.duel import Setup, UnavailableError, torch_device
+from peers.cases import UnavailableError
+from peers.duel import Setup, torch_device
 
 _DEVICE_KINDS = {"TPU v5": "v5p", "TPU v5p": "v5p", "TPU v6 lite": "v6e"}
 
@@ -59,7 +60,7 @@ def torch_matmul_gflops(setup: Setup) -> float | None:
     import torch
 
     try:
-        x = torch.randn((_side(setup),) * 2, dtype=getattr(torch, setup.dtype), device=torch_device(setup))
+        x = torch.randn((_side(setup),) * 2, dtype=getattr(torch, setup.dtype), device=torch_device(setup.platform))
     except UnavailableError:
         return None
     return _gflops(lambda: (x @ x.T)[0, 0].item(), len(x))

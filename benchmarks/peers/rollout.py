@@ -78,7 +78,7 @@ def ours(setup: Setup) -> Iterator[list[Record]]:
     from hs_jax.settings import EngineSettings, MeshSettings
 
     architecture, dtype = read_architecture(setup.model), compute_dtype(setup.dtype)
-    settings = EngineSettings(max_batch=GROUPS * GROUP_SIZE, cache_gb=0.5)
+    settings = EngineSettings(max_batch=GROUPS * GROUP_SIZE, cache_gb=0.5 if setup.platform == "cpu" else 16)
     engine = JaxEngine(
         architecture, settings, dtype=dtype, valid_ids=architecture.vocabulary, max_tokens=LONGEST, compile_ahead=True
     )
@@ -100,7 +100,7 @@ def pytorch(setup: Setup) -> Iterator[list[Record]]:
     import torch
     import transformers
 
-    device = torch_device(setup)
+    device = torch_device(setup.platform)
     model = transformers.AutoModelForCausalLM.from_pretrained(setup.model, dtype=setup.dtype).to(device)
     sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "eos_token_id": [], "pad_token_id": 0}
 
@@ -162,9 +162,10 @@ def _worst_logprob_error(records: Sequence[Record], setup: Setup) -> float:
     import torch
     import transformers
 
-    model, errors = transformers.AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32), []
+    device, errors = "cuda" if torch.cuda.is_available() and setup.platform == "gpu" else "cpu", []
+    model = transformers.AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32).to(device)
     for tokens, logprobs in records:
         with torch.no_grad():
-            expected = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+            expected = model(torch.tensor([tokens], device=device)).logits[0].log_softmax(-1)
         errors += [abs(expected[place - 1, tokens[place]].item() - value) for place, value in logprobs.items()]
     return float(np.max(errors))

@@ -161,7 +161,7 @@ def trl(setup: Setup) -> Iterator[Step]:
     import transformers
     from trl import GRPOConfig, GRPOTrainer
 
-    on_cpu, episodes = torch_device(setup) == "cpu", TASKS_PER_STEP * GROUP_SIZE
+    on_cpu, episodes = torch_device(setup.platform) == "cpu", TASKS_PER_STEP * GROUP_SIZE
     rows = 1 if on_cpu else episodes
     system = {"role": "system", "content": words(SYSTEM_WORDS, "system")}
     prompts = [[system, {"role": "user", "content": words(TASK_WORDS, task)}] for task in Tasks("").ids()]

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from peers import step
-from peers.duel import Setup, UnavailableError
+from peers.cases import UnavailableError
+from peers.duel import Setup
 from peers.step import GROUP_SIZE, MAX_NEW_TOKENS, TASKS_PER_STEP, TURNS, Step, words
 
 RESPONSE_TOKENS = 384  # Tunix pads every response to this length, so it is as short as the episodes allow.

@@ -1,5 +1,6 @@
 """One GRPO gradient over a group of rollouts: tree rows here, and one merged row for each rollout in transformers."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,6 @@ import numpy as np
 from peers.duel import Setup, torch_device
 from peers.rates import Work, forward_flops
 
-ROLLOUTS = 8
 CLIP_LOW, CLIP_HIGH, CAP = 0.2, 0.28, 2.0
 _COMPARED = 4096  # Entries of each tensor's gradient.
 
@@ -19,17 +19,19 @@ class Shape(NamedTuple):
     shared: int
     own: int
     row_tokens: int  # train.row_tokens
+    rollouts: int = 8
+    recomputes: bool = False  # Both sides keep only the inputs of the layers for the backward pass.
 
     def shrunk(self, setup: Setup) -> "Shape":
-        return Shape(*(length // setup.shrink for length in self))
+        return Shape(*(length // setup.shrink for length in self[:3]), *self[3:])
 
 
 def make_group(shape: Shape) -> tuple[np.ndarray, np.ndarray]:
     """Each rollout's ids, and its advantage. Its own tokens are trained, except one with nothing before it."""
     random = np.random.default_rng(0)
-    ids = random.integers(ROLLOUTS, 1000, (ROLLOUTS, shape.shared + shape.own))
-    ids[:, : shape.shared], ids[:, shape.shared] = ids[0, : shape.shared], range(ROLLOUTS)
-    rewards = random.random(ROLLOUTS)
+    ids = random.integers(shape.rollouts, 1000, (shape.rollouts, shape.shared + shape.own))
+    ids[:, : shape.shared], ids[:, shape.shared] = ids[0, : shape.shared], range(shape.rollouts)
+    rewards = random.random(shape.rollouts)
     return ids, ((rewards - rewards.mean()) / rewards.std()).astype(np.float32)
 
 
@@ -51,7 +53,7 @@ def ours(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
     from hs_jax.training.updates import make_updates
 
     shape, architecture = shape.shrunk(setup), read_architecture(setup.model)
-    settings = Settings(model=ModelSettings(dtype=setup.dtype, remat="keep_matmuls"))
+    settings = Settings(model=ModelSettings(dtype=setup.dtype, remat="layers" if shape.recomputes else "keep_matmuls"))
     mesh, dtype = make_mesh(settings.mesh, architecture, jax.devices()[:1]), compute_dtype(setup.dtype)
     kernels, _ = checked_kernels(fused_kernels(setup.platform, dtype), architecture, dtype)
     update = make_updates(settings, architecture, mesh, kernels, architecture.vocabulary, supervised=False)["policy"]
@@ -84,15 +86,17 @@ def ours(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
 
 
 def pytorch(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
-    """SDPA, logits for trained tokens only, no checkpointing, and no separate pass for the old policy."""
+    """SDPA, logits for trained tokens only, and no separate pass for the old policy."""
     import torch
     import transformers
 
-    shape, device = shape.shrunk(setup), torch_device(setup)
+    shape, device = shape.shrunk(setup), torch_device(setup.platform)
     model = transformers.AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32).to(device)
     ids, advantages = (torch.tensor(array, device=device) for array in make_group(shape))
     count = ids.shape[1] - max(shape.shared, 1)
-    rows = 1 if device == "cpu" else ROLLOUTS  # On a CPU one at a time is the fastest, and the smallest.
+    rows = 1 if device == "cpu" else shape.rollouts  # On a CPU one at a time is the fastest, and the smallest.
+    if shape.recomputes:
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
 
     def gradient() -> None:
         model.zero_grad()
@@ -103,11 +107,21 @@ def pytorch(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
             ratio = (logprobs - logprobs.detach()).exp()
             gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP_LOW, 1 + CLIP_HIGH) * advantage)
             correction = (logprobs.detach() + np.log(model.config.vocab_size)).exp().clamp(max=CAP)
-            (-(correction * gain).sum() / (ROLLOUTS * count)).backward()
+            (-(correction * gain).sum() / (shape.rollouts * count)).backward()
         if device == "cuda":
             torch.cuda.synchronize()
 
-    gradient()
+    while True:  # As many rows at a time as the GPU holds.
+        try:
+            gradient()
+            break
+        except torch.OutOfMemoryError:
+            if not (rows := rows // 2):
+                raise
+        model.zero_grad()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    print(f"PyTorch takes {rows} of {shape.rollouts} rollouts at a time.", file=sys.stderr)
     yield {name: _sample(weight.grad.cpu().numpy()) for name, weight in model.named_parameters()}
     while True:
         gradient()
@@ -122,7 +136,7 @@ def difference(ours: Samples, theirs: Samples, setup: Setup) -> float:
 def work(shape: Shape, setup: Setup) -> Work:
     """The tokens of all rollouts, forward and backward."""
     ids, _ = make_group(shape := shape.shrunk(setup))
-    return Work(ids.size, 3 * forward_flops(setup.model, ids.tolist(), ROLLOUTS * shape.own))
+    return Work(ids.size, 3 * forward_flops(setup.model, ids.tolist(), shape.rollouts * shape.own))
 
 
 def _sample(tensor: np.ndarray) -> np.ndarray:

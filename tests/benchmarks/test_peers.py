@@ -18,29 +18,41 @@ def two(setup):
         yield 2.0
 
 def absent(setup):
-    from peers.duel import UnavailableError
+    from peers.cases import UnavailableError
     raise UnavailableError("Not installed.")
+
+def crashes(setup):
+    import os
+    os._exit(1)
+
+def alone(setup):
+    (setup.scratch / "device").mkdir()
+    try:
+        yield from one(setup)
+    finally:
+        (setup.scratch / "device").rmdir()
 """
 
 
 @pytest.fixture
 def duel_against(tmp_path, monkeypatch):
     (tmp_path / "small_sides.py").write_text(SIDES)
-    monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.syspath_prepend(tmp_path)
     import small_sides
     from peers import duel
 
-    def run(*peers):
-        sides = {duel.OURS: small_sides.one} | {name: getattr(small_sides, name) for name in peers}
-        return duel.duel(sides, lambda a, b, _: abs(a - b), 0.5, duel.Setup(tmp_path, tmp_path, "cpu", "float32"), 2)
+    def run(*peers, apart=False):
+        sides = {duel.OURS: small_sides.alone} | {name: getattr(small_sides, name) for name in peers}
+        setup = duel.Setup(tmp_path, tmp_path, "cpu", "float32", apart=apart)
+        return duel.duel(sides, lambda a, b, _: abs(a - b), 0.5, setup, 2)
 
     return run
 
 
-def test_sides_that_disagree_get_no_time(duel_against):
+@pytest.mark.parametrize("apart", [False, True])
+def test_sides_that_disagree_get_no_time(duel_against, apart):
     with pytest.raises(Exception, match="two differs from hs_jax by 1"):
-        duel_against("one", "two")
+        duel_against("one", "two", apart=apart)
 
 
 def test_a_peer_that_is_absent_is_named_with_its_reason(duel_against):
@@ -49,12 +61,20 @@ def test_a_peer_that_is_absent_is_named_with_its_reason(duel_against):
     assert figures["one"]["spread"][0] <= figures["one"]["speedup"] <= figures["one"]["spread"][1]
 
 
+def test_sides_that_run_apart_have_the_device_to_themselves_and_a_crash_loses_only_its_own_figures(duel_against):
+    figures = duel_against("crashes", "alone", apart=True)
+    assert figures["crashes"]["failed"].startswith("BrokenProcessPool")
+    assert figures["alone"]["difference"] == 0 and {"seconds", "peak_gb"} <= figures["hs_jax"].keys()
+    assert duel_against("alone")["alone"]["failed"].startswith("FileExistsError")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "peer", "bound"),
     [
-        pytest.param("update-shared", "pytorch", 1e-4, marks=pytest.mark.ci),
-        pytest.param("rollout", "transformers", 1e-4, marks=pytest.mark.full),
-        pytest.param("step", "trl", 0.15, marks=pytest.mark.full),
+        ("update-shared", "pytorch", 1e-4),
+        ("rollout", "transformers", 1e-4),
+        ("step", "trl", 0.15),
     ],
 )
 def test_both_sides_compute_the_same_thing(name, peer, bound, bubblewrap, optimised):
