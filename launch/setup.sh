@@ -81,7 +81,9 @@ wanted=$(cat pyproject.toml requirements.lock | cksum)
 if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
   echo "Installing hs_jax${extra:+[$extra]} into $venv" >&2
   [[ -x $venv/bin/pip ]] || "$python" -m venv "$venv"
-  "$venv/bin/pip" install --quiet --disable-pip-version-check -c requirements.lock -e ".${extra:+[$extra]}"
+  bytecode=--compile
+  [[ $extra != *test* ]] || bytecode=--no-compile # Most of PyTorch and Ray is never imported, and would take minutes.
+  "$venv/bin/pip" install --quiet --disable-pip-version-check "$bytecode" -c requirements.lock -e ".${extra:+[$extra]}"
   echo "$wanted" >"$stamp"
 fi
 [[ -z $old_bubblewrap ]] || ln -sf "$(realpath "$tools/env/bin/bwrap")" "$venv/bin/bwrap"

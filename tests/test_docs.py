@@ -106,12 +106,12 @@ def trained(tmp_path_factory, bubblewrap):
     [
         ("../README.md", ""),
         ("evaluation.md", ""),
-        ("pytorch.md", "a"),
+        pytest.param("pytorch.md", "a", marks=pytest.mark.full),
         ("report.md", "a b"),
         ("schedules.md", ""),
         ("tasks.md", ""),
         ("training.md", "teacher"),
-        ("transfer.md", ""),
+        pytest.param("transfer.md", "", marks=pytest.mark.full),
     ],
 )
 def test_a_pages_commands_run_in_turn(page, workdirs, trained, tmp_path, monkeypatch, capsys):
@@ -138,7 +138,7 @@ def test_the_example_study_plans_its_runs(tmp_path, capsys):
     assert ["schedule.kind=random" in line for line in trainings] == [False, True] * 3
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_the_python_example_runs(tmp_path, monkeypatch, capsys, bubblewrap):
     monkeypatch.chdir(tmp_path)
     with using_devices(1):

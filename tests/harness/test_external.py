@@ -181,7 +181,7 @@ async def test_a_limit_counts_before_the_error_that_it_causes_in_the_agent(play_
     ]
 
 
-@pytest.mark.ci
+@pytest.mark.full
 async def test_256_sandboxed_agents_at_once_each_reach_only_their_own_episode(tiny_model, task, tiny):
     everyone = asyncio.Barrier(256)
 

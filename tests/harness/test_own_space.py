@@ -124,7 +124,7 @@ def test_a_report_finds_the_users_levels_without_their_file(tmp_path, bubblewrap
     assert "Against harnesses without M." in page
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_the_commands_of_the_page_run(tmp_path, monkeypatch, capsys, bubblewrap):
     monkeypatch.chdir(tmp_path)
     Path("docs").symlink_to(ROOT / "docs")

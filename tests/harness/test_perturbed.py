@@ -78,7 +78,7 @@ async def test_perturbations_compose_with_each_other_and_with_any_wording(task, 
     assert "Never delete a file." in episode.messages[0].content
 
 
-@pytest.mark.ci
+@pytest.mark.full
 async def test_every_configuration_stays_solvable(task):
     random = Random(0)
     for seed, code in enumerate(SETS["all243"]):

@@ -48,7 +48,7 @@ def follow_links(prompt):
 
 
 @pytest.mark.parametrize(
-    "code", [pytest.param(code, marks=() if code in SETS["train18"] else pytest.mark.ci) for code in SETS["all243"]]
+    "code", [pytest.param(code, marks=() if code in SETS["train18"] else pytest.mark.full) for code in SETS["all243"]]
 )
 async def test_a_scripted_policy_solves_a_long_task(tiny_model, template, chain, code):
     episode = await play(tiny_model, chain, follow_links, code)

@@ -97,9 +97,9 @@ def largest_array(program):
         (4, 2, 16, "float32"),
         pytest.param(2, 1, 128, "bfloat16", marks=pytest.mark.ci),
         pytest.param(1, 1, 32, "float32", marks=pytest.mark.ci),
-        pytest.param(9, 3, 64, "bfloat16", marks=pytest.mark.ci),
-        pytest.param(8, 1, 128, "float32", marks=pytest.mark.ci),
-        pytest.param(16, 2, 32, "bfloat16", marks=pytest.mark.ci),
+        pytest.param(9, 3, 64, "bfloat16", marks=pytest.mark.full),
+        pytest.param(8, 1, 128, "float32", marks=pytest.mark.full),
+        pytest.param(16, 2, 32, "bfloat16", marks=pytest.mark.full),
     ],
 )
 def test_the_tpu_kernel_equals_portable_and_dense_attention(heads, kv_heads, width, dtype):
@@ -151,7 +151,7 @@ def test_the_tpu_kernel_never_reads_an_empty_block(poisoned):
     assert spoilt(d_k) == spoilt(d_v) == seen[poisoned].tolist()
 
 
-@pytest.mark.ci
+@pytest.mark.full
 @pytest.mark.parametrize("cores", [1, 2])
 def test_the_tpu_kernel_on_a_simulated_tpu(cores, capsys):
     """Fresh memory holds NaN, blocks are copied in and out as on a TPU, and a read out of bounds raises."""

@@ -60,7 +60,7 @@ def test_the_model_card_names_every_flaw_with_its_chance():
     assert [name for name, chance in FLAWS.items() if f"| `{name}` | {chance:.0%} |" not in card] == []
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_a_small_build_runs_and_sees_only_training_tasks_and_harnesses(tmp_path, one_device):
     build(tmp_path, tmp_path / "out", demonstrations=48, steps=2)
     episodes = list(hs_jax.read_episodes(tmp_path / "demonstrations"))
@@ -84,7 +84,7 @@ def test_grpo_raises_the_held_out_score(tmp_path, one_device, optimised):
     assert gain_from_a_short_run(tmp_path) > 0.1
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_with_the_advantages_sign_flipped_it_falls(tmp_path, one_device, optimised, monkeypatch):
     right = batch.group_advantages
     monkeypatch.setattr(batch, "group_advantages", lambda *arguments, **options: -right(*arguments, **options))

@@ -313,6 +313,6 @@ def test_an_axis_holds_its_values(numbers):
     assert all(0 <= axis.at(number) <= 100 for number in numbers)
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_buckets_and_weights_and_biases(bubblewrap, tmp_path):
     run_offline(Path(__file__).with_name("offline_services.py"), tmp_path)

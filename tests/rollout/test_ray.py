@@ -13,9 +13,12 @@ from tests.support.offline import run_offline
 from tests.support.scripted import settings_with
 
 
-@pytest.mark.ci
-def test_on_a_real_cluster(bubblewrap, tmp_path):
-    run_offline(Path(__file__).with_name("offline_ray.py"), tmp_path)
+@pytest.mark.parametrize(
+    "selection",
+    [pytest.param("equal_local", marks=pytest.mark.ci), pytest.param("not equal_local", marks=pytest.mark.full)],
+)
+def test_on_a_real_cluster(bubblewrap, tmp_path, selection):
+    run_offline(Path(__file__).with_name("offline_ray.py"), tmp_path, selection)
 
 
 def test_a_wrong_address_is_told_at_once(monkeypatch):

@@ -212,6 +212,7 @@ def test_the_probe_stops_a_run_whose_updates_do_not_arrive(train, monkeypatch):
         train({"train.steps": 5, "optimizer.learning_rate": 1e-2})
 
 
+@pytest.mark.full
 def test_lora_adapters_reach_the_server_also_after_a_resume(train):
     changes = {"lora.rank": 4, "optimizer.learning_rate": 1e-2}
     train(changes | {"train.steps": 2})
@@ -238,6 +239,7 @@ def test_a_server_of_another_shape_is_refused_at_the_start(server, tmp_path):
         engine.publish(weights_of(wider), 0)
 
 
+@pytest.mark.full
 async def test_a_mixture_of_experts_is_updated(kind, tmp_path):
     first, second = (write_moe(tmp_path / str(seed), seed=seed) for seed in range(2))
     with (

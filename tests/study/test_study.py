@@ -30,7 +30,7 @@ def runs_of(name):
     return plan_runs(name, defined.arms, defined.seeds, {}, "root")
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_a_study_goes_on_past_a_failed_run_resumes_it_and_keeps_its_protocol(tmp_path, bubblewrap, monkeypatch, capsys):
     words, update, updates = ["--arms=untrained,single", "--seeds=0,1"], Learner.train, []
 
@@ -125,12 +125,13 @@ def verdict(instructions, evidence):
     return {"scores": scores, "total": 0.8, "criteria": [{"reasoning": "", "passed": True}]}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("write", "arms", "rows"),
     [
-        pytest.param(write_model, "4b-untrained,4b-sft,4b-grpo-single,4b-ppo-scaling", 4, marks=pytest.mark.ci),
-        pytest.param(write_model, "4b-grpo-openclaw,4b-grpo-scaling,4b-ppo-single", 3, marks=pytest.mark.full),
-        pytest.param(write_moe, "30b-*", 7, marks=pytest.mark.full),
+        (write_model, "4b-untrained,4b-sft,4b-grpo-single,4b-ppo-scaling", 4),
+        (write_model, "4b-grpo-openclaw,4b-grpo-scaling,4b-ppo-single", 3),
+        (write_moe, "30b-*", 7),
     ],
 )
 def test_table1_runs_shrunk_with_a_stand_in_judge(tmp_path, bubblewrap, monkeypatch, capsys, write, arms, rows):

@@ -13,8 +13,8 @@ _MARK = "HS_JAX_TEST_OFFLINE"
 _CLOUD_VARIABLES = ("GOOGLE_", "GCE_", "GCLOUD_", "CLOUDSDK_", "FSSPEC_", "TENSORSTORE_")
 
 
-def run_offline(file, scratch):
-    """Runs every test in `file`, with no credentials and with the clients' probes switched off."""
+def run_offline(file, scratch, selection=""):
+    """Runs the tests in `file` that `-k selection` keeps, without credentials or the clients' probes."""
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -29,7 +29,8 @@ def run_offline(file, scratch):
     }
     namespace = ["bwrap", "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
     pytest = [sys.executable, "-m", "pytest", "--no-skips", "-p", "no:cacheprovider", f"--basetemp={scratch}/tmp"]
-    result = subprocess.run([*namespace, *pytest, str(file)], env=environment, cwd=Path(__file__).parents[2])
+    chosen = ["--tier=full", "-k", selection, str(file)]  # The calling test's tier decides.
+    result = subprocess.run([*namespace, *pytest, *chosen], env=environment, cwd=Path(__file__).parents[2])
     assert result.returncode == 0
 
 

@@ -45,14 +45,14 @@ def test_one_step_mixes_a_command_python_code_and_a_white_box_harness(tiny_model
     train_a_mix(tiny_model, harnesses, tmp_path / "run", {})
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_smollm2_trains_through_pi_claude_code_and_a_white_box_harness(smollm2, tmp_path, optimised):
     require("pi", "claude-code-bare")
     changes = {"rollout.max_new_tokens": 16, "rollout.max_prompt_tokens": 2560, "optimizer.learning_rate": 1e-5}
     train_a_mix(smollm2, ["pi", "claude-code-bare", "S0T0O0C0W0"], tmp_path / "run", changes)
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_the_docs_agent_trains_from_outside_the_repository_on_its_own_reward(smollm2, tmp_path, monkeypatch, optimised):
     monkeypatch.chdir(shutil.copytree(EXAMPLE, tmp_path / "mine"))
     assert main(["harness", "install", "agent.toml"]) == 0

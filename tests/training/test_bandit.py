@@ -28,7 +28,7 @@ def crash_and_resume(train, workdir, changes, monkeypatch):
     return metrics(train(workdir, changes))
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_a_run_resumes_to_the_same_arms_and_signals(train, tmp_path, monkeypatch):
     changes = BANDIT | {"engine.deterministic": True}
     whole = metrics(train(tmp_path / "whole", changes))

@@ -68,13 +68,8 @@ SHORT = {"eval.tasks": "", "train.tasks_per_step": 2, "rollout.group_size": 4, "
 SHORT |= {"schedule.kind": "bandit", "bandit.warmup_steps": 3, "harnesses.train": "cover3"}
 
 
-@pytest.mark.parametrize(
-    ("steps", "changes"),
-    [
-        pytest.param(7, SHORT | {"checkpoint.every": 2}, marks=pytest.mark.ci),
-        pytest.param(30, {"checkpoint.every": 4}, marks=pytest.mark.full),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("steps", "changes"), [(7, SHORT | {"checkpoint.every": 2}), (30, {"checkpoint.every": 4})])
 def test_the_quickstart_survives_a_kill_and_resumes_on_another_mesh(pod, tmp_path, bubblewrap, steps, changes):
     workdir = tmp_path / "run"
     command = ["train", "--config=quickstart", f"--workdir={workdir}", *flags(changes)]
@@ -102,7 +97,7 @@ def test_the_quickstart_survives_a_kill_and_resumes_on_another_mesh(pod, tmp_pat
         assert after - before > 0.1
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_sigterm_to_a_follower_keeps_the_last_step_and_a_mistake_ends_all_hosts(pod, tiny_model, suite, tmp_path):
     workdir = tmp_path / "run"
     command = ["train", f"--workdir={workdir}", *flags(short_run(tiny_model, suite, {"checkpoint.every": 999}))]
