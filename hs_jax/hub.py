@@ -1,11 +1,12 @@
 """A model's files from the Hugging Face Hub, asked for by name: some mirrors serve files and list nothing.
 
 A model that lacks its template or its stop ids may still load. So a file is absent only if the Hub answers 404, and
-`config.json` is fetched last, so that a cache which has it is whole.
+`config.json` is fetched last, so that half a download is no model.
 """
 
 import functools
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from pathlib import Path
@@ -15,20 +16,29 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, Remo
 
 _CONFIG = "config.json"
 _SIDE_BY_SIDE = 8
+_log = logging.getLogger(__name__)
 
 
-def fetch_description(model_id: str, names: Iterable[str]) -> Path:
+def fetch_description(model_id: str, names: Sequence[str]) -> Path:
     """The folder that holds those of `names` that the model has. Without the Hub, it is the one that was cached."""
     try:
         commit = get_hf_file_metadata(hf_hub_url(model_id, _CONFIG), timeout=constants.HF_HUB_ETAG_TIMEOUT).commit_hash
     except Exception:
-        if isinstance(cached := try_to_load_from_cache(model_id, _CONFIG), str):
-            return Path(cached).parent
-        raise
+        if not isinstance(cached := try_to_load_from_cache(model_id, _CONFIG), str):
+            raise
+        # Other programs share the cache, and may have wanted less.
+        if unknown := [name for name in names if try_to_load_from_cache(model_id, name) is None]:
+            _log.warning(
+                f"The Hugging Face Hub is not available, so the cached {model_id} is used. It is taken to have no "
+                f"{', '.join(unknown)}."
+            )
+        return Path(cached).parent
     for name in names:
         if name != _CONFIG:
             _fetch_if_there(model_id, name, commit)
-    return Path(hf_hub_download(model_id, _CONFIG)).parent
+    folder = Path(hf_hub_download(model_id, _CONFIG, revision=commit)).parent
+    hf_hub_download(model_id, _CONFIG)  # This notes the commit as the latest, for a run without the Hub.
+    return folder
 
 
 def fetch_into(folder: Path, model_id: str, names: Iterable[str]) -> None:

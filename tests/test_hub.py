@@ -33,11 +33,12 @@ except UserError as error:
 def hub(tmp_path):
     """Its `find` gives the files of the model's folder, or the error's text."""
     hub = SimpleNamespace(files=DESCRIPTION | WHOLE | UNWANTED, commit="a" * 40, refused=(), codes=False, sent=[])
+    hub.pinned = True  # Whether it serves a commit by its name.
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             folder, _, name = self.path.rpartition("/")
-            known = folder in (f"/owner/model/resolve/{revision}" for revision in ("main", hub.commit))
+            known = folder in (f"/owner/model/resolve/{revision}" for revision in ("main", hub.pinned and hub.commit))
             status = 403 if name in hub.refused else 200 if known and name in hub.files else 404
             content = hub.files[name].encode() if status == 200 else b""
             self.send_response(status)
@@ -93,6 +94,22 @@ def test_a_new_commit_is_not_mixed_with_the_old_which_serves_while_the_hub_fails
     assert hub.find() == DESCRIPTION | WHOLE
     hub.refused = ()
     assert hub.find() == hub.files
+
+
+@pytest.mark.parametrize("codes", [False, True], ids=["mirror", "hub"])
+def test_offline_the_files_that_the_cache_knows_nothing_of_are_named(hub, codes, capfd, tmp_path):
+    hub.codes = codes
+    assert hub.find() == DESCRIPTION | WHOLE
+    next(tmp_path.rglob("generation_config.json")).unlink()
+    assert "generation_config.json" not in capfd.readouterr().err
+    assert "generation_config.json" not in hub.find(HF_HUB_OFFLINE="1")
+    assert "generation_config.json" in (said := capfd.readouterr().err)
+    assert ("vocab.json" in said) != codes and "tokenizer.json" not in said
+
+
+def test_a_mirror_that_serves_no_commit_by_name_gives_no_model_without_files(hub):
+    hub.pinned = False
+    assert f"{hub.commit}/config.json" in hub.find(weights=False)
 
 
 @pytest.mark.parametrize("lost", ["config.json", "last.safetensors"])
