@@ -21,6 +21,7 @@ from jaxtyping import Array
 from kernel_errors import TOLERANCE, forward_and_backward, random_arrays, worst_error
 from peers.cases import Case, Figures, UnavailableError, run_cases
 from peers.duel import torch_device
+from peers.rates import is_fused
 
 from hs_jax.model.kernels import PORTABLE, fused_kernels
 
@@ -42,6 +43,13 @@ def rows(tokens: int) -> dict[str, np.ndarray]:
 def ours(attend: Callable[..., Array], arrays: Sequence[Array], ends: np.ndarray) -> tuple[Any, Callable[[], Any]]:
     run = functools.partial(forward_and_backward, attend, arrays, jnp.asarray(ends))
     return run(), lambda: jax.block_until_ready(run())
+
+
+def fused(arrays: Sequence[Array], ends: np.ndarray) -> tuple[Any, Callable[[], Any]]:
+    attend = fused_kernels(jax.default_backend(), arrays[0].dtype).attention
+    if not is_fused(attend, len(ends), WIDTH, "bfloat16"):
+        raise UnavailableError("This device has no fused kernel for such a row.")
+    return ours(attend, arrays, ends)
 
 
 def flex(arrays: Sequence[Array], ends: np.ndarray) -> tuple[Any, Callable[[], Any]]:
@@ -71,9 +79,11 @@ def measure(contender: Contender, ends: np.ndarray) -> Figures:
 
 def cases() -> Iterator[Case]:
     device = jax.devices()[0]
-    fused = fused_kernels(device.platform, jnp.dtype("bfloat16")).attention
-    contenders: dict[str, Contender] = {"fused": functools.partial(ours, fused)} if fused != PORTABLE.attention else {}
-    contenders |= {"portable": functools.partial(ours, PORTABLE.attention), "flex": flex}
+    contenders: dict[str, Contender] = {
+        "fused": fused,
+        "portable": functools.partial(ours, PORTABLE.attention),
+        "flex": flex,
+    }
     for kernel, tokens in itertools.product(contenders, CPU_TOKENS if device.platform == "cpu" else TOKENS):
         for row, ends in rows(tokens).items():
             names = {"device": device.device_kind, "tokens": tokens, "row": row, "kernel": kernel}

@@ -19,7 +19,7 @@ Kernel = Callable[..., Array]  # Of some floating arrays, and then one of intege
 
 TOLERANCE = {"bfloat16": 4e-2, "float32": 1e-4}  # Of the worst token. A wrong mask gives about 0.5.
 # Tokens, heads, KV heads and their width: Qwen3-1.7B's, the paper's row, Qwen3-4B's and SmolLM2-135M's.
-ATTENTION = [(4096, 16, 8, 128), (40_960, 4, 1, 128), (16_384, 32, 8, 128), (768, 9, 3, 64)]
+ATTENTION = [(4096, 16, 8, 128), (40_960, 4, 1, 128), (32_768, 32, 8, 128), (768, 9, 3, 64)]
 MATMUL = [(8192, 32, 768, 2048)]  # Rows, experts, outputs and inputs. The matrices are Qwen3-30B-A3B's.
 CPU_ATTENTION, CPU_MATMUL = [(768, 4, 2, 16)], [(256, 8, 24, 32)]
 _QUERIES = 256  # That the dense form takes at a time.

@@ -31,17 +31,19 @@ class Stage(NamedTuple):
     sandboxed: bool = False
 
 
-def make_stages(platform: str, size: str, out: Path) -> dict[str, Stage]:
+def make_stages(platform: str, size: str | None, out: Path) -> dict[str, Stage]:
     """The most valuable come first."""
     run = ["benchmarks/run.py", "--json", *(["--shrink=16", "--repeats=1"] if platform == "cpu" else [])]
-    sized = [*run, "--dtype=bfloat16", f"--size={size}"]
+    size = size or ("1.7b" if platform == "cpu" else None)  # A rehearsal takes the path of a large GPU.
+    sized = [*run, "--dtype=bfloat16", *([f"--size={size}"] if size else [])]
     return {
         "kernels": Stage(["benchmarks/kernel_errors.py"]),
         "attention": Stage(["benchmarks/attention.py", "--json"]),
-        "update": Stage([*sized, "update-long", "update-shared", "update-flat"]),
+        "update": Stage([*sized, "update-long", "update-shared"]),
         "sampling": Stage([*sized, "rollout"]),
         "profile": Stage([*sized, f"--profile={out}", "update-long", "rollout"]),
         "long-row": Stage([*sized, "--repeats=1", "update-40k"]),
+        "flat": Stage([*sized, "update-flat"]),
         "tests": Stage(["-m", "pytest", "--tier=full", "--no-skips", "-m", "accelerator"], 3600, sandboxed=True),
         "step": Stage([*run, "step", "sandbox"], 3600, sandboxed=True),
     }
@@ -116,8 +118,7 @@ def main() -> None:
     parser.add_argument("--offline", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args()
     platform, out = arguments.platform, arguments.out.resolve()
-    # A chip of most TPUs has too little memory for the larger model's update.
-    stages = make_stages(platform, arguments.size or ("29m" if platform == "tpu" else "1.7b"), out)
+    stages = make_stages(platform, arguments.size, out)
     if unknown := [name for name in arguments.names if name not in stages]:
         parser.error(f"{unknown[0]} is no stage. Choose from {', '.join(stages)}.")
     if arguments.seconds is not None and arguments.seconds < 1:

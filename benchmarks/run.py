@@ -59,6 +59,7 @@ BENCHMARKS = {
     ),
 }
 NAMES = [*BENCHMARKS, "sandbox"]
+_LARGE_DEVICE_BYTES = 60e9  # PyTorch needs about that much for update-40k at 1.7B weights.
 
 
 class Bench:
@@ -66,39 +67,45 @@ class Bench:
 
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self.arguments, self.scratch = arguments, scratch
-        self.platform, self.device = in_a_process(rates.find_device)
+        self.platform, self.device, memory = in_a_process(rates.find_device)
+        self.size = arguments.size or ("1.7b" if memory > _LARGE_DEVICE_BYTES else "29m")
+        self.matmul_gflops: Figures = {}
         self.dtype = arguments.dtype or ("float32" if self.platform == "cpu" else "bfloat16")
 
     @functools.cached_property
     def model(self) -> Path:
         if self.arguments.model:
             return find_model(self.arguments.model, weights=True)
-        return in_a_process(write_model, self.scratch / "model", SIZES[self.arguments.size], self.arguments.shrink)
+        return in_a_process(write_model, self.scratch / "model", SIZES[self.size], self.arguments.shrink)
 
     def setup(self, name: str) -> Setup:
         folder, shrink = Path(tempfile.mkdtemp(dir=self.scratch)), self.arguments.shrink
         model = (
             in_a_process(write_model, folder / "model", SIZES["29m"], shrink, True) if name == "step" else self.model
         )
-        apart = self.platform != "cpu" or self.arguments.size != "29m"
+        apart = self.platform != "cpu" or self.size != "29m"
         return Setup(model, folder, self.platform, self.dtype, shrink, apart)
 
     def terms(self, name: str) -> Figures:
-        return {"model": "29m" if name == "step" else self.arguments.model or self.arguments.size, "dtype": self.dtype}
+        return {"model": "29m" if name == "step" else self.arguments.model or self.size, "dtype": self.dtype}
+
+    def show_unchecked(self, name: str, ours: Figures) -> None:
+        """At once, so that a peer which fails or uses up the time does not cost us our own figures."""
+        if self.arguments.json:
+            print(json.dumps({"name": name, **self.terms(name), "unchecked": ours}), flush=True)
 
     def compare(self, name: str) -> Figures:
         if name == "sandbox":
             return sandbox.measure(rounds=100 // self.arguments.shrink)
         benchmark, setup = BENCHMARKS[name], self.setup(name)
-        sides = duel(
-            benchmark.sides, benchmark.difference, benchmark.tolerance[self.dtype], setup, self.arguments.repeats
-        )
+        tolerance, keep = benchmark.tolerance[self.dtype], functools.partial(self.show_unchecked, name)
+        sides = duel(benchmark.sides, benchmark.difference, tolerance, setup, self.arguments.repeats, keep)
         peer = sides[list(sides)[1]]
         figures = self.terms(name) | {"speedup": peer.get("speedup"), "spread": peer.get("spread"), "sides": sides}
-        figures["matmul_gflops"] = {
-            "jax": in_a_process(rates.jax_matmul_gflops, setup),
-            "pytorch": in_a_process(rates.torch_matmul_gflops, setup),
-        }
+        if not (setup.apart and self.matmul_gflops):  # A shared CPU's change from one benchmark to the next.
+            probes = {"jax": rates.jax_matmul_gflops, "pytorch": rates.torch_matmul_gflops}
+            self.matmul_gflops = {side: in_a_process(probe, setup) for side, probe in probes.items()}
+        figures["matmul_gflops"] = self.matmul_gflops
         if failed := [side for side in sides if "failed" in sides[side]]:
             figures["failed"] = f"There is no figure for {', '.join(failed)}."
         work, seconds, peak = benchmark.work(setup), sides[OURS]["seconds"], rates.peak_flops(self.device)
@@ -120,7 +127,7 @@ def describe(figures: Mapping[str, Any]) -> str:
     if name == "sandbox":
         line = "  {0:8}{ms:5.1f} ms, bare {bare_ms:.1f} ms: {added_ms:.1f} ms more ({spread[0]:.1f} to {spread[1]:.1f})"
         return "\n".join([name, *(line.format(part, **figures[part]) for part in ("start", "command"))])
-    lines = [f"{name}, {figures['dtype']}"]
+    lines = ["{name}, {model}, {dtype}".format(**figures)]
     for side, found in figures["sides"].items():
         if "seconds" not in found:
             lines += [f"  {side:13}{outcome}: {reason}" for outcome, reason in found.items()]
@@ -129,6 +136,7 @@ def describe(figures: Mapping[str, Any]) -> str:
             "speedup {speedup:.2f} ({spread[0]:.2f} to {spread[1]:.2f}), differs by {difference:.1g}"
         )  # fmt: skip
         lines.append(f"  {side:13}{found['seconds']:7.2f} s  {found['peak_gb']:5.2f} GB  {rest.format(**found)}")
+        lines += [f"  {warning}" for warning in found.get("warnings", ())]
     matmuls = ", ".join(f"{side} {rate:.0f}" for side, rate in figures["matmul_gflops"].items() if rate)
     mfu = f", MFU {figures['mfu']:.1%}" if figures["mfu"] else ""
     return "\n".join(
@@ -139,9 +147,9 @@ def describe(figures: Mapping[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; default: all but update-40k")
-    parser.add_argument("--json", action="store_true", help="one line for each benchmark")
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     parser.add_argument("--model", metavar="ID|DIR", help="a dense model in place of the built one, except in step")
-    parser.add_argument("--size", choices=SIZES, default="29m", help="of the built model, except in step; default: 29m")
+    parser.add_argument("--size", choices=SIZES, help="of the built model; default: 1.7b on an 80 GB device, else 29m")
     parser.add_argument("--profile", type=Path, metavar="DIR", help="trace one round of ours into DIR, with no peer")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16")
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="timed rounds; default: 3")

@@ -45,10 +45,12 @@ def duel(
     tolerance: float,
     setup: Setup,
     repeats: int,
+    on_ours: Callable[[Figures], None] = lambda _: None,
 ) -> dict[str, Any]:
     """The figures of each side. A peer's `speedup` is the median of its time over ours, round by round.
 
-    A peer that fails has the reason for its figures, and ours are kept.
+    A peer that fails in its warm-up has the reason for its figures. Where the sides run apart, `on_ours` gets our
+    figures before any peer starts, and so before they are checked.
     """
     figures: dict[str, Figures] = {}
     results, times = {}, {}
@@ -75,9 +77,11 @@ def duel(
             rounds = [[worker.submit(_time_once).result() for worker in workers.values()] for _ in range(repeats)]
             times |= dict(zip(workers, zip(*rounds, strict=True), strict=True))
             for name, worker in workers.items():
+                figures[name] |= {"seconds": statistics.median(times[name])}
                 figures[name] |= worker.submit(_finish, name in _USE_JAX).result()
+        if setup.apart and together == [OURS]:
+            on_ours(figures[OURS])
     for name, seconds in times.items():
-        figures[name]["seconds"] = statistics.median(seconds)
         if name != OURS:
             ratios = [theirs / ours for theirs, ours in zip(seconds, times[OURS], strict=True)]
             figures[name] |= {"speedup": statistics.median(ratios), "spread": [min(ratios), max(ratios)]}
@@ -102,6 +106,7 @@ def torch_device(platform: str) -> str:
 
 _work: Iterator[Any]
 _compile_seconds: list[float] = []
+notes: Figures = {}  # What a side wants shown with its figures.
 
 
 def _warm_up(side: Side, setup: Setup, uses_jax: bool) -> tuple[Any, dict[str, float]]:
@@ -130,7 +135,7 @@ def _time_once() -> float:
 
 def _finish(uses_jax: bool) -> dict[str, float]:
     _work.close()
-    return {"peak_gb": _peak_bytes(uses_jax) / 1e9, "late_compile_seconds": sum(_compile_seconds)}
+    return {"peak_gb": _peak_bytes(uses_jax) / 1e9, "late_compile_seconds": sum(_compile_seconds)} | notes
 
 
 def _peak_bytes(uses_jax: bool) -> int:

@@ -4,13 +4,13 @@ import collections
 import contextlib
 import re
 import shutil
-import time
+import timeit
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from peers.cases import Figures
-from peers.duel import Setup, Side
+from peers.duel import Setup, Side, notes
 
 _LISTED, _NAME_LENGTH = 15, 100
 _HOLDS_OTHERS = re.compile(r"%?(while|cond|conditional|call)\b")  # Its time is that of the operations inside it.
@@ -30,14 +30,13 @@ def profile_round(side: Side, setup: Setup, trace: Path) -> Figures:
     options.python_tracer_level = 0
     with contextlib.closing(side(setup)) as work:
         next(work)  # It compiles.
+        untraced = timeit.timeit(work.__next__, number=1)  # A trace slows a GPU's launches.
         with jax.profiler.trace(setup.scratch, profiler_options=options):
-            start = time.perf_counter()
-            next(work)
-            seconds = time.perf_counter() - start
+            seconds = timeit.timeit(work.__next__, number=1)
     trace.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(next(setup.scratch.rglob("*.trace.json.gz")), trace)
     profile = jax.profiler.ProfileData.from_file(str(next(setup.scratch.rglob("*.xplane.pb"))))
-    return summarise(list(device_spans(profile, setup.platform)), seconds)
+    return notes | {"untraced_seconds": untraced} | summarise(list(device_spans(profile, setup.platform)), seconds)
 
 
 def device_spans(profile: Any, platform: str) -> Iterator[Span]:

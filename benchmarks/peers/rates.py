@@ -34,11 +34,24 @@ def forward_flops(model: Path, sequences: Sequence[Sequence[int]], logits: int) 
     return 2 * (products + logits * width * c["vocab_size"])
 
 
-def find_device() -> tuple[str, str]:
-    """The platform, and the kind of its first device."""
+def find_device() -> tuple[str, str, int]:
+    """The platform, the kind of its first device, and the bytes that JAX may use of it. Those are 0 for a CPU."""
     import jax
 
-    return jax.default_backend(), jax.devices()[0].device_kind
+    device = jax.devices()[0]
+    return device.platform, device.device_kind, (device.memory_stats() or {}).get("bytes_limit", 0)
+
+
+def is_fused(attend: Callable[..., Any], tokens: int, head_width: int, dtype: str) -> bool:
+    """A GPU's attention hands some rows over to the portable one, and a figure must not hide that."""
+    import jax
+
+    from hs_jax.model.gpu_attention import gpu_attention, suits_cudnn
+    from hs_jax.model.kernels import PORTABLE
+
+    if attend is gpu_attention:
+        return suits_cudnn(jax.ShapeDtypeStruct((tokens, 1, head_width), dtype))
+    return attend is not PORTABLE.attention
 
 
 def peak_flops(device_kind: str) -> float | None:

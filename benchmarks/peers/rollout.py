@@ -88,7 +88,8 @@ def ours(setup: Setup) -> Iterator[list[Record]]:
         return sample.ids, sample.logprobs
 
     with contextlib.closing(engine):
-        engine.publish(load_decoder(setup.model, make_mesh(MeshSettings(), architecture, jax.devices()[:1])), 0)
+        mesh = make_mesh(MeshSettings(), architecture, jax.devices()[:1])
+        engine.publish(load_decoder(setup.model, mesh, dtype), 0)
         for round_number in itertools.count():
             yield asyncio.run(play(make_scripts(setup, round_number), generate))
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from peers.duel import Setup, torch_device
-from peers.rates import Work, forward_flops
+from peers.duel import Setup, notes, torch_device
+from peers.rates import Work, forward_flops, is_fused
 
 CLIP_LOW, CLIP_HIGH, CAP = 0.2, 0.28, 2.0
 _COMPARED = 4096  # Entries of each tensor's gradient.
@@ -55,7 +55,8 @@ def ours(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
     shape, architecture = shape.shrunk(setup), read_architecture(setup.model)
     settings = Settings(model=ModelSettings(dtype=setup.dtype, remat="layers" if shape.recomputes else "keep_matmuls"))
     mesh, dtype = make_mesh(settings.mesh, architecture, jax.devices()[:1]), compute_dtype(setup.dtype)
-    kernels, _ = checked_kernels(fused_kernels(setup.platform, dtype), architecture, dtype)
+    kernels, notes["warnings"] = checked_kernels(fused_kernels(setup.platform, dtype), architecture, dtype)
+    notes["fused_attention"] = is_fused(kernels.attention, shape.row_tokens, architecture.head_width, setup.dtype)
     update = make_updates(settings, architecture, mesh, kernels, architecture.vocabulary, supervised=False)["policy"]
     params, (ids, advantages) = load_decoder(setup.model, mesh), make_group(shape)
 
@@ -121,7 +122,7 @@ def pytorch(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
         model.zero_grad()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    print(f"PyTorch takes {rows} of {shape.rollouts} rollouts at a time.", file=sys.stderr)
+    notes["rows_at_a_time"] = rows
     yield {name: _sample(weight.grad.cpu().numpy()) for name, weight in model.named_parameters()}
     while True:
         gradient()
@@ -130,7 +131,9 @@ def pytorch(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
 
 def difference(ours: Samples, theirs: Samples, setup: Setup) -> float:
     """The worst relative error of any tensor's gradient."""
-    return float(np.max([np.linalg.norm(ours[name] - grad) / np.linalg.norm(grad) for name, grad in theirs.items()]))
+    errors = [np.linalg.norm(ours[name] - grad) / np.linalg.norm(grad) for name, grad in theirs.items()]
+    print(f"The gradients differ most in {list(theirs)[np.argmax(errors)]}.", file=sys.stderr)
+    return float(np.max(errors))
 
 
 def work(shape: Shape, setup: Setup) -> Work:

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.pod import ROOT
 
-STAGES = ["kernels", "attention", "update", "sampling", "profile", "long-row"]
+STAGES = ["kernels", "attention", "update", "sampling", "profile", "long-row", "flat"]
 OFFLINE = ["bwrap", "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
 # Its child keeps a pipe open for as long as it lives.
 HANGS = """
@@ -127,7 +127,8 @@ def test_every_stage_is_rehearsed_without_a_network(checkout, bubblewrap, optimi
     assert [row["stage"] for row in rows if "status" in row] == STAGES
     assert {row["stage"] for row in rows if "status" not in row} == set(STAGES)
     compared = [row["name"] for row in rows if row.get("speedup")]
-    assert compared == ["update-long", "update-shared", "update-flat", "rollout", "update-40k"]
+    assert compared == ["update-long", "update-shared", "rollout", "update-40k", "update-flat"]
+    assert compared == [row["name"] for row in rows if "unchecked" in row]
     for row in [row for row in rows if "operations" in row]:
         assert 0 < row["busy"] <= 1 and (checkout.parent / f"out/{row['name']}.trace.json.gz").exists()
 

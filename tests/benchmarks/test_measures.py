@@ -9,6 +9,7 @@ import pytest
 
 from hs_jax.model.blocked_attention import blocked_attention
 from hs_jax.model.grouped_matmul import tiled_matmul
+from hs_jax.model.kernels import fused_kernels
 
 
 def one_key_too_many(q, k, v, ends):
@@ -48,6 +49,21 @@ def test_the_checked_rows_are_forests_in_depth_first_order():
     for ends in forests(1024):
         assert all(token < end == ends[token:end].max() for token, end in enumerate(ends))
     assert len(set(ends[:768])) > 20
+
+
+@pytest.mark.parametrize(
+    ("platform", "tokens", "dtype", "fused"),
+    [
+        ("gpu", 4096, "bfloat16", True),
+        ("gpu", 40_960, "bfloat16", False),
+        ("gpu", 4096, "float32", False),
+        ("cpu", 4096, "bfloat16", False),
+    ],
+)
+def test_portable_attention_is_never_called_fused(platform, tokens, dtype, fused):
+    from peers.rates import is_fused
+
+    assert is_fused(fused_kernels(platform, jnp.dtype(dtype)).attention, tokens, 128, dtype) == fused
 
 
 @pytest.mark.ci

@@ -41,18 +41,20 @@ def duel_against(tmp_path, monkeypatch):
     import small_sides
     from peers import duel
 
-    def run(*peers, apart=False):
+    def run(*peers, apart=False, **options):
         sides = {duel.OURS: small_sides.alone} | {name: getattr(small_sides, name) for name in peers}
         setup = duel.Setup(tmp_path, tmp_path, "cpu", "float32", apart=apart)
-        return duel.duel(sides, lambda a, b, _: abs(a - b), 0.5, setup, 2)
+        return duel.duel(sides, lambda a, b, _: abs(a - b), 0.5, setup, 2, **options)
 
     return run
 
 
 @pytest.mark.parametrize("apart", [False, True])
 def test_sides_that_disagree_get_no_time(duel_against, apart):
+    unchecked = []
     with pytest.raises(Exception, match="two differs from hs_jax by 1"):
-        duel_against("one", "two", apart=apart)
+        duel_against("one", "two", apart=apart, on_ours=unchecked.append)
+    assert ["seconds" in figures for figures in unchecked] == [True] * apart
 
 
 def test_a_peer_that_is_absent_is_named_with_its_reason(duel_against):
@@ -68,17 +70,16 @@ def test_sides_that_run_apart_have_the_device_to_themselves_and_a_crash_loses_on
     assert duel_against("alone")["alone"]["failed"].startswith("FileExistsError")
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
-    ("name", "peer", "bound"),
+    ("name", "peer", "bound", "shrink"),
     [
-        ("update-shared", "pytorch", 1e-4),
-        ("rollout", "transformers", 1e-4),
-        ("step", "trl", 0.15),
+        pytest.param("update-shared", "pytorch", 1e-4, 16, marks=pytest.mark.ci),
+        pytest.param("rollout", "transformers", 1e-4, 8, marks=pytest.mark.full),
+        pytest.param("step", "trl", 0.15, 8, marks=pytest.mark.full),
     ],
 )
-def test_both_sides_compute_the_same_thing(name, peer, bound, bubblewrap, optimised):
-    command = [sys.executable, BENCHMARKS / "run.py", name, "sandbox", "--shrink=8", "--repeats=1", "--json"]
+def test_both_sides_compute_the_same_thing(name, peer, bound, shrink, bubblewrap, optimised):
+    command = [sys.executable, BENCHMARKS / "run.py", name, "sandbox", f"--shrink={shrink}", "--repeats=1", "--json"]
     figures, sandbox = map(json.loads, subprocess.check_output(command).splitlines())
     assert figures["sides"][peer]["difference"] < bound
     assert figures["sides"]["hs_jax"]["late_compile_seconds"] == 0 < figures["sides"]["hs_jax"]["compile_seconds"]
