@@ -51,6 +51,7 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if any(map(item.get_closest_marker, later))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+    items.sort(key=lambda item: item.path.parent.name != "training")  # The longest, which would else end alone.
 
 
 @pytest.hookimpl(wrapper=True)
