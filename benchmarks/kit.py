@@ -126,14 +126,20 @@ def main() -> None:
     with_sandbox = platform != "cpu" and not arguments.offline
     names = arguments.names or [name for name, stage in stages.items() if with_sandbox or not stage.sandboxed]
 
+    os.environ["JAX_PLATFORMS"] = "cpu" if platform == "cpu" else f"{platform},cpu"
+    # Where JAX sees no NVIDIA device it passes over cuda without a word, and every stage would pass on the CPU.
+    if (
+        platform != "cpu"
+        and subprocess.run([sys.executable, "-c", f"import jax; jax.devices({platform!r})"]).returncode
+    ):
+        parser.error(f"JAX finds no {platform} device here. To rehearse without one, name cpu.")
+
     try:
         out.mkdir(parents=True, exist_ok=True)
         with (out / PACKAGES).open("w") as packages:  # The machine's own, in the form that launch/wheels.sh reads.
             subprocess.run([sys.executable, "-E", "-m", "pip", "list", "--format=freeze"], stdout=packages)
     except OSError as error:
         parser.error(f"--out: {error}")
-    # Named, so that a missing accelerator is an error and not a quiet run on the CPU.
-    os.environ["JAX_PLATFORMS"] = "cpu" if platform == "cpu" else f"{platform},cpu"
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))  # So that the stage is ended too.
 

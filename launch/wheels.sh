@@ -21,7 +21,8 @@ for argument; do
     *) packages=$argument ;;
   esac
 done
-[[ -f $packages ]] || fail "$packages is not a file. On the other machine: python3 -m pip list --format=freeze >packages.txt"
+[[ -f $packages && -s $packages ]] ||
+  fail "$packages is missing or empty. On the other machine: python3 -m pip list --format=freeze >packages.txt"
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

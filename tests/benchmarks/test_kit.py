@@ -47,6 +47,7 @@ def checkout(tmp_path):
 
 def start(checkout, *arguments, before=()):
     environment = {name: value for name, value in os.environ.items() if name != "VENV"} | {"PYTHON": sys.executable}
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "inherited"}
     command = [*before, checkout / "launch/accelerator.sh", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, cwd=checkout.parent, env=environment, **pipes)
@@ -80,14 +81,14 @@ def test_named_stages_run_offline_on_the_carried_wheels_and_add_to_the_results(c
     (checkout / "benchmarks/attention.py").write_text(stage % "os.environ['JAX_PLATFORMS']")
     (checkout / "benchmarks/kernel_errors.py").write_text("raise SystemExit(3)")
     for arguments, status in [
-        (["cuda", "--out=out", "kernels", "attention"], 1),
+        (["cpu", "--out=out", "kernels", "attention"], 1),
         (["cpu", "attention", "--out=out"], 0),
     ]:
         with start(checkout, *arguments, before=OFFLINE) as process:
             _, errors = process.communicate()
         assert process.returncode == status, errors
     seen = [row["saw"] for row in results(checkout.parent / "out") if "saw" in row]
-    assert seen == [["carried", str(checkout / "hs_jax/__init__.py"), platforms] for platforms in ("cuda,cpu", "cpu")]
+    assert seen == [["carried", str(checkout / "hs_jax/__init__.py"), "cpu"]] * 2
     packages = (checkout.parent / "out/packages.txt").read_text().split()
     assert any(line.startswith("jax==") for line in packages) and "carried==1" not in packages
 
@@ -108,6 +109,7 @@ def test_a_result_is_stored_while_its_stage_runs_and_a_signal_ends_the_stage(che
     [
         (["gpu"], "py3-none-any", "cuda|tpu|cpu"),
         (["cpu", "updates"], "py3-none-any", "updates is no stage. Choose from " + ", ".join(STAGES)),
+        (["cuda"], "py3-none-any", "JAX finds no cuda device"),
         (["cpu"], "cp27-cp27m-win32", "Gather the wheels for Python 3."),
     ],
 )
