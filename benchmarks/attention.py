@@ -66,14 +66,20 @@ def inputs(tokens: int) -> list[Array]:
     return random_arrays([(tokens, heads, WIDTH) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)], "bfloat16")
 
 
-def measure(contender: Contender, ends: np.ndarray) -> Figures:
-    arrays = inputs(len(ends))
-    found, run = contender(arrays, ends)
-    error = worst_error(found, forward_and_backward(PORTABLE.attention, arrays, jnp.asarray(ends)))
+@functools.cache
+def expected(tokens: int, row: str) -> Sequence[Any]:
+    """The portable kernel's results. They are kept on the host, to leave the device's memory to the contenders."""
+    return jax.device_get(forward_and_backward(PORTABLE.attention, inputs(tokens), jnp.asarray(rows(tokens)[row])))
+
+
+def measure(contender: Contender, tokens: int, row: str) -> Figures:
+    ends = rows(tokens)[row]
+    found, run = contender(inputs(tokens), ends)
+    error = worst_error(found, expected(tokens, row))
     if not error < TOLERANCE["bfloat16"]:  # NaN too.
         return {"failed": f"It differs from the portable kernel by {error:.2g}."}
     seconds = statistics.median(timeit.repeat(run, number=1, repeat=REPEATS))
-    flops = 6 * 2 * HEADS * WIDTH * int((ends - np.arange(len(ends))).sum())
+    flops = 6 * 2 * HEADS * WIDTH * int((ends - np.arange(tokens)).sum())
     return {"milliseconds": seconds * 1e3, "tflops": flops / seconds / 1e12, "error": error}
 
 
@@ -85,9 +91,9 @@ def cases() -> Iterator[Case]:
         "flex": flex,
     }
     for kernel, tokens in itertools.product(contenders, CPU_TOKENS if device.platform == "cpu" else TOKENS):
-        for row, ends in rows(tokens).items():
+        for row in rows(tokens):
             names = {"device": device.device_kind, "tokens": tokens, "row": row, "kernel": kernel}
-            yield Case(names, functools.partial(measure, contenders[kernel], ends))
+            yield Case(names, functools.partial(measure, contenders[kernel], tokens, row))
 
 
 def describe(result: Mapping[str, Any]) -> str:
