@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.offline import NO_NETWORK
 from tests.support.pod import ROOT
 
 STAGES = ["kernels", "attention", "update", "sampling", "profile", "long-row", "flat"]
-OFFLINE = ["bwrap", "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
 # Its child keeps a pipe open for as long as it lives.
 HANGS = """
 import subprocess, sys, tempfile, time
@@ -84,7 +84,7 @@ def test_named_stages_run_offline_on_the_carried_wheels_and_add_to_the_results(c
         (["cpu", "--out=out", "kernels", "attention"], 1),
         (["cpu", "attention", "--out=out"], 0),
     ]:
-        with start(checkout, *arguments, before=OFFLINE) as process:
+        with start(checkout, *arguments, before=NO_NETWORK) as process:
             _, errors = process.communicate()
         assert process.returncode == status, errors
     seen = [row["saw"] for row in results(checkout.parent / "out") if "saw" in row]
@@ -122,7 +122,7 @@ def test_a_mistake_is_named_before_any_stage(checkout, arguments, tag, said):
 
 @pytest.mark.full
 def test_every_stage_is_rehearsed_without_a_network(checkout, bubblewrap, optimised):
-    with start(checkout, "cpu", "--out=out", before=OFFLINE) as process:
+    with start(checkout, "cpu", "--out=out", before=NO_NETWORK) as process:
         said = process.communicate()
     assert process.returncode == 0, said
     rows = results(checkout.parent / "out")

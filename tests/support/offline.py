@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+NO_NETWORK = ["bwrap", "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
 _MARK = "HS_JAX_TEST_OFFLINE"
 _CLOUD_VARIABLES = ("GOOGLE_", "GCE_", "GCLOUD_", "CLOUDSDK_", "FSSPEC_", "TENSORSTORE_")
 
@@ -27,10 +28,9 @@ def run_offline(file, scratch, selection=""):
         "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # That asks Google, by gRPC, what kind a bucket is.
         "GOOGLE_AUTH_TOKEN_FOR_TESTING": "anonymous",  # For tensorstore.
     }
-    namespace = ["bwrap", "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
     pytest = [sys.executable, "-m", "pytest", "--no-skips", "-p", "no:cacheprovider", f"--basetemp={scratch}/tmp"]
     chosen = ["--tier=full", "-k", selection, str(file)]  # The calling test's tier decides.
-    result = subprocess.run([*namespace, *pytest, *chosen], env=environment, cwd=Path(__file__).parents[2])
+    result = subprocess.run([*NO_NETWORK, *pytest, *chosen], env=environment, cwd=Path(__file__).parents[2])
     assert result.returncode == 0
 
 
