@@ -10,7 +10,6 @@ from hs_jax.learn.forward import ACCELERATOR_CHUNK
 from hs_jax.learn.state import abstract_state
 from hs_jax.model.architecture import Architecture, with_lora
 from hs_jax.model.decoder import compute_dtype
-from hs_jax.model.gpu_attention import MAX_FUSED_TOKENS
 from hs_jax.model.sharding import rows_per_batch
 from hs_jax.model.weights import weight_table
 from hs_jax.planning.hardware import GIB
@@ -79,11 +78,10 @@ def _working_bytes(work: Workload, itemsize: int, gradients: int) -> int:
     projections = (2 * (a.heads + a.kv_heads) * a.head_width + 2 * mlps * a.mlp_width) // mesh["tensor"]
     hidden_states = (2 + 2 * mlps if a.experts else 2) * a.width
     layer = tokens * itemsize * (projections + hidden_states)
-    kept = a.layers * (tokens * a.width * itemsize if work.settings.model.remat == "layers" else layer)
+    recomputed = work.settings.model.remat in ("layers", "always")
+    kept = a.layers * (tokens * a.width * itemsize if recomputed else layer)
     layer_weights = parameter_count(a) // a.layers // (mesh["expert"] * mesh["tensor"]) * itemsize
     head = _FLOAT32_BYTES * (2 * a.vocabulary * a.width + 3 * ACCELERATOR_CHUNK * a.vocabulary + 2 * row * a.width)
-    if work.hardware.chip.platform == "gpu":
-        attention_mask = 2 * row * row if row <= MAX_FUSED_TOKENS else 0
-        expert_tiles = 5 * layer_weights if a.experts else 0
-        layer += attention_mask + expert_tiles
+    if a.experts and work.settings.model.kernels == "portable":  # Each tile has a copy of its expert's matrices.
+        layer += 5 * layer_weights
     return int(_SLACK * (gradients + kept + head + 2 * layer + 3 * layer_weights))
