@@ -43,14 +43,8 @@ def find_device() -> tuple[str, str, int]:
 
 
 def is_fused(attend: Callable[..., Any], tokens: int, head_width: int, dtype: str) -> bool:
-    """A GPU's attention hands some rows over to the portable one, and a figure must not hide that."""
-    import jax
-
-    from hs_jax.model.gpu_attention import gpu_attention, suits_cudnn
     from hs_jax.model.kernels import PORTABLE
 
-    if attend is gpu_attention:
-        return suits_cudnn(jax.ShapeDtypeStruct((tokens, 1, head_width), dtype))
     return attend is not PORTABLE.attention
 
 

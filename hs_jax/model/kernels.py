@@ -11,7 +11,6 @@ from jaxtyping import Array
 from hs_jax.model.architecture import Architecture
 from hs_jax.model.blocked_attention import blocked_attention
 from hs_jax.model.decoder import compute_dtype
-from hs_jax.model.gpu_attention import gpu_attention
 from hs_jax.model.grouped_matmul import GroupedMatmul, megablox_matmul, tiled_matmul
 from hs_jax.model.tree_attention import RowAttention
 from hs_jax.settings import ModelSettings
@@ -32,12 +31,18 @@ def configured_kernels(settings: ModelSettings, platform: str) -> Kernels:
 
 
 def fused_kernels(platform: str, dtype: jnp.dtype) -> Kernels:
+    """Imported on demand, since Pallas takes a second. A GPU's kernels choose their tiles by the mesh's device."""
     if platform == "tpu":
-        from hs_jax.model.tpu_attention import tpu_attention  # Pallas takes a second to import.
+        from hs_jax.model.tpu_attention import tpu_attention
 
         # megablox has no setting for full float32 precision.
         return Kernels(tpu_attention, megablox_matmul if dtype == jnp.bfloat16 else tiled_matmul)
-    return Kernels(gpu_attention) if platform == "gpu" else PORTABLE
+    if platform == "gpu":
+        from hs_jax.model.gpu_attention import gpu_attention
+        from hs_jax.model.gpu_matmul import gpu_matmul
+
+        return Kernels(gpu_attention, gpu_matmul)
+    return PORTABLE
 
 
 def checked_kernels(fused: Kernels, architecture: Architecture, dtype: jnp.dtype) -> tuple[Kernels, list[str]]:
@@ -74,7 +79,7 @@ def _disagreement(
 
     try:
         found = value_and_gradients(candidate)
-    except Exception as error:  # Such as a chip or a cuDNN that is too old.
+    except Exception as error:  # Such as a chip that is too old.
         return f"does not run here ({type(error).__name__}: {str(error).strip()[:200]})"
     pairs = zip(found, value_and_gradients(portable), strict=True)
     worst = np.max([np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in pairs])
