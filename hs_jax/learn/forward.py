@@ -14,7 +14,8 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from hs_jax.learn.rows import Rows, Targets
 from hs_jax.model.decoder import Decoder, Heads, Hidden
 from hs_jax.model.kernels import PORTABLE, Kernels
-from hs_jax.model.ops import einsum, policy_logits
+from hs_jax.model.matmul import einsum, standing_in
+from hs_jax.model.ops import policy_logits
 from hs_jax.model.sharding import sharding_for
 from hs_jax.model.tree_attention import tree_attention
 
@@ -60,8 +61,11 @@ def chunked_scores(hidden: Hidden, head: Float[Array, "vocabulary width"], targe
     """
     longest_chunk = _CPU_CHUNK if policy.mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_CHUNK
 
-    def on_one_device(hidden: Hidden, head: Array, source: Array, token: Array, real: Array) -> Scores:
+    def on_one_device(
+        hidden: Hidden, rounded: Array, master: Array, source: Array, token: Array, real: Array
+    ) -> Scores:
         def score(states: Array, tokens: Int[Array, "chunk"], real: Bool[Array, "chunk"]) -> Scores:
+            head = standing_in(rounded, master)
             logits = policy_logits(states.astype(hidden.dtype), head, policy.temperature, policy.valid_ids)
             return Scores(*(jnp.where(real, x, 0) for x in _logprob_and_entropy(logits, tokens)))
 
@@ -78,13 +82,13 @@ def chunked_scores(hidden: Hidden, head: Float[Array, "vocabulary width"], targe
 
     shared_out = sharding_for(policy.mesh, ("rows", "targets"), targets.token.shape)
     shared = shared_out.spec
-    specs = (jax.P(shared[0]), jax.P(), shared, shared, shared)
+    specs = (jax.P(shared[0]), jax.P(), jax.P(), shared, shared, shared)
     # Real targets come first in a row. Dealt out in turn, they keep all its devices equally busy.
     rows, length = targets.token.shape
     hands = length // shared_out.shard_shape((rows, length))[1]
     dealt = (_regroup(jnp.asarray(x), length // hands) for x in (targets.source, targets.token, targets.weight > 0))
     on_each = jax.shard_map(on_one_device, mesh=policy.mesh, in_specs=specs, out_specs=shared, check_vma=False)
-    return Scores(*(_regroup(x, hands) for x in on_each(hidden, head, *dealt)))
+    return Scores(*(_regroup(x, hands) for x in on_each(hidden, head.astype(hidden.dtype), head, *dealt)))
 
 
 def _logprob_and_entropy(logits: Float[Array, "chunk vocabulary"], tokens: Int[Array, "chunk"]) -> tuple[Array, Array]:

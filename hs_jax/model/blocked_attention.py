@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
 from hs_jax.model import online_softmax
-from hs_jax.model.ops import einsum
+from hs_jax.model.matmul import einsum, transposed
 
 # The query heads that share a KV head are folded into the block, so each product is one batched matmul.
 QueryBlocks = Float[Array, "blocks kv_heads group*block head_width"]
@@ -84,7 +84,7 @@ def _backward(saved: tuple[Array, ...], d_out: QueryBlocks) -> tuple[QueryBlocks
 
     def attend(d_kv: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         i, queries, d_queries_out, normaliser, mean, listed, count = inputs
-        queries_t, d_queries_out_t = queries.mT, d_queries_out.mT
+        queries_t, d_queries_out_t = transposed(queries), transposed(d_queries_out)
 
         def absorb(n: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             (d_q, d_k, d_v), j = sums, listed[n]

@@ -14,7 +14,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from hs_jax.model.architecture import Architecture
+from hs_jax.model.architecture import Adapters, Architecture
 from hs_jax.model.experts import mixture_of_experts
 from hs_jax.model.grouped_matmul import GroupedMatmul, tiled_matmul
 from hs_jax.model.lora import merge_adapters
@@ -29,10 +29,7 @@ Attend = Callable[[Heads, Heads, Heads], tuple[Heads, Any]]
 
 _REMAT_POLICIES = {
     "layers": jax.checkpoint_policies.nothing_saveable,
-    "keep_matmuls": jax.checkpoint_policies.save_from_both_policies(
-        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-        jax.checkpoint_policies.save_only_these_names("attention"),
-    ),
+    "keep_matmuls": jax.checkpoint_policies.save_only_these_names("projection", "attention"),
 }
 
 
@@ -43,7 +40,7 @@ class Layer(nnx.Module):
 
     def __call__(self, x: Hidden, rope: Array, attend: Attend, mesh: Mesh, matmul: GroupedMatmul) -> tuple[Hidden, Any]:
         a = self.architecture
-        w = merge_adapters({name: weight[...] for name, weight in self.weights.items()}, a.adapters, x.dtype)
+        w = merge_adapters({name: weight[...] for name, weight in self.weights.items()}, a.adapters)
 
         normed = rms_norm(x, w["attention_norm"], a.norm_epsilon)
         q, k, v = (
@@ -118,8 +115,12 @@ def without_adapters(decoder: Decoder, dtype: jnp.dtype) -> Decoder:
         return decoder
     plain, weights = dataclasses.replace(decoder.architecture, adapters=None), decoder.named_weights()
     shardings = {name: weights[name].sharding for name in weight_table(plain)}
-    merge = jax.jit(merge_adapters, static_argnums=(1, 2), out_shardings=shardings)
+    merge = jax.jit(_merged_in, static_argnums=(1, 2), out_shardings=shardings)
     return Decoder(plain, merge(weights, adapters, dtype))
+
+
+def _merged_in(weights: Mapping[str, Array], adapters: Adapters, dtype: jnp.dtype) -> dict[str, Array]:
+    return {name: weight.astype(dtype) for name, weight in merge_adapters(weights, adapters).items()}
 
 
 def compute_dtype(name: str, platform: str | None = None) -> jnp.dtype:

@@ -4,7 +4,6 @@ Along the mesh's expert axis each device keeps some of the experts. It gathers i
 experts' part for all of them, and the parts are summed on the way back.
 """
 
-import functools
 import math
 from collections.abc import Mapping
 
@@ -15,16 +14,17 @@ from jaxtyping import Array, Float, Int
 
 from hs_jax.model.architecture import Experts
 from hs_jax.model.grouped_matmul import GroupedMatmul
-from hs_jax.model.ops import einsum
+from hs_jax.model.matmul import linear, standing_in
 from hs_jax.model.sharding import sharding_for
 
-Tokens = Float[Array, "*tokens width"]
-Chosen = Int[Array, "*tokens per_token"]
-Shares = Float[Array, "*tokens per_token"]
+Tokens = Float[Array, "tokens width"]
+Chosen = Int[Array, "tokens per_token"]
+Shares = Float[Array, "tokens per_token"]
+Matrices = tuple[Float[Array, "experts outputs inputs"], ...]  # Gate, up and down.
 
 
 def route(x: Tokens, router: Float[Array, "experts width"], experts: Experts) -> tuple[Chosen, Shares]:
-    probabilities = jax.nn.softmax(einsum("...d,ed->...e", x, router, dtype=jnp.float32))
+    probabilities = jax.nn.softmax(linear(x, router, jnp.float32))
     shares, chosen = jax.lax.top_k(probabilities, experts.per_token)
     return chosen, shares / shares.sum(axis=-1, keepdims=True) if experts.renormalise else shares
 
@@ -41,15 +41,18 @@ def mixture_of_experts(
     outward = sharding_for(mesh, ("experts", None, "mlp"), weights["down"].shape).spec
     peers = mesh.shape["expert"]
 
-    def on_one_device(x: Array, router: Array, *matrices: Array) -> Array:
+    def on_one_device(x: Array, router: Array, rounded: Matrices, masters: Matrices) -> Array:
         tokens = x.reshape(-1, x.shape[-1])
         routed = (tokens, *route(tokens, router, experts))
-        compute = functools.partial(_weighted_outputs, matrices=matrices, matmul=matmul)
+
+        def compute(tokens: Tokens, chosen: Chosen, shares: Shares) -> Tokens:
+            matrices = tuple(standing_in(*pair).astype(x.dtype) for pair in zip(rounded, masters, strict=True))
+            return _weighted_outputs(tokens, chosen, shares, matrices, matmul)
 
         @jax.checkpoint
         def with_peers(piece: tuple[Array, ...]) -> Array:
             tokens, chosen, shares = jax.lax.all_gather(piece, "expert", tiled=True)
-            part = compute(tokens, chosen - jax.lax.axis_index("expert") * len(matrices[0]), shares)
+            part = compute(tokens, chosen - jax.lax.axis_index("expert") * len(rounded[0]), shares)
             return jax.lax.psum_scatter(part, "expert", tiled=True)
 
         # In pieces, so that what is gathered is no larger than a device's own tokens.
@@ -58,15 +61,14 @@ def mixture_of_experts(
         out = (jax.lax.map(with_peers, split) if peers > 1 else compute(*routed)).reshape(x.shape)
         return jax.lax.psum(out, inward[1]) if inward[1] else out
 
-    specs = (by_token, jax.P(), inward, inward, outward)
+    masters = tuple(weights[name] for name in ("gate", "up", "down"))
+    specs = (by_token, jax.P(), *[(inward, inward, outward)] * 2)
     return jax.shard_map(on_one_device, mesh=mesh, in_specs=specs, out_specs=by_token, check_vma=False)(
-        x, *(weights[name] for name in ("router", "gate", "up", "down"))
+        x, weights["router"], tuple(master.astype(x.dtype) for master in masters), masters
     )
 
 
-def _weighted_outputs(
-    x: Tokens, chosen: Chosen, shares: Shares, matrices: tuple[Array, ...], matmul: GroupedMatmul
-) -> Tokens:
+def _weighted_outputs(x: Tokens, chosen: Chosen, shares: Shares, matrices: Matrices, matmul: GroupedMatmul) -> Tokens:
     """A chosen expert that is not among `matrices` adds nothing."""
     gate, up, down = matrices
     expert = jnp.where(chosen >= 0, chosen, len(gate)).ravel()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from hs_jax.model.ops import einsum
+from hs_jax.model.matmul import einsum
 
 Inputs = Float[Array, "rows inputs"]
 Matrices = Float[Array, "groups outputs inputs"]

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from hs_jax.model.architecture import Adapters
-from hs_jax.model.ops import einsum
+from hs_jax.model.matmul import einsum
 from hs_jax.model.weights import LORA_A, LORA_B
 
 
-def merge_adapters(weights: Mapping[str, Array], adapters: Adapters | None, dtype: jnp.dtype) -> dict[str, Array]:
-    """The plain weights in `dtype`, of one layer or of a whole model."""
+def merge_adapters(weights: Mapping[str, Array], adapters: Adapters | None) -> dict[str, Array]:
+    """The plain weights of one layer or of a whole model. Those that have adapters are float32."""
 
     def merged(name: str) -> Array:
         if adapters is None or name + LORA_A not in weights:
@@ -22,4 +22,4 @@ def merge_adapters(weights: Mapping[str, Array], adapters: Adapters | None, dtyp
         change = einsum("...or,...ri->...oi", weights[name + LORA_B], weights[name + LORA_A])
         return weights[name].astype(jnp.float32) + adapters.alpha / adapters.rank * change
 
-    return {name: merged(name).astype(dtype) for name in weights if not name.endswith((LORA_A, LORA_B))}
+    return {name: merged(name) for name in weights if not name.endswith((LORA_A, LORA_B))}

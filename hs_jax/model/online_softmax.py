@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from hs_jax.model.ops import MASKED, einsum
+from hs_jax.model.matmul import einsum
+from hs_jax.model.ops import MASKED
 
 Queries = Float[Array, "*batch queries head_width"]
 Keys = Float[Array, "*batch keys head_width"]

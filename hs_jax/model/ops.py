@@ -3,21 +3,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from hs_jax.model.architecture import Architecture
+from hs_jax.model.matmul import linear, standing_in
 
 MASKED = -1e30  # Finite, so that a masked entry times a zero probability is 0 and not NaN.
 
 
-def einsum(subscripts: str, a: Array, b: Array, *, dtype: jnp.dtype | type | None = None) -> Array:
-    """Accelerators would quietly multiply float32 at a lower precision."""
-    precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    return jnp.einsum(subscripts, a, b.astype(a.dtype), precision=precision, preferred_element_type=dtype)
-
-
 def project(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*batch outputs"]:
-    return einsum("...i,oi->...o", _merge_rows(x), weight).reshape(*x.shape[:-1], -1)
+    return checkpoint_name(linear(_merge_rows(x), weight, x.dtype), "projection").reshape(*x.shape[:-1], -1)
 
 
 def rms_norm(
@@ -26,7 +22,9 @@ def rms_norm(
     wide = _merge_rows(x).astype(jnp.float32)
     normalised = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
     # The scale is rounded first, so that master weights and the sampler's copy give the same result.
-    return (normalised.astype(x.dtype) * scale.astype(x.dtype)).reshape(x.shape)
+    rounded = jax.lax.reduce_precision(jax.lax.stop_gradient(scale), jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    scaled = normalised.astype(x.dtype) * standing_in(rounded, scale.astype(jnp.float32))
+    return scaled.astype(x.dtype).reshape(x.shape)
 
 
 def _merge_rows(x: Array) -> Array:
@@ -60,13 +58,13 @@ def rotate(
 
 
 def policy_logits(
-    hidden: Float[Array, "*batch width"],
+    hidden: Float[Array, "tokens width"],
     head: Float[Array, "vocabulary width"],
-    temperature: Float[Array, "*#batch 1"] | float,
+    temperature: Float[Array, "#tokens 1"] | float,
     valid_ids: int,
-) -> Float[Array, "*batch vocabulary"]:
+) -> Float[Array, "tokens vocabulary"]:
     """The one definition of the policy, for sampling and for training. Ids without a token are masked."""
-    logits = einsum("...d,vd->...v", hidden, head, dtype=jnp.float32) / temperature
+    logits = linear(hidden, head, jnp.float32) / temperature
     if valid_ids >= head.shape[0]:
         return logits
     return jnp.where(jnp.arange(head.shape[0]) < valid_ids, logits, MASKED)
