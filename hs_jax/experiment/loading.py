@@ -82,7 +82,7 @@ def make_engine(
     if settings.engine.plugin:
         return call_plugin(settings.engine.plugin, model.folder, needs=("generate", "publish", "close"))
     template = load_template(model.folder, settings.model.thinking)
-    return JaxEngine(
+    engine = JaxEngine(
         architecture_of(model),
         settings.engine,
         dtype=compute_dtype(settings.model.dtype),
@@ -90,7 +90,11 @@ def make_engine(
         max_tokens=longest_sequence(settings.rollout, template.context_tokens),
         tensor=settings.engine_devices,
         compile_ahead=compile_ahead,
+        fused=settings.model.kernels == "fused",
     )
+    for warning in engine.warnings:
+        warn(warning)
+    return engine
 
 
 def _make_fleet(settings: Settings, model: Model, workdir: Workdir, score: Scorer | None) -> Fleet:

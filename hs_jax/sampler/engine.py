@@ -9,6 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from hs_jax.errors import EngineError, UserError
 from hs_jax.model.architecture import Architecture
@@ -16,6 +17,7 @@ from hs_jax.model.decoder import Decoder
 from hs_jax.model.sharding import make_mesh
 from hs_jax.protocols import Sample, SampleRequest
 from hs_jax.sampler.batcher import Batcher, Job
+from hs_jax.sampler.kernels import checked_kernels, configured_kernels
 from hs_jax.sampler.runner import Runner
 from hs_jax.settings import EngineSettings, MeshSettings
 
@@ -26,6 +28,20 @@ def check_engine_devices(tensor: int, architecture: Architecture, on_this_host: 
             f"The engine cannot run on {tensor} devices. Set engine.tensor to a number that divides the model's "
             f"{architecture.kv_heads} KV heads, and is at most a host's {on_this_host} devices."
         )
+
+
+def trace_sampler(
+    architecture: Architecture,
+    settings: EngineSettings,
+    mesh: Mesh,
+    *,
+    dtype: jnp.dtype,
+    max_tokens: int,
+    fused: bool = True,
+) -> dict[str, jax.stages.Traced]:
+    """The programs of an engine on `mesh`, whose devices need only be described. A name ends in its step's size."""
+    kernels = configured_kernels(mesh.devices.flat[0].platform, dtype, settings.deterministic, fused)
+    return Runner(architecture, mesh, settings, dtype, architecture.vocabulary, max_tokens, kernels).trace()
 
 
 class JaxEngine:
@@ -41,15 +57,21 @@ class JaxEngine:
         max_tokens: int,
         tensor: int = 1,
         compile_ahead: bool = False,
+        fused: bool = True,
     ) -> None:
-        """With `compile_ahead` the first `publish` compiles every step shape. Else each waits for its first use."""
+        """With `compile_ahead` the first `publish` compiles every step shape. Else each waits for its first use.
+
+        `warnings` names each fused kernel that failed its check, and gave way to the portable one.
+        """
         check_engine_devices(tensor, architecture, jax.local_device_count())
         mesh = make_mesh(MeshSettings(tensor=tensor), architecture, jax.local_devices()[:tensor])
         self.computed_tokens = 0
         self._settings, self._compile_ahead = settings, compile_ahead
         self._valid_ids, self._max_tokens = valid_ids, max_tokens
-        self._runner = Runner(architecture, mesh, settings, dtype, valid_ids, max_tokens)
-        self._batcher = Batcher(self._runner.pages, settings.max_batch, settings.deterministic)
+        kernels = configured_kernels(jax.default_backend(), dtype, settings.deterministic, fused)
+        kernels, self.warnings = checked_kernels(kernels, architecture, dtype)
+        self._runner = Runner(architecture, mesh, settings, dtype, valid_ids, max_tokens, kernels)
+        self._batcher = Batcher(self._runner.pages, settings.max_batch, self._runner.shapes)
         self._version: int | None = None
         self._closed, self._sending = False, threading.Lock()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -83,6 +105,10 @@ class JaxEngine:
 
         self._send(swap)
         done.result()
+
+    def fill(self) -> dict[str, float]:
+        """The part of the steps so far that was not padding: of those that read prompts, and of the others."""
+        return self._runner.fill()
 
     def close(self) -> None:
         with self._sending:
@@ -121,10 +147,9 @@ class JaxEngine:
     def _step(self) -> None:
         if not (spans := self._batcher.plan()):
             return
-        for (job, start, end), token, logprob in zip(spans, *self._runner.run(spans), strict=True):
-            self.computed_tokens += end - start
-            if end < len(job.tokens):
-                continue
+        drawing = [span.job for span in spans if span.draws]
+        self.computed_tokens += sum(span.length for span in spans)
+        for job, token, logprob in zip(drawing, *self._runner.run(spans), strict=True):
             job.tokens.append(token)
             job.logprobs.append(logprob)
             if job.finished:
@@ -136,7 +161,7 @@ class JaxEngine:
     def _reset(self) -> list[Job]:
         """Forgets every cached prefix, and returns the unfinished jobs."""
         jobs = [*self._batcher.running, *self._batcher.waiting]
-        self._batcher = Batcher(self._runner.pages, self._settings.max_batch, self._settings.deterministic)
+        self._batcher = Batcher(self._runner.pages, self._settings.max_batch, self._runner.shapes)
         return jobs
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:

@@ -6,13 +6,14 @@ findable until its room is needed.
 """
 
 import hashlib
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 import numpy as np
 
 PAGE_TOKENS = 32
-SCRATCH_PAGE = 0  # Padding writes here, and it is read only under a mask, so it must stay finite.
+BLANK_PAGE = 0  # Pads page tables. It is never written, and read only under a mask.
 
 
 def extend_names(names: list[bytes], tokens: Sequence[int]) -> None:
@@ -25,20 +26,20 @@ def extend_names(names: list[bytes], tokens: Sequence[int]) -> None:
 class PagePool:
     def __init__(self, count: int) -> None:
         self._holders: Counter[int] = Counter()
-        self._idle = OrderedDict.fromkeys(range(SCRATCH_PAGE + 1, count))  # The next to be reused is first.
+        self._idle = OrderedDict.fromkeys(range(BLANK_PAGE + 1, count))  # The next to be reused is first.
         self._page_named: dict[bytes, int] = {}
         self._name_of: dict[int, bytes] = {}
+
+    def cached(self, prefix: Sequence[bytes]) -> list[int]:
+        """The pages of as much of `prefix` as is there."""
+        return [self._page_named[name] for name in itertools.takewhile(self._page_named.__contains__, prefix)]
 
     def acquire(self, prefix: Sequence[bytes], total: int) -> tuple[list[int], int] | None:
         """`total` pages that begin with as much of `prefix` as is cached, and how many those are.
 
         None, with nothing changed, if there is no room.
         """
-        cached = []
-        for name in prefix:
-            if name not in self._page_named:
-                break
-            cached.append(self._page_named[name])
+        cached = self.cached(prefix)
         if total - len(cached) > len(self._idle) - sum(page in self._idle for page in cached):
             return None
         for page in cached:

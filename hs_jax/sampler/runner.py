@@ -2,12 +2,12 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 
 from hs_jax.errors import UserError
@@ -15,13 +15,15 @@ from hs_jax.model.architecture import Architecture
 from hs_jax.model.decoder import Decoder
 from hs_jax.model.sharding import sharding_for
 from hs_jax.model.weights import weight_table
-from hs_jax.sampler.attention import CACHE_AXES, PAGES_PER_BLOCK, Cache
-from hs_jax.sampler.batcher import PREFILL_ROWS, Span
-from hs_jax.sampler.pages import PAGE_TOKENS, SCRATCH_PAGE
+from hs_jax.sampler.attention import CACHE_AXES, Cache
+from hs_jax.sampler.batcher import Span
+from hs_jax.sampler.inputs import step_draws, step_inputs
+from hs_jax.sampler.kernels import SamplerKernels
+from hs_jax.sampler.pages import PAGE_TOKENS
+from hs_jax.sampler.portable_reader import PAGES_PER_BLOCK
+from hs_jax.sampler.shapes import Shape, draw_sizes, step_shapes
 from hs_jax.sampler.step import Draws, Named, Program, StepInputs, Weights, sample_step
 from hs_jax.settings import EngineSettings
-
-_DECODE_TILE, _PREFILL_TILE = 8, 4  # Rows. Where they share nothing, a tile multiplies the arithmetic of attention.
 
 
 class Runner:
@@ -33,14 +35,17 @@ class Runner:
         dtype: jnp.dtype,
         valid_ids: int,
         max_tokens: int,
+        kernels: SamplerKernels,
     ) -> None:
-        self._architecture, self._mesh, self._settings = architecture, mesh, settings
-        self._dtype, self._program = dtype, Program(architecture, mesh, valid_ids)
+        platform = mesh.devices.flat[0].platform
+        self._architecture, self._mesh, self._settings, self._dtype = architecture, mesh, settings, dtype
+        # A GPU is done with a layer before Python has launched the next. Elsewhere one layer is quicker to compile.
+        self._program = Program(architecture, mesh, valid_ids, kernels, architecture.layers if platform == "gpu" else 1)
         self._weights: Weights | None = None
         self._caches: list[Cache] = []
-        self._shapes = _step_shapes(settings)
-        # In a tile, rounding depends on the neighbours. And it means more, smaller products, which suit only a CPU.
-        self._tiled = not settings.deterministic and mesh.devices.flat[0].platform == "cpu"
+        self.shapes = step_shapes(settings, platform)
+        self._draw_sizes = draw_sizes(self.shapes)
+        self._tokens_run, self._room_run = Counter[str](), Counter[str]()
 
         sequence_pages = math.ceil(max_tokens / PAGE_TOKENS)
         self._table_width = math.ceil(sequence_pages / PAGES_PER_BLOCK) * PAGES_PER_BLOCK
@@ -71,26 +76,56 @@ class Runner:
         self._weights = Weights(list(map(layer, range(self._architecture.layers))), jax.block_until_ready(outer))
 
     def run(self, spans: Sequence[Span]) -> tuple[list[int], list[float]]:
-        """For each span, the token that follows it and its log-probability."""
-        shape = next(shape for shape in self._shapes if _holds(shape, spans))
-        return self._run(spans, *shape)
+        """For each span that draws, the token that follows it and its log-probability."""
+        lengths, drawing = [span.length for span in spans], sum(span.draws for span in spans)
+        shape = next(shape for shape in self.shapes if shape.holds(lengths))
+        kind = "prefill" if max(lengths) > 1 else "decode"
+        self._tokens_run[kind] += sum(lengths)
+        self._room_run[kind] += shape.tokens
+        tokens, logprobs = self._run(spans, shape, next(size for size in self._draw_sizes if size >= drawing))
+        return tokens[:drawing], logprobs[:drawing]
+
+    def fill(self) -> dict[str, float]:
+        return {kind: self._tokens_run[kind] / room for kind, room in self._room_run.items()}
 
     def compile(self) -> None:
-        for shape in self._shapes:
-            self._run([], *shape)
+        for shape in self.shapes:
+            self._run([], shape, shape.singles)
 
-    def _run(self, spans: Sequence[Span], rows: int, width: int) -> tuple[list[int], list[float]]:
-        tile = math.gcd(rows, _DECODE_TILE if width == 1 else _PREFILL_TILE) if self._tiled else 1
+    def trace(self) -> dict[str, jax.stages.Traced]:
+        """Every program, on abstract inputs. No device is touched."""
+        traced = {}
+
+        def launch(size: int, function: Any, *arguments: Any) -> Any:
+            program = traced[f"{function.__name__}_{size}"] = function.trace(*arguments)
+            return jax.tree.map(lambda out: abstract(out.shape, [None] * out.ndim, out.dtype), program.out_info)
+
+        def abstract(shape: Sequence[int], axes: Sequence[str | None], dtype: jnp.dtype = self._dtype) -> Any:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding_for(self._mesh, axes, shape))
+
+        table, layers = weight_table(self._architecture), self._architecture.layers
+        layer = {name: abstract(w.shape[1:], w.axes[1:]) for name, w in table.items() if w.stacked}
+        weights = Weights(
+            [layer] * layers, {name: abstract(w.shape, w.axes) for name, w in table.items() if not w.stacked}
+        )
+        pages = abstract((self.pages, *self._page_shape), CACHE_AXES)
+        for shape in self.shapes:
+            inputs = self._inputs([], shape, shape.singles)
+            sample_step(
+                self._program, weights, [Cache(pages, pages)] * layers, *inputs, functools.partial(launch, shape.tokens)
+            )
+        return traced
+
+    def _run(self, spans: Sequence[Span], shape: Shape, draws: int) -> tuple[list[int], list[float]]:
         # Taken out first: the step donates them, so after a failed step the next one starts new ones.
         caches, self._caches = self._caches or self._empty_caches(), []
         assert self._weights is not None
-        inputs, draws = self._inputs(spans, rows, width)
-        caches, tokens, logprobs = sample_step(self._program, self._weights, caches, inputs, draws, tile)
-        results = np.asarray(tokens).tolist()[: len(spans)], np.asarray(logprobs).tolist()[: len(spans)]
-        if not all(map(math.isfinite, results[1])):
+        caches, *drawn = sample_step(self._program, self._weights, caches, *self._inputs(spans, shape, draws))
+        tokens, logprobs = (array.tolist() for array in jax.device_get(drawn))
+        if spans and not all(map(math.isfinite, logprobs)):
             raise FloatingPointError("The model's logits are not finite.")
         self._caches = caches
-        return results
+        return tokens, logprobs
 
     def _empty_caches(self) -> list[Cache]:
         shape = (self.pages, *self._page_shape)
@@ -98,34 +133,5 @@ class Runner:
         zeros = functools.partial(jnp.zeros, shape, self._dtype, device=sharding)
         return [Cache(zeros(), zeros()) for _ in range(self._architecture.layers)]
 
-    def _inputs(self, spans: Sequence[Span], rows: int, width: int) -> tuple[StepInputs, Draws]:
-        arrays: dict[str, Any] = {
-            "tokens": np.zeros((rows, width), np.int32),
-            "start": np.zeros(rows, np.int32),
-            "length": np.zeros(rows, np.int32),
-            "page_table": np.full((rows, self._table_width), SCRATCH_PAGE, np.int32),
-            "temperature": np.ones(rows, np.float32),
-            "seed": np.zeros((rows, 2), np.uint32),
-        }
-        for row, (job, start, end) in enumerate(spans):
-            arrays["tokens"][row, : end - start] = job.tokens[start:end]
-            arrays["start"][row], arrays["length"][row] = start, end - start
-            arrays["page_table"][row, : len(job.pages)] = job.pages
-            arrays["temperature"][row] = job.request.temperature
-            arrays["seed"][row] = divmod(job.request.seed % 2**64, 2**32)
-        draws = Draws(arrays.pop("temperature"), arrays.pop("seed"))
-        return StepInputs(**arrays), draws
-
-
-def _step_shapes(settings: EngineSettings) -> list[tuple[int, int]]:
-    """The rows and the tokens in each, for every program that is ever compiled. The cheapest come first."""
-    most = settings.max_batch
-    if settings.deterministic:
-        return [(most, 1)]
-    decode = [(min(2**power, most), 1) for power in range((most - 1).bit_length() + 1)]
-    # Episodes come back one by one, so most steps that read hold a single tool result.
-    return [*decode, *((PREFILL_ROWS // part, PAGE_TOKENS) for part in (8, 4, 2, 1))]
-
-
-def _holds(shape: tuple[int, int], spans: Sequence[Span]) -> bool:
-    return len(spans) <= shape[0] and all(span.end - span.start <= shape[1] for span in spans)
+    def _inputs(self, spans: Sequence[Span], shape: Shape, draws: int) -> tuple[StepInputs, Draws]:
+        return step_inputs(spans, shape, self._settings.max_batch, self._table_width), step_draws(spans, draws)

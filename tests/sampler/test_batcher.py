@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from hs_jax.protocols import SampleRequest
 from hs_jax.sampler.batcher import Batcher, Job
 from hs_jax.sampler.pages import PAGE_TOKENS
+from hs_jax.sampler.shapes import step_shapes
+from hs_jax.settings import EngineSettings
 
 PROMPTS = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 40)), min_size=1, max_size=3).map(
     lambda runs: tuple(token for token, count in runs for _ in range(count))
@@ -17,7 +19,8 @@ PROMPTS = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 40)), min_size=1,
 )
 def test_every_request_finishes_and_only_ever_reads_its_own_prefix(requests, pages, max_batch, one_shape):
     """The cache is simulated: a slot holds the whole prefix that it was computed from."""
-    batcher, slots = Batcher(pages, max_batch, one_shape), {}
+    shapes = step_shapes(EngineSettings(max_batch=max_batch, deterministic=one_shape), "cpu")
+    batcher, slots = Batcher(pages, max_batch, shapes), {}
     jobs = [Job(SampleRequest(prompt, new, frozenset(), 1.0, 0), Future(), list(prompt)) for prompt, new in requests]
     batcher.waiting.extend(jobs)
 
