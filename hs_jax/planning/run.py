@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from hs_jax.experiment.terminal import say, warn
+from hs_jax.experiment.terminal import warn
 from hs_jax.model.sharding import describe_mesh, rows_per_batch
 from hs_jax.planning.advice import suggestions
 from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameter_count
-from hs_jax.planning.hardware import GIB, Hardware
-from hs_jax.planning.offline import NoCompilerError, compile_offline, has_tpu_compiler
+from hs_jax.planning.hardware import GIB, Hardware, parse_topology
+from hs_jax.planning.offline import NoCompilerError, compile_offline
 from hs_jax.planning.servers import server_plan
 from hs_jax.planning.workload import workload_of
 from hs_jax.settings import Settings
@@ -16,13 +16,11 @@ from hs_jax.settings import Settings
 def plan(settings: Settings, hardware: Hardware) -> dict[str, Any]:
     work = workload_of(settings, hardware)
     parts, mesh, found = memory_parts(work), work.mesh, {}  # The estimate first, since it finds mistakes at once.
-    if hardware.chip.platform == "tpu" and has_tpu_compiler():
-        say(f"Compiling the update for {hardware}. This can take a few minutes.")
-        try:
-            found = compile_offline(work)
-            parts = memory_parts(work, found["working"])
-        except NoCompilerError as error:
-            warn(f"{error}\nWithout the compiler, this plan is only an estimate.")
+    try:
+        found = compile_offline(work)
+        parts = memory_parts(work, found["working"])
+    except NoCompilerError as error:
+        warn(f"{error}\nWithout the compiler, this plan is only an estimate.")
     servers = server_plan(work)
     fits = found.get("compiles", True) and sum(parts.values()) <= hardware.chip.hbm_bytes
     advice = [] if fits else suggestions(work, parts)
@@ -47,11 +45,15 @@ def plan(settings: Settings, hardware: Hardware) -> dict[str, Any]:
         "kernels": found.get("kernels", []),
         "servers": servers,
         "suggestions": advice,
+        "host_loops": found.get("host_loops"),
+        "host_branches": found.get("host_branches"),
     }
 
 
 def describe(report: dict[str, Any]) -> str:
-    how = "from the TPU compiler" if report["method"] == "compiled" else "an ESTIMATE: nothing was compiled"
+    platform = parse_topology(report["topology"]).chip.platform.upper()
+    compiled = f"the working memory is from the {platform} compiler, and the rest is counted"
+    how = compiled if report["method"] == "compiled" else "an ESTIMATE: nothing was compiled"
     lines = [
         f"{report['parameters'] / 1e9:.3g}B parameters on {report['topology']}: {report['chips']} chips train",
         f"Mesh: {describe_mesh(report['mesh'])}",
@@ -68,7 +70,10 @@ def describe(report: dict[str, Any]) -> str:
             f"weights and {servers['kv_cache'] / GIB:.1f} GiB of KV cache, for {servers['longest_sequences']} of the "
             f"longest sequences in all{'' if servers['fits'] else '. That is too little room'}."
         )
+    if loops := report["host_loops"]:
+        lines.append(f"In {loops} loop(s) of the update, a GPU waits for its host at every iteration. That is slow.")
     if report["fits"]:
         return "\n".join([*lines, "It fits."])
     advice = report["suggestions"] or ["a smaller model, shorter rows, or chips with more memory"]
-    return "\n".join([*lines, "It does NOT fit. Plan again with one of these:", *(f"  {line}" for line in advice)])
+    verdict = "It does NOT fit. Plan again with one of these, whose sizes are estimates:"
+    return "\n".join([*lines, verdict, *(f"  {line}" for line in advice)])

@@ -28,4 +28,5 @@ def server_plan(work: Workload) -> dict[str, Any] | None:
         "weights": weights,
         "kv_cache": cache,
         "longest_sequences": cache // sequence * (work.server_chips // tensor),
+        "method": "estimate",
     }

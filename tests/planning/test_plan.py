@@ -18,7 +18,7 @@ from hs_jax.learn import forward
 from hs_jax.learn.state import initial_state
 from hs_jax.model.huggingface import load_decoder
 from hs_jax.model.kernels import PORTABLE
-from hs_jax.planning import workload
+from hs_jax.planning import offline, workload
 from hs_jax.planning.compile import trace_programs
 from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameter_count
 from hs_jax.planning.hardware import parse_topology
@@ -37,6 +37,12 @@ def libtpu():
         return importlib.util.find_spec("libtpu") or cached_libtpu()
     except hs_jax.UserError as error:
         pytest.skip(f"NOTHING WAS COMPILED FOR TPUS. {error}")
+
+
+@pytest.fixture(autouse=True)
+def no_gpu_compiler(monkeypatch):
+    """So that GPUs get the estimate also where the cuda extra is installed. test_gpu_compiler.py has the rest."""
+    monkeypatch.setattr(offline, "has_gpu_compiler", lambda: False)
 
 
 def plan(capsys, config, topology, *flags):
@@ -84,7 +90,7 @@ def test_the_papers_updates_lower_for_tpus_without_their_compiler(config, tokens
     monkeypatch.setattr(forward, "_CPU_CHUNK", forward.ACCELERATOR_CHUNK)
     work = work_of(config, "v5p-16", {"model.dtype": "bfloat16"})
     programs = trace_programs(work, jax.devices())
-    accumulate, _ = (traced.lower(lowering_platforms=("tpu",)).as_text() for traced, _ in programs)
+    accumulate, _ = (programs[name][0].lower(lowering_platforms=("tpu",)).as_text() for name in ("accumulate", "apply"))
     kernels = set(re.findall(r'kernel_name = "(\w+)"', accumulate))
     assert (work.row_tokens, kernels >= ATTENTION, kernels > ATTENTION) == (tokens, True, expert_kernels)
     assert f"{tokens}x{tokens}" not in accumulate
@@ -95,7 +101,18 @@ def test_without_the_tpu_compiler_a_plan_says_so_and_estimates(capsys):
         assert main(["plan", "--config=qwen3_4b_grpo", "--topology=v5p-32"]) == 0
     said = capsys.readouterr()
     assert "an ESTIMATE: nothing was compiled" in said.out
-    assert ("Could not install it." in said.err) == has_tpu_compiler()
+    assert "Could not install it." in said.err
+
+
+def test_the_gpu_compiler_is_shown_no_gpu_and_its_failure_leaves_an_estimate(capsys, monkeypatch):
+    monkeypatch.setattr(offline, "has_gpu_compiler", lambda: True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    with mock.patch("subprocess.run", return_value=mock.Mock(returncode=1, stderr=b"No ptxas.")) as run:
+        assert main(["plan", "--config=qwen3_4b_grpo", "--topology=b200-8"]) == 0
+    said, environment = capsys.readouterr(), run.call_args.kwargs["env"]
+    assert (environment["CUDA_VISIBLE_DEVICES"], environment["JAX_PLATFORMS"]) == ("", "cpu")
+    assert "an ESTIMATE: nothing was compiled" in said.out
+    assert "No ptxas." in said.err
 
 
 @pytest.mark.parametrize(("config", "billions"), [("qwen3_4b_ppo", 4.0), ("qwen3_30b_a3b_ppo", 30.5)])
@@ -120,6 +137,13 @@ def test_the_flops_are_pytorchs_count(tiny_model):
     assert micro_batch_flops(work) == pytest.approx(counter.get_total_flops() - masked_half, rel=0.01)
 
 
+def test_always_recomputing_is_planned_as_the_default_is():
+    def working(remat):
+        return memory_parts(work_of("qwen3_4b_grpo", "h100-8", {"model.remat": remat}))["working"]
+
+    assert working("always") == working("layers") < working("keep_matmuls")
+
+
 def test_the_planned_state_is_what_a_device_really_holds(tmp_path):
     overrides = {"loss.algorithm": "ppo", "lora.rank": 4, "mesh.expert": 2, "model.dtype": "float32"}
     work = work_of("base", "h100-8", overrides | {"model.path": str(write_moe(tmp_path))})
@@ -132,8 +156,9 @@ def test_the_planned_state_is_what_a_device_really_holds(tmp_path):
 
 def test_gpus_get_a_labelled_estimate_and_suggestions_that_fit(capsys):
     assert main(["plan", "--config=qwen3_30b_a3b_grpo", "--topology=h100-8"]) == 0
-    printed = capsys.readouterr().out
-    assert "ESTIMATE" in printed
+    printed, warned = capsys.readouterr()
+    assert "an ESTIMATE: nothing was compiled" in printed
+    assert "launch/setup.sh cuda" in warned
     suggestions = printed.split("does NOT fit")[1].splitlines()[1:]
     assert suggestions
     for line in suggestions:
@@ -143,6 +168,7 @@ def test_gpus_get_a_labelled_estimate_and_suggestions_that_fit(capsys):
 def test_servers_take_a_gpu_machines_chips_but_not_a_slices_and_must_fit_too(capsys):
     report = plan(capsys, "qwen3_4b_ppo", "h100-8")
     assert (report["fits"], report["chips"], "sampler" in report["memory"]) == (True, 4, False)
+    assert report["servers"]["method"] == "estimate"
     assert work_of("qwen3_4b_ppo", "v5p-32").trainer_chips == 16
     one_sequence = 40_960 * 36 * 8 * 128 * 2 * 2  # Tokens, layers, KV heads, their width, keys and values, bytes.
     assert report["servers"]["longest_sequences"] == 4 * report["servers"]["kv_cache"] // one_sequence > 0
