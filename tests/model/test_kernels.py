@@ -7,6 +7,7 @@ import pytest
 
 from hs_jax.model.architecture import read_architecture
 from hs_jax.model.blocked_attention import blocked_attention
+from hs_jax.model.gpu_matmul import gpu_matmul
 from hs_jax.model.grouped_matmul import megablox_matmul, tiled_matmul
 from hs_jax.model.kernels import PORTABLE, Kernels, checked_kernels, fused_kernels
 from tests.support.models import write_moe
@@ -19,7 +20,9 @@ def architecture(tmp_path_factory):
     return read_architecture(write_moe(tmp_path_factory.mktemp("moe"), head_dim=128))
 
 
-@pytest.mark.parametrize("matmul", [tiled_matmul, functools.partial(megablox_matmul, interpret=True)])
+@pytest.mark.parametrize(
+    "matmul", [tiled_matmul, *(functools.partial(fused, interpret=True) for fused in (megablox_matmul, gpu_matmul))]
+)
 def test_grouped_matmuls_and_their_gradients_equal_ragged_dot(matmul):
     random = np.random.default_rng(0)
     x, matrices, d_out = (jnp.array(random.normal(size=s), jnp.float32) for s in [(96, 16), (5, 8, 16), (96, 8)])
@@ -51,7 +54,7 @@ def not_a_number(q, k, v, ends):
 
 
 def unsupported(q, k, v, ends):
-    raise NotImplementedError("cuDNN is too old")
+    raise NotImplementedError("The chip is too old")
 
 
 @pytest.mark.parametrize(
@@ -66,9 +69,10 @@ def test_a_wrong_fused_kernel_gives_way_with_a_warning_and_a_right_one_stays(arc
 
 
 @pytest.mark.ci
-def test_the_tpu_kernels_pass_the_check_when_interpreted(architecture):
+@pytest.mark.parametrize("platform", ["tpu", "gpu"])
+def test_the_fused_kernels_pass_the_check_when_interpreted(architecture, platform):
     bfloat16 = jnp.dtype("bfloat16")
-    interpreted = Kernels(*(functools.partial(kernel, interpret=True) for kernel in fused_kernels("tpu", bfloat16)))
+    interpreted = Kernels(*(functools.partial(kernel, interpret=True) for kernel in fused_kernels(platform, bfloat16)))
     assert checked_kernels(interpreted, architecture, bfloat16) == (interpreted, [])
 
 

@@ -7,35 +7,20 @@ import pytest
 
 from hs_jax.model.blocked_attention import blocked_attention, visible_blocks
 from hs_jax.model.tree_attention import tree_attention
+from tests.support.kernels import dense_attention, random_forest
 from tests.support.models import mesh_for
 
 TOKENS, BLOCK = 96, 8
 ATTEND = functools.partial(blocked_attention, block=BLOCK)
 
 
-def random_forest(random):
-    ends, open_nodes = np.full(TOKENS, TOKENS), []
-    for token in range(TOKENS):
-        if open_nodes and random.random() < 0.15:
-            kept = random.integers(len(open_nodes))
-            ends[open_nodes[kept:]], open_nodes = token, open_nodes[:kept]
-        open_nodes.append(token)
-    return ends
-
-
-def dense_attention(q, k, v, ends):
-    index = jnp.arange(TOKENS)
-    mask = (index[None, None, :] <= index[None, :, None]) & (index[None, :, None] < ends[:, None, :])
-    return jax.nn.dot_product_attention(q, k, v, mask=mask[:, None])
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_output_and_gradients_equal_dense_masked_attention(tiny_model, seed):
     random, mesh = np.random.default_rng(seed), mesh_for(tiny_model)
     q, k, v, d_out = (jnp.array(random.normal(size=(2, TOKENS, heads, 16)), jnp.float32) for heads in (4, 2, 2, 4))
-    ends = jnp.array([random_forest(random), random_forest(random)])
+    ends = jnp.array([random_forest(2 * seed + row, TOKENS) for row in range(2)])
     ours, our_vjp = jax.vjp(jax.jit(lambda *qkv: tree_attention(*qkv, ends, mesh, ATTEND)), q, k, v)
-    dense, dense_vjp = jax.vjp(lambda *qkv: dense_attention(*qkv, ends), q, k, v)
+    dense, dense_vjp = jax.vjp(lambda *qkv: jax.vmap(dense_attention)(*qkv, ends), q, k, v)
     for found, expected in zip((ours, *our_vjp(d_out)), (dense, *dense_vjp(d_out)), strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-5)
 
