@@ -18,7 +18,7 @@ from hs_jax.learn.rows import Rows, blank_targets
 from hs_jax.learn.splitting import Forest, split_forest
 from hs_jax.model.sharding import ROW_ALIGNMENT
 
-_SIXTEENTHS = (1, 2, 4, 7, 11, 16)  # Of the longest row. Plain halvings would pad about twice as much.
+_SIXTEENTHS = (1, 2, 4, 7, 11, 14, 16)  # Of the longest row. Plain halvings would pad about twice as much.
 
 
 class Packed(NamedTuple):

@@ -78,5 +78,5 @@ def test_a_path_longer_than_any_row_is_an_error():
 
 
 def test_buckets_are_few_and_hold_the_longest_sequence():
-    assert bucket_sizes(40_960) == [2560, 5120, 10_240, 17_920, 28_160, 40_960]
+    assert bucket_sizes(40_960) == [2560, 5120, 10_240, 17_920, 28_160, 35_840, 40_960]
     assert bucket_sizes(300) == [256, 512]
