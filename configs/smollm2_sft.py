@@ -8,7 +8,6 @@ import hs_jax
 def get_config() -> ConfigDict:
     config = hs_jax.default_config()
     config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    config.model.remat = "keep_matmuls"
     config.sft.data = "runs/smollm2/demonstrations"
     config.sft.batch_size = 4
     config.train.steps = 24

@@ -42,7 +42,7 @@ class ModelSettings:
     path: str = ""
     step: NonNegativeInt = 0
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    remat: Literal["layers", "keep_matmuls", "none"] = "layers"
+    remat: Literal["layers", "keep_matmuls", "none", "always"] = "layers"
     kernels: Literal["fused", "portable"] = "fused"
     thinking: bool = True
 

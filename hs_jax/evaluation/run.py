@@ -10,6 +10,7 @@ from hs_jax.evaluation.evaluator import Evaluator
 from hs_jax.experiment.inputs import forget_inputs
 from hs_jax.experiment.models import Model, with_pinned_wording
 from hs_jax.experiment.policy import locate_policy, open_engine
+from hs_jax.experiment.precision import with_chosen_dtype
 from hs_jax.experiment.terminal import say
 from hs_jax.experiment.workdir import RunRecord, Workdir
 from hs_jax.report.write import leave_report
@@ -36,8 +37,9 @@ def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, A
         run = run._replace(trained_under=model.workdir.read_record().get("trained_under", []))
     with folder.lock():
         folder.check_same_run(run)
+        settings = with_chosen_dtype(settings, model, folder)
         with open_engine(settings, model, folder) as engine, open_pool(settings, engine) as pool:
-            folder.write_record(run)
+            folder.write_record(run, settings.model.dtype)
             say(f"Evaluating {model.path if model else settings.endpoint.model} on {len(evaluator.tasks)} tasks.")
             summary = evaluator.run(pool, folder.path, model.step if model else 0)
         leave_report(folder)

@@ -194,7 +194,8 @@ class Workdir:
         check_version(record, FORMAT_VERSION, f"{self}/{self.config.name}")
         return record
 
-    def write_record(self, run: RunRecord) -> None:
+    def write_record(self, run: RunRecord, dtype: str = "auto") -> None:
+        """`dtype` is the one chosen. It stays `auto` for a run that computes nothing here."""
         earlier = self.read_record()["fingerprints"] if self.config.exists() and self._has_progress() else {}
         record = {
             "format_version": FORMAT_VERSION,
@@ -203,7 +204,11 @@ class Workdir:
             "fingerprints": earlier | dict(run.fingerprints),  # Results under an agent left out this time stay.
             "trained_under": run.trained_under,
         }
-        write_json(self.config, record)
+        write_json(self.config, record if dtype == "auto" else record | {"dtype": dtype})
+
+    def stored_dtype(self) -> str | None:
+        """What a resume on a CPU computes in. A record without one is of a time when that was always float32."""
+        return self.read_record().get("dtype", "float32") if self.config.exists() and self._has_progress() else None
 
     def check_same_run(self, run: RunRecord) -> None:
         """Refuses, by name, each change that would make this a different run from the one stored."""

@@ -11,11 +11,11 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
 from hs_jax.model import online_softmax
 from hs_jax.model.matmul import einsum, transposed
+from hs_jax.model.remat import named
 
 # The query heads that share a KV head are folded into the block, so each product is one batched matmul.
 QueryBlocks = Float[Array, "blocks kv_heads group*block head_width"]
@@ -70,10 +70,11 @@ def _forward(q: QueryBlocks, k: KeyBlocks, v: KeyBlocks, ends: Ends) -> tuple[Qu
             return online_softmax.absorb(running, queries, k[j], v[j], _visibility(ends, i, j, q.shape[2]))
 
         running = jax.lax.fori_loop(0, count, absorb, online_softmax.start(queries))
-        return running.output.astype(q.dtype), running.logsumexp
+        return running.output, running.logsumexp
 
-    results = jax.lax.map(attend, (jnp.arange(len(q)), q, *visible_blocks(ends)))
-    out, logsumexp = (checkpoint_name(result, "attention") for result in results)
+    # Blocks are stacked in float32, since a CPU would convert the whole stack for each block of bfloat16.
+    out, logsumexp = jax.lax.map(attend, (jnp.arange(len(q)), q, *visible_blocks(ends)))
+    out, logsumexp = named(out.astype(q.dtype), "attention"), named(logsumexp, "attention")
     return out, (q, k, v, ends, out, logsumexp)
 
 
@@ -98,12 +99,12 @@ def _backward(saved: tuple[Array, ...], d_out: QueryBlocks) -> tuple[QueryBlocks
             )
 
         d_q, d_k, d_v = jax.lax.fori_loop(0, count, absorb, (jnp.zeros(queries.shape, jnp.float32), *d_kv))
-        return (d_k, d_v), d_q.astype(q.dtype)
+        return (d_k, d_v), d_q
 
     zeros = jnp.zeros(k.mT.shape, jnp.float32)  # Transposed, so that no block of scores has to be.
     blocks = (jnp.arange(len(q)), q, d_out, logsumexp, expected, *visible_blocks(ends))
     (d_k, d_v), d_q = jax.lax.scan(attend, (zeros, zeros), blocks)
-    return d_q, d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None
+    return d_q.astype(q.dtype), d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None
 
 
 def _add_to_block(blocks: KeyBlocks, index: Array, addend: Array) -> KeyBlocks:

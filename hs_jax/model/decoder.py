@@ -19,6 +19,7 @@ from hs_jax.model.experts import mixture_of_experts
 from hs_jax.model.grouped_matmul import GroupedMatmul, tiled_matmul
 from hs_jax.model.lora import merge_adapters
 from hs_jax.model.ops import project, rms_norm, rope_table, rotate
+from hs_jax.model.remat import keepable, rematerialised
 from hs_jax.model.sharding import constrain
 from hs_jax.model.weights import head_name, trained_names, weight_table
 
@@ -26,11 +27,6 @@ Heads = Float[Array, "rows tokens heads head_width"]
 Hidden = Float[Array, "rows tokens width"]
 # From queries, keys and values, to the attended values and what the caller wants back, such as its KV cache.
 Attend = Callable[[Heads, Heads, Heads], tuple[Heads, Any]]
-
-_REMAT_POLICIES = {
-    "layers": jax.checkpoint_policies.nothing_saveable,
-    "keep_matmuls": jax.checkpoint_policies.save_only_these_names("projection", "attention"),
-}
 
 
 class Layer(nnx.Module):
@@ -96,11 +92,11 @@ class Decoder(nnx.Module):
         rope = rope_table(positions, self.architecture)
 
         def step(x: Hidden, layer: Layer) -> tuple[Hidden, Any]:
-            return layer(constrain(x, mesh, "rows", "tokens", None), rope, attend, mesh, grouped_matmul)
+            x = keepable(constrain(x, mesh, "rows", "tokens", None), "input")
+            return layer(x, rope, attend, mesh, grouped_matmul)
 
-        if remat != "none":
-            step = jax.checkpoint(step, policy=_REMAT_POLICIES[remat], prevent_cse=False)
-        x, _ = jax.lax.scan(step, embed(self.outer["embedding"][...], tokens, mesh).astype(dtype), self.layers)
+        x = embed(self.outer["embedding"][...], tokens, mesh).astype(dtype)
+        x, _ = jax.lax.scan(rematerialised(step, remat), x, self.layers)
         return rms_norm(x, self.outer["final_norm"][...], self.architecture.norm_epsilon)
 
 
@@ -124,6 +120,6 @@ def _merged_in(weights: Mapping[str, Array], adapters: Adapters, dtype: jnp.dtyp
 
 
 def compute_dtype(name: str, platform: str | None = None) -> jnp.dtype:
-    """bfloat16 is no faster on most CPUs, so `auto` keeps float32 there."""
+    """Here `auto` is float32 on every CPU. A run first makes its own choice, in `experiment.precision`."""
     automatic = "float32" if (platform or jax.default_backend()) == "cpu" else "bfloat16"
     return jnp.dtype(automatic if name == "auto" else name)

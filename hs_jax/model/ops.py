@@ -3,17 +3,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from hs_jax.model.architecture import Architecture
 from hs_jax.model.matmul import linear, standing_in
+from hs_jax.model.remat import keepable
 
 MASKED = -1e30  # Finite, so that a masked entry times a zero probability is 0 and not NaN.
 
 
 def project(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*batch outputs"]:
-    return checkpoint_name(linear(_merge_rows(x), weight, x.dtype), "projection").reshape(*x.shape[:-1], -1)
+    return keepable(linear(_merge_rows(x), weight, x.dtype), "projection").reshape(*x.shape[:-1], -1)
 
 
 def rms_norm(

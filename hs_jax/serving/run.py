@@ -7,6 +7,7 @@ import socket
 from hs_jax.chat.template import load_template
 from hs_jax.errors import UserError
 from hs_jax.experiment.policy import locate_policy, open_engine
+from hs_jax.experiment.precision import with_chosen_dtype
 from hs_jax.experiment.terminal import say
 from hs_jax.experiment.workdir import RunRecord, Workdir
 from hs_jax.plugins import load_plugin
@@ -27,8 +28,9 @@ def serve(settings: Settings, workdir: str, port: int) -> None:
     run = RunRecord("serve", settings, {"model.path": model.fingerprint()} if model else {})
     with _bind(port) as listener, folder.lock():
         folder.check_same_run(run)
+        settings = with_chosen_dtype(settings, model, folder)
         with open_engine(settings, model, folder) as engine:
-            folder.write_record(run)
+            folder.write_record(run, settings.model.dtype)
             recorder = Recorder(engine, template, settings, folder.episodes, _announce)
             try:
                 asyncio.run(_serve_until_stopped(listener, recorder))

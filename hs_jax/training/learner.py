@@ -40,13 +40,18 @@ class Learner:
         self._samples_untrained = False
 
     @on_every_host
-    def prepare(self, settings: Settings, workdir: Workdir, kernels: Kernels, supervised: bool) -> None:
+    def prepare(
+        self, settings: Settings, workdir: Workdir, kernels: Kernels, supervised: bool, free_bytes: int = 0
+    ) -> None:
+        """The leader measures `free_bytes`, so that every host compiles the same programs."""
         use_compile_cache(workdir)
         self._settings, self._workdir, self._model = settings, workdir, locate_model(settings.model)
         self._dtype = compute_dtype(settings.model.dtype)
         architecture, template = architecture_of(self._model), load_template(self._model.folder)
         self._mesh = make_mesh(settings.mesh, architecture, jax.devices())
-        self._updates = make_updates(settings, architecture, self._mesh, kernels, template.vocabulary_size, supervised)
+        self._updates = make_updates(
+            settings, architecture, self._mesh, kernels, template.vocabulary_size, supervised, free_bytes
+        )
         self._plain = Policy(self._mesh, self._dtype, "none", 1.0, architecture.vocabulary, kernels)
         self.buckets = bucket_sizes(longest_row(settings, template.context_tokens))
         self.rows_per_batch = rows_per_batch(self._mesh)

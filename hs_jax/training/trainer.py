@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from hs_jax.errors import UserError
 from hs_jax.experiment.loading import choose_kernels, make_engine
+from hs_jax.experiment.precision import with_chosen_dtype
 from hs_jax.experiment.preflight import Arena
 from hs_jax.experiment.terminal import warn
 from hs_jax.experiment.workdir import Workdir
@@ -16,9 +17,11 @@ from hs_jax.model_files import copy_description
 from hs_jax.protocols import Feedback, PolicyEngine
 from hs_jax.report.tracking import tracking
 from hs_jax.rollout.pool import Pool, open_pool
+from hs_jax.settings import Settings
 from hs_jax.training.display import Display
 from hs_jax.training.heldout import evaluate_if_due
 from hs_jax.training.learner import Learner
+from hs_jax.training.memory import free_device_bytes
 from hs_jax.training.metrics_log import MetricsLog, finite_or_none
 from hs_jax.training.plan import Plan
 from hs_jax.training.profiling import with_trace
@@ -99,17 +102,17 @@ class Trainer:
 @contextlib.contextmanager
 def open_trainer(plan: Plan, workdir: Workdir, trained: int) -> Iterator[Trainer]:
     """With the workdir cut back to step `trained`, and no weights loaded yet."""
-    settings = plan.settings
+    settings = with_chosen_dtype(plan.settings, plan.model, workdir)
     with contextlib.ExitStack() as stack:
-        track = stack.enter_context(tracking(settings, workdir))
-        learner = stack.enter_context(contextlib.closing(_prepared_learner(plan, workdir)))
+        track = stack.enter_context(tracking(plan.settings, workdir))
+        learner = stack.enter_context(contextlib.closing(_prepared_learner(settings, plan, workdir)))
         engine, pool = None, None
         if isinstance(plan.source, Arena) or plan.evaluator:
             engine = make_engine(settings, plan.model, workdir, learner.score_sequence, _compiles_ahead(plan, trained))
             stack.callback(engine.close)
             pool = stack.enter_context(open_pool(settings, engine))
 
-        _prepare_workdir(plan, workdir, trained)
+        _prepare_workdir(plan, workdir, trained, settings.model.dtype)
         log = stack.enter_context(contextlib.closing(MetricsLog(workdir.metrics, workdir.tensorboard, trained)))
         log.followers.append(track)
         display = stack.enter_context(contextlib.closing(Display(trained, settings.train.steps)))
@@ -125,19 +128,19 @@ def _compiles_ahead(plan: Plan, trained: int) -> bool:
     return plan.settings.train.steps - trained >= _LONG_RUN_STEPS
 
 
-def _prepared_learner(plan: Plan, workdir: Workdir) -> Learner:
+def _prepared_learner(settings: Settings, plan: Plan, workdir: Workdir) -> Learner:
     # With the step named, every host starts from the same one of a workdir that is still training.
-    model = dataclasses.replace(plan.settings.model, step=plan.model.step)
-    settings, supervised = dataclasses.replace(plan.settings, model=model), not isinstance(plan.source, Arena)
+    model = dataclasses.replace(settings.model, step=plan.model.step)
+    settings, supervised = dataclasses.replace(settings, model=model), not isinstance(plan.source, Arena)
     learner = Learner()
-    learner.prepare(settings, workdir, choose_kernels(model, plan.model), supervised)
+    learner.prepare(settings, workdir, choose_kernels(model, plan.model), supervised, free_device_bytes())
     return learner
 
 
-def _prepare_workdir(plan: Plan, workdir: Workdir, trained: int) -> None:
+def _prepare_workdir(plan: Plan, workdir: Workdir, trained: int, dtype: str) -> None:
     if trained == 0 and plan.model.folder.is_relative_to(workdir.model):
         raise UserError(f"model.path lies in {workdir.model}, which the run writes. Choose another --workdir.")
-    workdir.write_record(plan.record)
+    workdir.write_record(plan.record, dtype)
     workdir.forget_after(trained)
     if trained == 0:
         shutil.rmtree(workdir.model, ignore_errors=True)

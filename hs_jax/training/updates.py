@@ -14,16 +14,24 @@ from hs_jax.model.decoder import compute_dtype
 from hs_jax.model.kernels import Kernels
 from hs_jax.seeds import derive_seed
 from hs_jax.settings import Settings
+from hs_jax.training.memory import spare_bytes
 
 
 def make_updates(
-    settings: Settings, architecture: Architecture, mesh: Mesh, kernels: Kernels, valid_ids: int, supervised: bool
+    settings: Settings,
+    architecture: Architecture,
+    mesh: Mesh,
+    kernels: Kernels,
+    valid_ids: int,
+    supervised: bool,
+    free_bytes: int = 0,
 ) -> dict[str, Update]:
-    """The policy's, and for PPO the critic's."""
+    """The policy's, and for PPO the critic's. `free_bytes` is what each device has before the run holds anything."""
     architecture = with_lora(architecture, settings.lora)
     dtype = compute_dtype(settings.model.dtype, mesh.devices.flat[0].platform)
     temperature = 1.0 if supervised else settings.rollout.temperature
-    policy = Policy(mesh, dtype, settings.model.remat, temperature, valid_ids, kernels)
+    spare = spare_bytes(free_bytes, settings, architecture, mesh, dtype)
+    policy = Policy(mesh, dtype, settings.model.remat, temperature, valid_ids, kernels, spare)
     objective = sft_objective if supervised else functools.partial(policy_objective, settings=settings.loss)
     bandit, sketched = settings.bandit, None
     if settings.schedule.kind == "bandit" and not supervised:

@@ -49,6 +49,7 @@ def test_one_step_mixes_a_command_python_code_and_a_white_box_harness(tiny_model
 def test_smollm2_trains_through_pi_claude_code_and_a_white_box_harness(smollm2, tmp_path, optimised):
     require("pi", "claude-code-bare")
     changes = {"rollout.max_new_tokens": 16, "rollout.max_prompt_tokens": 2560, "optimizer.learning_rate": 1e-5}
+    changes["model.dtype"] = "float32"  # The bound on the gap is for that.
     train_a_mix(smollm2, ["pi", "claude-code-bare", "S0T0O0C0W0"], tmp_path / "run", changes)
 
 
@@ -57,7 +58,8 @@ def test_the_docs_agent_trains_from_outside_the_repository_on_its_own_reward(smo
     monkeypatch.chdir(shutil.copytree(EXAMPLE, tmp_path / "mine"))
     assert main(["harness", "install", "agent.toml"]) == 0
     with using_devices(1):
-        assert main(["train", "--config=config.py", "--config.train.steps=1", "--workdir=run"]) == 0
+        one_step = ["--config.train.steps=1", "--config.model.dtype=float32"]
+        assert main(["train", "--config=config.py", *one_step, "--workdir=run"]) == 0
     assert 0 < check_one_exact_step(tmp_path / "mine" / "run", smollm2)["reward_mean"] < 1
 
 

@@ -9,10 +9,11 @@ from tests.support.runs import HS_JAX, flags, metrics
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("grader", ["", "reply_hash"])
-def test_smollm2_trains_on_real_tasks(smollm2, clawgym, bubblewrap, tmp_path, grader, optimised):
+@pytest.mark.parametrize(("grader", "dtype", "gap"), [("", "float32", 1e-3), ("reply_hash", "bfloat16", 0.5)])
+def test_smollm2_trains_on_real_tasks(smollm2, clawgym, bubblewrap, tmp_path, grader, dtype, gap, optimised):
     config = {
         "model.path": SMOLLM2,
+        "model.dtype": dtype,
         "tasks.train": clawgym / "clawgym_train",
         "tasks.grader": grader,
         "train.steps": 2,
@@ -24,7 +25,7 @@ def test_smollm2_trains_on_real_tasks(smollm2, clawgym, bubblewrap, tmp_path, gr
     subprocess.run([*HS_JAX, "train", f"--workdir={tmp_path / 'run'}", *flags(config)], check=True)
     rows = metrics(tmp_path / "run")
     assert [(row["episodes"], row["episodes_failed"]) for row in rows] == [(8, 0), (8, 0)]
-    assert all(row["logprob_gap_max"] < 1e-3 for row in rows)
+    assert all(row["logprob_gap_max"] < gap for row in rows)
     if grader:
         assert all(row["gradient_norm"] > 0 and row["logprob_gap_tokens"] == row["tokens_sampled"] for row in rows)
         hs_jax.export(tmp_path / "run", tmp_path / "out")

@@ -1,0 +1,48 @@
+"""What a layer keeps for the backward pass, and what it computes again there."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from hs_jax.model.architecture import Architecture
+from hs_jax.model.sharding import rows_per_batch
+
+_KEPT = {"layers": ("input",), "always": ("input",), "keep_matmuls": ("input", "projection", "attention")}
+
+
+def named(x: Array, name: str) -> Array:
+    """`x`, under a name by which it can be kept. It has no gradient, so it is for the forward rule of a custom one.
+
+    To add one layer's bfloat16 to the stack of all, a CPU would convert the whole stack. Integers it just writes.
+    """
+    return checkpoint_name(x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x, name).view(x.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def keepable(x: Array, name: str) -> Array:
+    """As `named`, with a gradient."""
+    return x
+
+
+keepable.defjvp(lambda name, primals, tangents: (named(primals[0], name), tangents[0]))
+
+
+def rematerialised(layer: Callable[..., Any], remat: str) -> Callable[..., Any]:
+    """For the body of a scan."""
+    if remat == "none":
+        return layer
+    return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(*_KEPT[remat]), prevent_cse=False)
+
+
+def kept_matmul_bytes(a: Architecture, mesh: Mesh, tokens: int, dtype: jnp.dtype) -> int:
+    """What `keep_matmuls` holds on each device, for a micro-batch of `tokens`. Experts are always computed again."""
+    # Queries, keys, values and what attention gives; then gate and up.
+    split = 2 * (a.heads + a.kv_heads) * a.head_width + (0 if a.experts else 2 * a.mlp_width)
+    per_token = 2 * a.width + split // mesh.shape["tensor"]
+    return a.layers * per_token * dtype.itemsize * tokens // (rows_per_batch(mesh) * mesh.shape["sequence"])
