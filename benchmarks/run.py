@@ -4,6 +4,7 @@ python benchmarks/run.py [NAME ...] [--json]
 """
 
 import argparse
+import dataclasses
 import functools
 import json
 import os
@@ -17,10 +18,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from peers import rates, rollout, sandbox, step, update
-from peers.cases import Case, Figures, run_cases
-from peers.duel import OURS, Setup, Side, duel, in_a_process
+from peers.cases import Case, Figures, excuse, run_cases
+from peers.duel import OURS, Setup, Side, at_their_fastest, duel, in_a_process
 from peers.llama_cpp import llama_cpp
 from peers.model import SIZES, write_model
+from peers.processor import cpu_name, has_bfloat16_units
 from peers.profiling import profile_round
 from peers.tunix_step import tunix
 
@@ -67,7 +69,8 @@ class Bench:
 
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self.arguments, self.scratch = arguments, scratch
-        self.platform, self.device, memory = in_a_process(rates.find_device)
+        self.platform, kind, memory = in_a_process(rates.find_device)
+        self.device = cpu_name() if self.platform == "cpu" else kind
         self.size = arguments.size or ("1.7b" if memory > _LARGE_DEVICE_BYTES else "29m")
         self.matmul_gflops: Figures = {}
         self.dtype = arguments.dtype or ("float32" if self.platform == "cpu" else "bfloat16")
@@ -87,7 +90,8 @@ class Bench:
         return Setup(model, folder, self.platform, self.dtype, shrink, apart)
 
     def terms(self, name: str) -> Figures:
-        return {"model": "29m" if name == "step" else self.arguments.model or self.size, "dtype": self.dtype}
+        model = "29m" if name == "step" else self.arguments.model or self.size
+        return {"model": model, "dtype": self.dtype, "device": self.device}
 
     def show_unchecked(self, name: str, ours: Figures) -> None:
         """At once, so that a peer which fails or uses up the time does not cost us our own figures."""
@@ -106,11 +110,26 @@ class Bench:
             probes = {"jax": rates.jax_matmul_gflops, "pytorch": rates.torch_matmul_gflops}
             self.matmul_gflops = {side: in_a_process(probe, setup) for side, probe in probes.items()}
         figures["matmul_gflops"] = self.matmul_gflops
+        if self.platform == "cpu" and not self.arguments.dtype and "seconds" in peer:
+            faster = self.in_faster_dtypes(name, dict(list(sides.items())[:2]))
+            figures |= faster if "failed" in faster else {"faster_dtypes": faster}
         if failed := [side for side in sides if "failed" in sides[side]]:
             figures["failed"] = f"There is no figure for {', '.join(failed)}."
         work, seconds, peak = benchmark.work(setup), sides[OURS]["seconds"], rates.peak_flops(self.device)
         mfu = work.flops / seconds / peak if peak else None
         return figures | {"tokens_per_second_per_chip": work.tokens / seconds, "mfu": mfu}
+
+    def in_faster_dtypes(self, name: str, in_float32: Mapping[str, Figures]) -> Figures:
+        """bfloat16 is tried only on a CPU with units for it. On another, PyTorch would take hours."""
+        tried, benchmark = {"float32": in_float32}, BENCHMARKS[name]
+        if has_bfloat16_units():
+            sides, setup = {side: benchmark.sides[side] for side in in_float32}, self.setup(name)
+            setup, tolerance = dataclasses.replace(setup, dtype="bfloat16"), benchmark.tolerance["bfloat16"]
+            try:
+                tried["bfloat16"] = duel(sides, benchmark.difference, tolerance, setup, self.arguments.repeats)
+            except Exception as error:  # The figures in float32 still hold.
+                return excuse(error)
+        return at_their_fastest(tried)
 
     def profile(self, name: str) -> Figures:
         trace = self.arguments.profile / f"{name}.trace.json.gz"
@@ -127,7 +146,7 @@ def describe(figures: Mapping[str, Any]) -> str:
     if name == "sandbox":
         line = "  {0:8}{ms:5.1f} ms, bare {bare_ms:.1f} ms: {added_ms:.1f} ms more ({spread[0]:.1f} to {spread[1]:.1f})"
         return "\n".join([name, *(line.format(part, **figures[part]) for part in ("start", "command"))])
-    lines = ["{name}, {model}, {dtype}".format(**figures)]
+    lines = ["{name}, {model}, {dtype}, on {device}".format(**figures)]
     for side, found in figures["sides"].items():
         if "seconds" not in found:
             lines += [f"  {side:13}{outcome}: {reason}" for outcome, reason in found.items()]
@@ -137,6 +156,10 @@ def describe(figures: Mapping[str, Any]) -> str:
         )  # fmt: skip
         lines.append(f"  {side:13}{found['seconds']:7.2f} s  {found['peak_gb']:5.2f} GB  {rest.format(**found)}")
         lines += [f"  {warning}" for warning in found.get("warnings", ())]
+    if faster := figures.get("faster_dtypes"):
+        times = ", ".join("{0} {seconds:.2f} s in {dtype}".format(side, **x) for side, x in faster["sides"].items())
+        lines.append(f"  Each in its faster dtype: speedup {faster['speedup']:.2f}, {times}")
+    lines += [f"  {figures['failed']}"] if "failed" in figures else []
     matmuls = ", ".join(f"{side} {rate:.0f}" for side, rate in figures["matmul_gflops"].items() if rate)
     mfu = f", MFU {figures['mfu']:.1%}" if figures["mfu"] else ""
     return "\n".join(
@@ -151,7 +174,9 @@ def main() -> None:
     parser.add_argument("--model", metavar="ID|DIR", help="a dense model in place of the built one, except in step")
     parser.add_argument("--size", choices=SIZES, help="of the built model; default: 1.7b on an 80 GB device, else 29m")
     parser.add_argument("--profile", type=Path, metavar="DIR", help="trace one round of ours into DIR, with no peer")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], help="default: bfloat16, but on a CPU each that it has"
+    )
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="timed rounds; default: 3")
     parser.add_argument(
         "--shrink", type=int, default=1, choices=[1, 8, 16], help="above 1, only to check the benchmarks"

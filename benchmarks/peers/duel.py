@@ -88,6 +88,19 @@ def duel(
     return figures
 
 
+def at_their_fastest(duels: Mapping[str, Mapping[str, Figures]]) -> Figures:
+    """From duels of ours and one peer, by dtype: each side's faster dtype, and the speedup between those."""
+    sides: dict[str, Figures] = {}
+    for dtype, figures in duels.items():
+        for name, found in figures.items():
+            if "seconds" not in found:
+                return {"failed": f"{name} has no figure in {dtype}: {found}"}
+            if name not in sides or found["seconds"] < sides[name]["seconds"]:
+                sides[name] = {"dtype": dtype, "seconds": found["seconds"], "peak_gb": found["peak_gb"]}
+    ours, peer = sides.values()
+    return {"speedup": peer["seconds"] / ours["seconds"], "sides": sides}
+
+
 def in_a_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """This process never touches a device, so that the sides can have it."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:

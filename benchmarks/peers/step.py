@@ -82,7 +82,6 @@ def ours(setup: Setup) -> Iterator[Step]:
     config = {
         "model.path": str(setup.model),
         "model.dtype": setup.dtype,
-        "model.remat": "keep_matmuls",
         "tasks.train": f"{__file__}:Tasks",
         "harnesses.train": "base",
         "harnesses.components": f"{__file__}:one_tool",

@@ -50,14 +50,17 @@ def ours(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
     from hs_jax.model.sharding import make_mesh
     from hs_jax.model.weights import weight_table
     from hs_jax.settings import ModelSettings, Settings
+    from hs_jax.training.memory import free_device_bytes
     from hs_jax.training.updates import make_updates
 
     shape, architecture = shape.shrunk(setup), read_architecture(setup.model)
-    settings = Settings(model=ModelSettings(dtype=setup.dtype, remat="layers" if shape.recomputes else "keep_matmuls"))
+    settings = Settings(model=ModelSettings(dtype=setup.dtype, remat="always" if shape.recomputes else "layers"))
     mesh, dtype = make_mesh(settings.mesh, architecture, jax.devices()[:1]), compute_dtype(setup.dtype)
     kernels, notes["warnings"] = checked_kernels(fused_kernels(setup.platform, dtype), architecture, dtype)
     notes["fused_attention"] = is_fused(kernels.attention, shape.row_tokens, architecture.head_width, setup.dtype)
-    update = make_updates(settings, architecture, mesh, kernels, architecture.vocabulary, supervised=False)["policy"]
+    update = make_updates(settings, architecture, mesh, kernels, architecture.vocabulary, False, free_device_bytes())[
+        "policy"
+    ]
     params, (ids, advantages) = load_decoder(setup.model, mesh), make_group(shape)
 
     def gradient() -> Any:

@@ -70,6 +70,18 @@ def test_sides_that_run_apart_have_the_device_to_themselves_and_a_crash_loses_on
     assert duel_against("alone")["alone"]["failed"].startswith("FileExistsError")
 
 
+def test_each_side_is_taken_in_its_own_faster_dtype():
+    from peers.duel import at_their_fastest
+
+    def duel(ours, theirs):
+        return {"hs_jax": {"seconds": ours, "peak_gb": 1}, "peer": {"seconds": theirs, "peak_gb": 1}}
+
+    found = at_their_fastest({"float32": duel(8, 6), "bfloat16": duel(2, 9)})
+    assert found["speedup"] == 3 and [x["dtype"] for x in found["sides"].values()] == ["bfloat16", "float32"]
+    lacking = duel(2, 9) | {"peer": {"failed": "It crashed."}}
+    assert "It crashed." in at_their_fastest({"float32": duel(8, 6), "bfloat16": lacking})["failed"]
+
+
 @pytest.mark.parametrize(
     ("name", "peer", "bound", "shrink"),
     [
@@ -83,4 +95,5 @@ def test_both_sides_compute_the_same_thing(name, peer, bound, shrink, bubblewrap
     figures, sandbox = map(json.loads, subprocess.check_output(command).splitlines())
     assert figures["sides"][peer]["difference"] < bound
     assert figures["sides"]["hs_jax"]["late_compile_seconds"] == 0 < figures["sides"]["hs_jax"]["compile_seconds"]
+    assert figures["faster_dtypes"]["sides"].keys() == {"hs_jax", peer}
     assert {"start", "command"} <= sandbox.keys()
