@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from peers.duel import Setup, in_a_process, torch_device
+from peers.duel import Setup, in_a_process, notes, torch_device
 from peers.rates import Work, forward_flops
 
 GROUPS, GROUP_SIZE, TURNS = 4, 8, 6
@@ -91,7 +91,9 @@ def ours(setup: Setup) -> Iterator[list[Record]]:
         mesh = make_mesh(MeshSettings(), architecture, jax.devices()[:1])
         engine.publish(load_decoder(setup.model, mesh, dtype), 0)
         for round_number in itertools.count():
-            yield asyncio.run(play(make_scripts(setup, round_number), generate))
+            records = asyncio.run(play(make_scripts(setup, round_number), generate))
+            notes.update(fill=engine.fill(), warnings=engine.warnings)
+            yield records
 
 
 def pytorch(setup: Setup) -> Iterator[list[Record]]:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from hs_jax.model.decoder import Heads
 from hs_jax.model.sharding import sharding_for
 
 CACHE_AXES = (None, "heads", None, None)
-Pages = Float[Array, "pages kv_heads page_tokens head_width"]
+Pages = Shaped[Array, "pages kv_heads page_tokens head_width"]  # Of `stored_dtype`.
 # The heads that share a key head lie beside each other: query i is of the row's token i // group.
 Queries = Float[Array, "rows kv_heads span*group head_width"]
 
@@ -22,6 +22,11 @@ class Cache(NamedTuple):
 
     keys: Pages
     values: Pages
+
+
+def stored_dtype(dtype: jnp.dtype, platform: str) -> jnp.dtype:
+    """A CPU keeps the bits of bfloat16 as integers. Else it would convert all pages to float32 to write to one."""
+    return jnp.dtype("uint16") if platform == "cpu" and dtype == jnp.bfloat16 else dtype
 
 
 class Rows(NamedTuple):
@@ -57,7 +62,8 @@ def attend(
         _, tokens, kv_heads, width = k.shape
         # With an index for each leading axis, or XLA would transpose the whole cache.
         place = (plan.page[:, None], jnp.arange(kv_heads), plan.slot[:, None])
-        cache = Cache(*(old.at[place].set(new[0], mode="drop") for old, new in zip(cache, (k, v), strict=True)))
+        pairs = zip(cache, (k[0], v[0]), strict=True)
+        cache = Cache(*(old.at[place].set(new.view(old.dtype), mode="drop") for old, new in pairs))
         grouped = q.reshape(tokens, kv_heads, -1, width)
         out = jnp.zeros_like(grouped)
         for members, reads in zip(plan.members, plan.reads, strict=True):

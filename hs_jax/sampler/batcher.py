@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hs_jax.protocols import Sample, SampleRequest
-from hs_jax.sampler.pages import PAGE_TOKENS, PagePool, extend_names
+from hs_jax.sampler.pages import PAGE_TOKENS, PagePool, Prefix, extend_names, partial_name
 from hs_jax.sampler.shapes import RUN_TOKENS, Shape, runs_in
 
 _FULL_ENOUGH = 0.9
@@ -35,11 +35,6 @@ class Job:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
-
-    def reusable_names(self) -> list[bytes]:
-        """The last token is always run, since its logits are needed."""
-        extend_names(self.page_names, self.tokens)
-        return self.page_names[: (len(self.tokens) - 1) // PAGE_TOKENS]
 
     @property
     def finished(self) -> bool:
@@ -88,13 +83,16 @@ class Batcher:
 
     def retire(self, job: Job) -> None:
         self.running.remove(job)
+        if job.computed % PAGE_TOKENS:
+            name = partial_name(job.page_names, job.tokens, job.computed)
+            self._pool.name(job.pages[job.computed // PAGE_TOKENS], name)
         self._pool.release(job.pages)
 
     def _grow_running(self) -> None:
         for job in list(self.running):
             while job in self.running and len(job.pages) * PAGE_TOKENS < len(job.tokens):
-                if granted := self._pool.acquire((), 1):
-                    job.pages.extend(granted[0])
+                if granted := self._pool.acquire(Prefix(), 1):
+                    job.pages.extend(granted)
                 else:
                     self.waiting.appendleft(self.running[-1])
                     self.retire(self.running[-1])
@@ -103,7 +101,7 @@ class Batcher:
         """At most so many are to be read of the requests that have a place in the batch."""
         tokens = 0
         for job in itertools.islice(self.waiting, self._max_batch - len(self.running)):
-            tokens += len(job.tokens) - len(self._pool.cached(job.reusable_names())) * PAGE_TOKENS
+            tokens += len(job.tokens) - self._cached(job).tokens
             if tokens >= self._shapes[-1].tokens:
                 break
         return tokens
@@ -130,8 +128,13 @@ class Batcher:
         if not self.waiting or len(self.running) == self._max_batch:
             return None
         job = self.waiting[0]
-        if not (granted := self._pool.acquire(job.reusable_names(), math.ceil(len(job.tokens) / PAGE_TOKENS))):
+        prefix = self._cached(job)
+        if not (granted := self._pool.acquire(prefix, math.ceil(len(job.tokens) / PAGE_TOKENS))):
             return None
-        job.pages, job.computed = array("i", granted[0]), granted[1] * PAGE_TOKENS
+        job.pages, job.computed = array("i", granted), prefix.tokens
         self.running.append(self.waiting.popleft())
         return job
+
+    def _cached(self, job: Job) -> Prefix:
+        extend_names(job.page_names, job.tokens)
+        return self._pool.find(job.page_names, job.tokens)

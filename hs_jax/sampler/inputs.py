@@ -11,8 +11,8 @@ from hs_jax.sampler.shapes import RUN_TOKENS, Shape
 from hs_jax.sampler.step import Draws, StepInputs
 
 
-def step_inputs(spans: Sequence[Span], shape: Shape, max_batch: int, table_width: int) -> StepInputs:
-    table: Any = np.full((max_batch, table_width), BLANK_PAGE, np.int32)
+def step_inputs(spans: Sequence[Span], shape: Shape, batch: int, table_width: int) -> StepInputs:
+    table: Any = np.full((batch, table_width), BLANK_PAGE, np.int32)
     tokens, positions, sequence, singles, runs, last = (list[int]() for _ in range(6))
     for row, span in enumerate(spans):
         members = range(len(tokens), len(tokens) + span.length)
@@ -33,7 +33,7 @@ def step_inputs(spans: Sequence[Span], shape: Shape, max_batch: int, table_width
         _padded(sequence, shape.tokens, 0),
         table,
         [_padded(members, rows * width, shape.tokens).reshape(rows, width) for members, rows, width in kinds if rows],
-        _padded(last, max_batch, 0),
+        _padded(last, batch, 0),
     )
 
 

@@ -2,25 +2,40 @@
 
 A full page is named by a digest of all tokens up to its end, so sequences with a common prefix share its
 pages, whether they are turns of one episode or rollouts of one group. A page that nobody holds stays
-findable until its room is needed.
+findable until its room is needed. So does the partly filled page that a sequence ends in, but it is never
+shared: the first request to continue that sequence takes it over.
 """
 
 import hashlib
 import itertools
+from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
-
-import numpy as np
+from typing import NamedTuple
 
 PAGE_TOKENS = 32
 BLANK_PAGE = 0  # Pads page tables. It is never written, and read only under a mask.
+_DIGEST_BYTES = 16
+
+
+class Prefix(NamedTuple):
+    """The start of a sequence that is in the cache."""
+
+    pages: Sequence[int] = ()
+    tokens: int = 0
 
 
 def extend_names(names: list[bytes], tokens: Sequence[int]) -> None:
     """Appends the names of the full pages of `tokens` that `names` does not cover yet."""
-    for start in range(len(names) * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):
-        page = np.asarray(tokens[start : start + PAGE_TOKENS], np.int32).tobytes()
-        names.append(hashlib.blake2b(b"".join([*names[-1:], page]), digest_size=16).digest())
+    for end in range((len(names) + 1) * PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
+        names.append(hashlib.blake2b(partial_name(names, tokens, end), digest_size=_DIGEST_BYTES).digest())
+
+
+def partial_name(names: Sequence[bytes], tokens: Sequence[int], end: int) -> bytes:
+    """Of the page in which `tokens[:end]` ends. It is longer than any full page's name."""
+    index = (end - 1) // PAGE_TOKENS
+    before = names[index - 1] if index else bytes(_DIGEST_BYTES)
+    return before + array("i", tokens[index * PAGE_TOKENS : end]).tobytes()
 
 
 class PagePool:
@@ -30,23 +45,28 @@ class PagePool:
         self._page_named: dict[bytes, int] = {}
         self._name_of: dict[int, bytes] = {}
 
-    def cached(self, prefix: Sequence[bytes]) -> list[int]:
-        """The pages of as much of `prefix` as is there."""
-        return [self._page_named[name] for name in itertools.takewhile(self._page_named.__contains__, prefix)]
+    def find(self, names: Sequence[bytes], tokens: Sequence[int]) -> Prefix:
+        """As much of `tokens` as is there, but never the last, whose logits are needed."""
+        most = len(tokens) - 1
+        known = itertools.takewhile(self._page_named.__contains__, names[: most // PAGE_TOKENS])
+        pages = [self._page_named[name] for name in known]
+        start = len(pages) * PAGE_TOKENS
+        for end in range(min(start + PAGE_TOKENS - 1, most), start, -1):
+            if page := self._page_named.get(partial_name(names, tokens, end)):
+                return Prefix([*pages, page], end)
+        return Prefix(pages, start)
 
-    def acquire(self, prefix: Sequence[bytes], total: int) -> tuple[list[int], int] | None:
-        """`total` pages that begin with as much of `prefix` as is cached, and how many those are.
-
-        None, with nothing changed, if there is no room.
-        """
-        cached = self.cached(prefix)
-        if total - len(cached) > len(self._idle) - sum(page in self._idle for page in cached):
+    def acquire(self, prefix: Prefix, total: int) -> list[int] | None:
+        """`total` pages that begin with those of `prefix`. None, with nothing changed, if there is no room."""
+        if total - len(prefix.pages) > len(self._idle) - sum(page in self._idle for page in prefix.pages):
             return None
-        for page in cached:
+        for page in prefix.pages:
             self._idle.pop(page, None)
-        pages = cached + [self._evict() for _ in range(total - len(cached))]
+        if prefix.tokens % PAGE_TOKENS:
+            self._forget(prefix.pages[-1])
+        pages = [*prefix.pages, *(self._evict() for _ in range(total - len(prefix.pages)))]
         self._holders.update(pages)
-        return pages, len(cached)
+        return pages
 
     def name(self, page: int, name: bytes) -> None:
         if name not in self._page_named:
@@ -61,6 +81,9 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
+        self._forget(page)
+        return page
+
+    def _forget(self, page: int) -> None:
         if name := self._name_of.pop(page, None):
             del self._page_named[name]
-        return page

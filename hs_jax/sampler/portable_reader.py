@@ -61,8 +61,8 @@ class PortableReader(NamedTuple):
         def read_wave(wave: Array, out: Array) -> Array:
             return out.at[wave].set(_read_tiles(Tiles(*(x[wave] for x in plan)), cache, queries[wave]))
 
-        out = jax.lax.fori_loop(0, jnp.count_nonzero(plan.blocks), read_wave, jnp.zeros_like(queries))
-        return out.reshape(by_tile.shape).swapaxes(2, 3).reshape(q.shape)
+        out = jax.lax.fori_loop(0, jnp.count_nonzero(plan.blocks), read_wave, jnp.zeros(queries.shape, jnp.float32))
+        return out.astype(q.dtype).reshape(by_tile.shape).swapaxes(2, 3).reshape(q.shape)
 
 
 def _read_tiles(wave: Tiles, cache: Cache, q: Queries) -> Queries:
@@ -75,9 +75,9 @@ def _read_tiles(wave: Tiles, cache: Cache, q: Queries) -> Queries:
             for x in (wave.pages, wave.starts)
         )
         index = (pages[:, None, :], jnp.arange(kv_heads)[:, None])
-        keys, values = (stored[index].reshape(tiles, kv_heads, -1, width) for stored in cache)
+        keys, values = (stored[index].view(q.dtype).reshape(tiles, kv_heads, -1, width) for stored in cache)
         key_positions = (starts[..., None] + jnp.arange(PAGE_TOKENS)).reshape(tiles, tile, 1, -1)
         visible = (key_positions <= positions).reshape(tiles, 1, queries, -1)
         return online_softmax.absorb(running, q, keys, values, visible)
 
-    return jax.lax.fori_loop(0, wave.blocks, absorb, online_softmax.start(q)).output.astype(q.dtype)
+    return jax.lax.fori_loop(0, wave.blocks, absorb, online_softmax.start(q)).output

@@ -15,7 +15,7 @@ from hs_jax.model.architecture import Architecture
 from hs_jax.model.decoder import Decoder
 from hs_jax.model.sharding import sharding_for
 from hs_jax.model.weights import weight_table
-from hs_jax.sampler.attention import CACHE_AXES, Cache
+from hs_jax.sampler.attention import CACHE_AXES, Cache, stored_dtype
 from hs_jax.sampler.batcher import Span
 from hs_jax.sampler.inputs import step_draws, step_inputs
 from hs_jax.sampler.kernels import SamplerKernels
@@ -38,12 +38,13 @@ class Runner:
         kernels: SamplerKernels,
     ) -> None:
         platform = mesh.devices.flat[0].platform
-        self._architecture, self._mesh, self._settings, self._dtype = architecture, mesh, settings, dtype
+        self._architecture, self._mesh = architecture, mesh
+        self._dtype, self._cache_dtype = dtype, stored_dtype(dtype, platform)
         # A GPU is done with a layer before Python has launched the next. Elsewhere one layer is quicker to compile.
         self._program = Program(architecture, mesh, valid_ids, kernels, architecture.layers if platform == "gpu" else 1)
         self._weights: Weights | None = None
         self._caches: list[Cache] = []
-        self.shapes = step_shapes(settings, platform)
+        self.shapes = step_shapes(settings, platform, dtype)
         self._draw_sizes = draw_sizes(self.shapes)
         self._tokens_run, self._room_run = Counter[str](), Counter[str]()
 
@@ -108,7 +109,7 @@ class Runner:
         weights = Weights(
             [layer] * layers, {name: abstract(w.shape, w.axes) for name, w in table.items() if not w.stacked}
         )
-        pages = abstract((self.pages, *self._page_shape), CACHE_AXES)
+        pages = abstract((self.pages, *self._page_shape), CACHE_AXES, self._cache_dtype)
         for shape in self.shapes:
             inputs = self._inputs([], shape, shape.singles)
             sample_step(
@@ -130,8 +131,8 @@ class Runner:
     def _empty_caches(self) -> list[Cache]:
         shape = (self.pages, *self._page_shape)
         sharding = sharding_for(self._mesh, CACHE_AXES, shape)
-        zeros = functools.partial(jnp.zeros, shape, self._dtype, device=sharding)
+        zeros = functools.partial(jnp.zeros, shape, self._cache_dtype, device=sharding)
         return [Cache(zeros(), zeros()) for _ in range(self._architecture.layers)]
 
     def _inputs(self, spans: Sequence[Span], shape: Shape, draws: int) -> tuple[StepInputs, Draws]:
-        return step_inputs(spans, shape, self._settings.max_batch, self._table_width), step_draws(spans, draws)
+        return step_inputs(spans, shape, self._draw_sizes[-1], self._table_width), step_draws(spans, draws)

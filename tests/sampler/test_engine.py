@@ -1,6 +1,9 @@
 import asyncio
 import contextlib
+import dataclasses
 import functools
+import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -18,21 +21,29 @@ from hs_jax.model.architecture import read_architecture
 from hs_jax.model.decoder import Decoder
 from hs_jax.model.huggingface import load_decoder
 from hs_jax.protocols import SampleRequest
-from hs_jax.sampler.engine import JaxEngine
+from hs_jax.sampler.engine import JaxEngine, trace_sampler
+from hs_jax.sampler.gpu_reader import GpuReader
+from hs_jax.sampler.kernels import SamplerKernels
 from hs_jax.sampler.pages import PAGE_TOKENS
 from hs_jax.settings import EngineSettings, LossSettings, OptimizerSettings
 from tests.support.episodes import token_call, token_episode
 from tests.support.models import VALID_IDS, mesh_for, torch_logits, torch_logprobs, write_model
 
 PAGE_GB = 2 * 2 * 2 * PAGE_TOKENS * 16 * 4 / 2**30  # Of the tiny model.
-FLOAT32 = jnp.dtype("float32")
+FLOAT32, BFLOAT16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
 
 
 @contextlib.contextmanager
-def running(folder, weights=None, tensor=1, max_batch=4, **settings):
-    options = EngineSettings(max_batch=max_batch, **settings)
+def running(folder, weights=None, tensor=1, max_batch=4, dtype=FLOAT32, compile_ahead=False, **settings):
+    architecture, options = read_architecture(folder), EngineSettings(max_batch=max_batch, **settings)
     engine = JaxEngine(
-        read_architecture(folder), options, dtype=FLOAT32, valid_ids=VALID_IDS, max_tokens=512, tensor=tensor
+        architecture,
+        options,
+        dtype=dtype,
+        valid_ids=VALID_IDS,
+        max_tokens=512,
+        tensor=tensor,
+        compile_ahead=compile_ahead,
     )
     with contextlib.closing(engine):
         engine.publish(weights or load_decoder(folder, mesh_for(folder)), 0)
@@ -76,6 +87,32 @@ async def test_logprobs_of_a_mixed_batch_are_those_of_transformers(tiny_model, t
         np.testing.assert_allclose(sample.logprobs, expected, atol=1e-4)
 
 
+async def test_the_gpu_kernel_samples_on_two_devices_in_the_interpreter(tiny_model, monkeypatch):
+    monkeypatch.setattr("hs_jax.sampler.engine.configured_kernels", lambda *_: SamplerKernels(GpuReader(True)))
+    requests = [request(prompt_of(length, length), 3) for length in (60, 64)]
+    with running(tiny_model, tensor=2) as engine:
+        samples = [await engine.generate(asked) for asked in requests]
+    assert not engine.warnings
+    for asked, sample in zip(requests, samples, strict=True):
+        np.testing.assert_allclose(sample.logprobs, torch_logprobs(tiny_model, asked.prompt, sample.ids), atol=1e-4)
+
+
+async def test_bfloat16_gives_the_logprobs_of_transformers_to_its_precision(tiny_model):
+    with running(tiny_model, max_batch=1, dtype=BFLOAT16) as engine:
+        sample = await engine.generate(request(prompt_of(60)))
+    np.testing.assert_allclose(sample.logprobs, torch_logprobs(tiny_model, prompt_of(60), sample.ids), atol=0.05)
+
+
+def test_a_bfloat16_step_on_a_cpu_holds_no_weight_or_cache_in_float32(tiny_model):
+    a = dataclasses.replace(read_architecture(tiny_model), width=1024, mlp_width=2048, heads=16, head_width=64)
+    programs = trace_sampler(a, EngineSettings(), mesh_for(tiny_model), dtype=BFLOAT16, max_tokens=512)
+    fewest = min(int(name.rpartition("_")[2]) for name in programs)
+    for name in (f"run_layers_{fewest}", "run_layers_48", f"draw_{fewest}"):
+        text = programs[name].lower().compile().as_text()
+        sizes = [math.prod(map(int, shape.split(","))) for shape in re.findall(r"\bf32\[([\d,]+)\]", text)]
+        assert max(sizes) < a.width**2, name
+
+
 async def test_tokens_are_drawn_as_often_as_the_model_says(tiny_model):
     expected = np.asarray(jax.nn.softmax(torch_logits(tiny_model, [5, 6])[-1, :VALID_IDS] / 0.2))
     with running(tiny_model) as engine:
@@ -98,8 +135,14 @@ async def test_a_group_and_its_later_turns_compute_a_shared_prefix_once(tiny_mod
         assert engine.computed_tokens == 8 * PAGE_TOKENS + 4 * 40
         before, second = engine.computed_tokens, [*prompt, *samples[2].ids, 7, 8]
         sample = await engine.generate(request(second, 1))
-        assert engine.computed_tokens - before < PAGE_TOKENS
+        assert engine.computed_tokens - before == 3  # The last that was sampled, and the two new ones.
     np.testing.assert_allclose(sample.logprobs, torch_logprobs(tiny_model, second, sample.ids), atol=1e-4)
+
+
+async def test_fill_is_the_part_of_the_steps_that_was_not_padding(tiny_model):
+    with running(tiny_model) as engine:
+        await engine.generate(request(prompt_of(60), 3))
+        assert engine.fill() == {"prefill": 60 / 64, "decode": 1}
 
 
 async def test_a_small_cache_queues_and_evicts_without_changing_any_sample(tiny_model):
@@ -180,7 +223,7 @@ async def test_nothing_compiles_once_each_shape_is_warm(tiny_model, caplog):
         engine.publish(state.params, 1)
         return state
 
-    with running(tiny_model) as engine:
+    with running(tiny_model, compile_ahead=True) as engine:
         for lengths in ([40], [400], [5, 5, 5, 5]):
             state = await step(engine, state, lengths)
         jax.config.update("jax_log_compiles", True)  # Not the context manager: it would miss the engine's thread.
