@@ -16,7 +16,7 @@ from hs_jax.model.decoder import Decoder, Heads, Hidden
 from hs_jax.model.kernels import PORTABLE, Kernels
 from hs_jax.model.matmul import einsum, standing_in
 from hs_jax.model.ops import policy_logits
-from hs_jax.model.remat import kept_matmul_bytes
+from hs_jax.model.remat import activation_bytes
 from hs_jax.model.sharding import sharding_for
 from hs_jax.model.tree_attention import tree_attention
 
@@ -110,7 +110,7 @@ def _hidden_states(decoder: Decoder, rows: Rows, policy: Policy) -> Hidden:
     def attend(q: Heads, k: Heads, v: Heads) -> tuple[Heads, None]:
         return tree_attention(q, k, v, jnp.asarray(rows.subtree_end), policy.mesh, policy.kernels.attention), None
 
-    fits = kept_matmul_bytes(decoder.architecture, policy.mesh, rows.token.size, policy.dtype) <= policy.spare_bytes
+    fits = sum(activation_bytes(decoder.architecture, policy.mesh, rows.token.size, policy.dtype)) <= policy.spare_bytes
     return decoder(
         jnp.asarray(rows.token),
         jnp.asarray(rows.position),

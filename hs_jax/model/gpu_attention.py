@@ -85,7 +85,7 @@ def _fold(visits: _Visits, own: Array, size: int, add: Callable[[pl.Slice, Sums,
 
 
 def _block(index: Array, size: int) -> pl.Slice:
-    return pl.ds(index * size, size)
+    return pl.Slice(index * size, size)
 
 
 def _visible(ends: Ref, queries: pl.Slice, keys: pl.Slice, *, query_axis: int) -> Bool[Array, "rows columns"]:
@@ -106,7 +106,7 @@ def _forward_kernel(tile: AttentionTile, scale: float, visits: _Visits, inputs: 
     queries = _block(own, tile.own)
     own_q = q[queries, head]
 
-    def add(keys: pl.Slice, sums: tuple[Array, ...], masked: bool) -> tuple[Array, ...]:
+    def add(keys: pl.Slice, sums: tuple[Array, Array, Array], masked: bool) -> tuple[Array, Array, Array]:
         peak, total, weighted_values = sums
         products = dot(own_q, k[keys, kv_head].T)
         if masked:
@@ -192,7 +192,7 @@ def _attention(options: _Options, q: Queries, k: Keys, v: Keys, ends: Ends) -> Q
 
 def _forward(options: _Options, q: Queries, k: Keys, v: Keys, ends: Ends) -> tuple[Queries, tuple[Array, ...]]:
     (tokens, heads, _), tile = q.shape, options.tiles.forward
-    outputs = [q, jax.ShapeDtypeStruct((heads, tokens), jnp.float32)]
+    outputs = (q, jax.ShapeDtypeStruct((heads, tokens), jnp.float32))
     results = _launch("forward", _forward_kernel, options, _sight(ends, tile.own, tile.step), (q, k, v, ends), outputs)
     out, logsumexp = (checkpoint_name(result, "attention") for result in results)
     return out, (q, k, v, ends, out, logsumexp)

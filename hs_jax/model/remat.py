@@ -14,6 +14,7 @@ from hs_jax.model.architecture import Architecture
 from hs_jax.model.sharding import rows_per_batch
 
 _KEPT = {"layers": ("input",), "always": ("input",), "keep_matmuls": ("input", "projection", "attention")}
+_COPIES_AT_WORK = 5  # Of a layer's activations: their gradients, and what lies between the matmuls.
 
 
 def named(x: Array, name: str) -> Array:
@@ -40,9 +41,11 @@ def rematerialised(layer: Callable[..., Any], remat: str) -> Callable[..., Any]:
     return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(*_KEPT[remat]), prevent_cse=False)
 
 
-def kept_matmul_bytes(a: Architecture, mesh: Mesh, tokens: int, dtype: jnp.dtype) -> int:
-    """What `keep_matmuls` holds on each device, for a micro-batch of `tokens`. Experts are always computed again."""
-    # Queries, keys, values and what attention gives; then gate and up.
-    split = 2 * (a.heads + a.kv_heads) * a.head_width + (0 if a.experts else 2 * a.mlp_width)
-    per_token = 2 * a.width + split // mesh.shape["tensor"]
-    return a.layers * per_token * dtype.itemsize * tokens // (rows_per_batch(mesh) * mesh.shape["sequence"])
+def activation_bytes(a: Architecture, mesh: Mesh, tokens: int, dtype: jnp.dtype) -> tuple[int, int]:
+    """On each device, for a micro-batch of `tokens`: what `keep_matmuls` keeps, and what the layer at work needs."""
+    tensor, mlps = mesh.shape["tensor"], a.experts.per_token if a.experts else 1
+    attention = 2 * a.width + 2 * (a.heads + a.kv_heads) * a.head_width // tensor
+    mlp = mlps * (2 * a.mlp_width // tensor + (2 * a.width if a.experts else 0))
+    size = dtype.itemsize * tokens // (rows_per_batch(mesh) * mesh.shape["sequence"])
+    kept = attention if a.experts else attention + mlp  # Experts are always computed again.
+    return a.layers * kept * size, _COPIES_AT_WORK * (attention + mlp) * size

@@ -16,6 +16,8 @@ from hs_jax.learn.state import abstract_state
 from hs_jax.model.architecture import Architecture
 from hs_jax.settings import Settings
 
+_USABLE_SHARE = 0.9  # The rest is for fragmentation, and for error in the sums here.
+_HOST_SHARE = 0.75  # The rest is for sandboxes and other programs.
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # By the controller, in cgroup v2 and v1.
 
 
@@ -25,7 +27,8 @@ def free_device_bytes() -> int:
     if devices[0].platform == "cpu":
         limits = cgroup_limits(Path("/proc/self/cgroup").read_text()) if sys.platform == "linux" else ()
         used = psutil.Process().memory_info().rss
-        return min([psutil.virtual_memory().available, *(limit - used for limit in limits)]) // len(devices)
+        free = min([psutil.virtual_memory().available, *(limit - used for limit in limits)])
+        return int(_HOST_SHARE * free / len(devices))
     stats = [device.memory_stats() or {} for device in devices]  # Not every allocator keeps them.
     return min(x.get("bytes_limit", 0) - x.get("bytes_in_use", 0) for x in stats)
 
@@ -42,17 +45,22 @@ def cgroup_limits(membership: str, root: Path = Path("/sys/fs/cgroup")) -> Itera
 
 
 def spare_bytes(free: int, settings: Settings, architecture: Architecture, mesh: Mesh, dtype: jnp.dtype) -> int:
-    """Half of what the run leaves of `free`. The other half is for the layer at work, and for error in this sum."""
+    """What the run leaves of `free` for activations."""
+    if settings.engine.deterministic:  # Keeping and recomputing round differently, and free memory varies.
+        return 0
     state, a = abstract_state(architecture, mesh, dtype), architecture
     gradients = 2 * _bytes_per_device(state.adam.mu)  # The sum so far, and a micro-batch's own.
     held = _bytes_per_device(state) * (2 if settings.loss.algorithm == "ppo" else 1) + gradients
     if settings.loss.kl:
         held += _bytes_per_device(state.params)
-    if not settings.sglang.servers:
+    if not (settings.sglang.servers or settings.sglang.chips):
         weights = sum(x.size for x in jax.tree.leaves(state.params)) * dtype.itemsize
         held += (weights + int(settings.engine.cache_gb * 2**30)) // settings.engine_devices
-    head = 4 * a.vocabulary * (2 * a.width + 3 * ACCELERATOR_CHUNK)  # Whole, with its gradient and a chunk's logits.
-    return (free - held - head) // 2
+    if mesh.size > 1:  # Gathered in float32, each with its gradient: the embedding, the head and one layer.
+        layer = sum(x.size for x in jax.tree.leaves(state.params.layers)) // (a.layers * mesh.shape["expert"])
+        held += 2 * 4 * (2 * a.vocabulary * a.width + layer)
+    logits = 3 * 4 * ACCELERATOR_CHUNK * a.vocabulary
+    return int(_USABLE_SHARE * free) - held - logits
 
 
 def _bytes_per_device(tree: Any) -> int:

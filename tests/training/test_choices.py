@@ -17,7 +17,7 @@ from hs_jax.experiment.workdir import Workdir
 from hs_jax.learn.rows import padding_rows
 from hs_jax.model.architecture import read_architecture
 from hs_jax.model.kernels import PORTABLE
-from hs_jax.model.remat import kept_matmul_bytes
+from hs_jax.model.remat import activation_bytes
 from hs_jax.training.memory import cgroup_limits, free_device_bytes, spare_bytes
 from hs_jax.training.updates import make_updates
 from tests.support.models import VALID_IDS, mesh_for, write_model
@@ -82,16 +82,17 @@ def kept_bytes(folder, changes, free_bytes, tokens):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_matmuls_are_kept_for_the_rows_that_leave_room(tiny_model, dtype):
     a, mesh, config = read_architecture(tiny_model), mesh_for(tiny_model), {"model.dtype": dtype}
-    needed = kept_matmul_bytes(a, mesh, 1024, jnp.dtype(dtype))
+    kept, at_work = activation_bytes(a, mesh, 1024, jnp.dtype(dtype))
     enough = next(
         free
-        for free in range(2**31 - 2**30, 2**33, 2**19)
-        if spare_bytes(free, settings_with(config), a, mesh, jnp.dtype(dtype)) >= needed
+        for free in range(2**31, 2**32, 2**20)
+        if spare_bytes(free, settings_with(config), a, mesh, jnp.dtype(dtype)) >= kept + at_work
     )
     inputs = a.layers * a.width * jnp.dtype(dtype).itemsize
-    assert kept_bytes(tiny_model, config, enough, 1024) == pytest.approx(needed, rel=0.05)
+    assert kept_bytes(tiny_model, config, enough, 1024) == pytest.approx(kept, rel=0.05)
     assert kept_bytes(tiny_model, config, enough, 2048) == 2048 * inputs
-    assert kept_bytes(tiny_model, config | {"model.remat": "always"}, enough, 1024) == 1024 * inputs
+    for change in ({"model.remat": "always"}, {"engine.deterministic": True}):
+        assert kept_bytes(tiny_model, config | change, enough, 1024) == 1024 * inputs
 
 
 def test_a_container_has_no_more_memory_than_its_limits(tmp_path):
