@@ -21,7 +21,6 @@ from jaxtyping import Array
 from kernel_errors import TOLERANCE, forward_and_backward, random_arrays, worst_error
 from peers.cases import Case, Figures, UnavailableError, run_cases
 from peers.duel import torch_device
-from peers.rates import is_fused
 
 from hs_jax.model.kernels import PORTABLE, fused_kernels
 
@@ -47,8 +46,8 @@ def ours(attend: Callable[..., Array], arrays: Sequence[Array], ends: np.ndarray
 
 def fused(arrays: Sequence[Array], ends: np.ndarray) -> tuple[Any, Callable[[], Any]]:
     attend = fused_kernels(jax.default_backend(), arrays[0].dtype).attention
-    if not is_fused(attend, len(ends), WIDTH, "bfloat16"):
-        raise UnavailableError("This device has no fused kernel for such a row.")
+    if attend is PORTABLE.attention:
+        raise UnavailableError("This device has no fused kernel.")
     return ours(attend, arrays, ends)
 
 

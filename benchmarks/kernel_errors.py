@@ -1,7 +1,7 @@
 """How far this device's kernels are from the truth, values and gradients: `python benchmarks/kernel_errors.py`.
 
 The fused kernel is held against the portable one. Both are also held against a dense form in float32, since the
-portable one could be wrong on this device too, and a fused one may hand a case over to it. A CPU has no fused kernel.
+portable one could be wrong on this device too. A CPU has no fused kernel, so it interprets those of a GPU.
 """
 
 import functools
@@ -13,15 +13,22 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from peers.cases import Case, Figures, run_cases
 
-from hs_jax.model.kernels import PORTABLE, fused_kernels
+from hs_jax.model.kernels import PORTABLE, Kernels, fused_kernels
 
 Kernel = Callable[..., Array]  # Of some floating arrays, and then one of integers.
 
 TOLERANCE = {"bfloat16": 4e-2, "float32": 1e-4}  # Of the worst token. A wrong mask gives about 0.5.
 # Tokens, heads, KV heads and their width: Qwen3-1.7B's, the paper's row, Qwen3-4B's and SmolLM2-135M's.
 ATTENTION = [(4096, 16, 8, 128), (40_960, 4, 1, 128), (32_768, 32, 8, 128), (768, 9, 3, 64)]
-MATMUL = [(8192, 32, 768, 2048)]  # Rows, experts, outputs and inputs. The matrices are Qwen3-30B-A3B's.
-CPU_ATTENTION, CPU_MATMUL = [(768, 4, 2, 16)], [(256, 8, 24, 32)]
+# Rows, experts, outputs and inputs. The matrices are Qwen3-30B-A3B's, with a trainer's rows and with a sampler's.
+MATMUL = [(8192, 32, 768, 2048), (128, 32, 2048, 768)]
+# A GPU's blocks overhang these shapes, and the widest heads have tiles of their own.
+GPU_ATTENTION, GPU_MATMUL = [*ATTENTION, (1280, 6, 2, 80), (1024, 4, 2, 256)], [*MATMUL, (1000, 7, 200, 328)]
+SHAPES = {
+    "tpu": (ATTENTION, MATMUL),
+    "gpu": (GPU_ATTENTION, GPU_MATMUL),
+    "cpu": ([(256, 4, 2, 20)], [(250, 8, 24, 40)]),
+}
 _QUERIES = 256  # That the dense form takes at a time.
 
 
@@ -115,15 +122,18 @@ def matmul_errors(fused: Kernel, dtype: str, rows: int, groups: int, outputs: in
     return measure(fused, PORTABLE.grouped_matmul, dense_matmul, arrays, group_sizes(rows, groups))
 
 
+def kernels_to_check(platform: str, dtype: str) -> Kernels:
+    if platform != "cpu":
+        return fused_kernels(platform, jnp.dtype(dtype))
+    return Kernels(*(functools.partial(kernel, interpret=True) for kernel in fused_kernels("gpu", jnp.dtype(dtype))))
+
+
 def cases() -> Iterator[Case]:
     device = jax.devices()[0]
-    on_cpu = device.platform == "cpu"
-    checks = {
-        "attention": (attention_errors, CPU_ATTENTION if on_cpu else ATTENTION),
-        "grouped_matmul": (matmul_errors, CPU_MATMUL if on_cpu else MATMUL),
-    }
+    attention_shapes, matmul_shapes = SHAPES[device.platform]
+    checks = {"attention": (attention_errors, attention_shapes), "grouped_matmul": (matmul_errors, matmul_shapes)}
     for dtype in TOLERANCE:
-        fused = fused_kernels(device.platform, jnp.dtype(dtype))
+        fused = kernels_to_check(device.platform, dtype)
         for kernel, (errors, shapes) in checks.items():
             for shape in shapes:
                 names = {"device": device.device_kind, "kernel": kernel, "dtype": dtype, "shape": shape}

@@ -42,6 +42,7 @@ def make_stages(platform: str, size: str | None, out: Path) -> dict[str, Stage]:
         "update": Stage([*sized, "update-long", "update-shared"]),
         "sampling": Stage([*sized, "rollout"]),
         "profile": Stage([*sized, f"--profile={out}", "update-long", "rollout"]),
+        "tune": Stage(["benchmarks/tune.py"]),
         "long-row": Stage([*sized, "--repeats=1", "update-40k"]),
         "flat": Stage([*sized, "update-flat"]),
         "tests": Stage(["-m", "pytest", "--tier=full", "--no-skips", "-m", "accelerator"], 3600, sandboxed=True),

@@ -42,12 +42,6 @@ def find_device() -> tuple[str, str, int]:
     return device.platform, device.device_kind, (device.memory_stats() or {}).get("bytes_limit", 0)
 
 
-def is_fused(attend: Callable[..., Any], tokens: int, head_width: int, dtype: str) -> bool:
-    from hs_jax.model.kernels import PORTABLE
-
-    return attend is not PORTABLE.attention
-
-
 def peak_flops(device_kind: str) -> float | None:
     """The maker's bfloat16 figure."""
     name = _DEVICE_KINDS.get(device_kind, device_kind.lower())

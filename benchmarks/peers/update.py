@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from peers.duel import Setup, notes, torch_device
-from peers.rates import Work, forward_flops, is_fused
+from peers.rates import Work, forward_flops
 
 CLIP_LOW, CLIP_HIGH, CAP = 0.2, 0.28, 2.0
 _COMPARED = 4096  # Entries of each tensor's gradient.
@@ -46,7 +46,7 @@ def ours(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
     from hs_jax.model.architecture import read_architecture
     from hs_jax.model.decoder import compute_dtype
     from hs_jax.model.huggingface import load_decoder
-    from hs_jax.model.kernels import checked_kernels, fused_kernels
+    from hs_jax.model.kernels import PORTABLE, checked_kernels, fused_kernels
     from hs_jax.model.sharding import make_mesh
     from hs_jax.model.weights import weight_table
     from hs_jax.settings import ModelSettings, Settings
@@ -57,10 +57,8 @@ def ours(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
     settings = Settings(model=ModelSettings(dtype=setup.dtype, remat="always" if shape.recomputes else "layers"))
     mesh, dtype = make_mesh(settings.mesh, architecture, jax.devices()[:1]), compute_dtype(setup.dtype)
     kernels, notes["warnings"] = checked_kernels(fused_kernels(setup.platform, dtype), architecture, dtype)
-    notes["fused_attention"] = is_fused(kernels.attention, shape.row_tokens, architecture.head_width, setup.dtype)
-    update = make_updates(settings, architecture, mesh, kernels, architecture.vocabulary, False, free_device_bytes())[
-        "policy"
-    ]
+    notes["fused_attention"] = kernels.attention is not PORTABLE.attention
+    updates = make_updates(settings, architecture, mesh, kernels, architecture.vocabulary, False, free_device_bytes())
     params, (ids, advantages) = load_decoder(setup.model, mesh), make_group(shape)
 
     def gradient() -> Any:
@@ -76,7 +74,7 @@ def ours(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
             for row, advantage in zip(ids.astype(np.int32), advantages, strict=True)
         ]
         batch = token_mean_batch(paths, bucket_sizes(shape.row_tokens), rows_per_batch=1)
-        return jax.block_until_ready(batch_gradient(update, params, batch)[0])
+        return jax.block_until_ready(batch_gradient(updates["policy"], params, batch)[0])
 
     table = weight_table(architecture)
     yield {

@@ -14,7 +14,7 @@ import pytest
 from tests.support.offline import NO_NETWORK
 from tests.support.pod import ROOT
 
-STAGES = ["kernels", "attention", "update", "sampling", "profile", "long-row", "flat"]
+STAGES = ["kernels", "attention", "update", "sampling", "profile", "tune", "long-row", "flat"]
 # Its child keeps a pipe open for as long as it lives.
 HANGS = """
 import subprocess, sys, tempfile, time
@@ -131,6 +131,7 @@ def test_every_stage_is_rehearsed_without_a_network(checkout, bubblewrap, optimi
     compared = [row["name"] for row in rows if row.get("speedup")]
     assert compared == ["update-long", "update-shared", "rollout", "update-40k", "update-flat"]
     assert compared == [row["name"] for row in rows if "unchecked" in row]
+    assert [row["table"] for row in rows if "line" in row] == ["ATTENTION", "MATMUL"]
     for row in [row for row in rows if "operations" in row]:
         assert 0 < row["busy"] <= 1 and (checkout.parent / f"out/{row['name']}.trace.json.gz").exists()
 

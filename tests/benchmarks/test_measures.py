@@ -1,5 +1,6 @@
-"""What the accelerator's stages measure with: the kernels' check, FlexAttention, and the reading of a trace."""
+"""What the accelerator's stages measure with: the kernels' check, tuning, FlexAttention, and the reading of a trace."""
 
+import ast
 import json
 
 import jax
@@ -9,7 +10,6 @@ import pytest
 
 from hs_jax.model.blocked_attention import blocked_attention
 from hs_jax.model.grouped_matmul import tiled_matmul
-from hs_jax.model.kernels import fused_kernels
 
 
 def one_key_too_many(q, k, v, ends):
@@ -51,19 +51,30 @@ def test_the_checked_rows_are_forests_in_depth_first_order():
     assert len(set(ends[:768])) > 20
 
 
-@pytest.mark.parametrize(
-    ("platform", "tokens", "dtype", "fused"),
-    [
-        ("gpu", 4096, "bfloat16", True),
-        ("gpu", 40_960, "bfloat16", False),
-        ("gpu", 4096, "float32", False),
-        ("cpu", 4096, "bfloat16", False),
-    ],
-)
-def test_portable_attention_is_never_called_fused(platform, tokens, dtype, fused):
-    from peers.rates import is_fused
+def test_tuning_chooses_the_fastest_tile_of_those_that_fit_and_are_right(monkeypatch, capsys):
+    import tune
+    from peers.cases import run_cases
 
-    assert is_fused(fused_kernels(platform, jnp.dtype(dtype)).attention, tokens, 128, dtype) == fused
+    job, traced = tune.matmul_job(64, 4, 8, 16), []
+    present, (wrong, too_large, best, slow) = job.tiles.product, [(16, 16, 16, 4, stages) for stages in range(1, 5)]
+    seconds = {wrong: 1, too_large: 1, best: 2, present: 3, slow: 4}
+
+    def kernel(x, matrices, sizes, *, tiles, interpret):
+        traced.append(tiles.product)
+        if tiles.product == too_large:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Shared memory size limit exceeded")
+        return tiled_matmul(x, matrices, sizes) * (2 if tiles.product == wrong else 1)
+
+    monkeypatch.setattr(tune.timeit, "repeat", lambda *_, **__: [seconds[traced[-1]] if traced else 9])
+    monkeypatch.setitem(tune.CANDIDATES, "product", (slice(0, 2), [wrong, too_large, best, slow]))
+    monkeypatch.setitem(tune.CANDIDATES, "weight_gradient", (slice(2, 3), []))
+    with pytest.raises(SystemExit) as ended:
+        run_cases(tune.tune(job._replace(fused=kernel), rehearse=False))
+    *rows, last = map(json.loads, capsys.readouterr().out.splitlines())
+    assert ended.value.code
+    assert [tuple(row["tile"]) for row in rows if "failed" in row] == [wrong]
+    assert [tuple(row["tile"]) for row in rows if "skipped" in row] == [too_large]
+    assert ast.literal_eval("{" + last["line"] + "}") == {("any", "bfloat16"): (best, job.tiles.weight_gradient)}
 
 
 @pytest.mark.ci
