@@ -3,7 +3,7 @@
 #   launch/test.sh           the default tests
 #   launch/test.sh --ci      also those that need SmolLM2, three agent CLIs, Podman or Chromium, or take longer; only the TPU compile may skip
 #   launch/test.sh --ci --all-agents    the same, with all seven agent CLIs
-#   launch/test.sh --full    also all agents, fetched data and long runs, then the default tests on a second Python
+#   launch/test.sh --full    also all agents, fetched data, long runs and compiles for GPUs, then the default tests on a second Python
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -27,6 +27,9 @@ export npm_config_before=${npm_config_before:-2026-12-24}
 [[ $tier == default ]] || hs-jax harness install claude-code codex pi
 if [[ $tier == full || " $* " == *" --all-agents "* ]]; then
   hs-jax harness install gemini-cli openclaw opencode qwen-code
+fi
+if [[ $tier == full && $(uname) == Linux && -z ${HS_JAX_CUDA_PYTHON:-} ]]; then
+  VENV=.venv-cuda launch/setup.sh cuda # Apart, since with the extra every GPU plan of the other tests would compile.
 fi
 # Most tests keep one core busy, by compiling. Pass -n0 to run them one by one.
 side_by_side=(--numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder)

@@ -16,7 +16,8 @@ from hs_jax.planning.hardware import GIB
 from hs_jax.planning.workload import Workload
 from hs_jax.sampler.engine import check_engine_devices
 
-_SLACK = 1.25  # For padding and fragmentation; fitted to the TPU compiler's figures for the paper's runs.
+_SLACK = {"tpu": 1.25, "gpu": 1.05}  # For padding and fragmentation; fitted to each compiler's figures.
+_WITHOUT_REMAT = 3.3  # On a GPU, all that a layer computes is this many times its matmuls' results.
 _FLOAT32_BYTES = 4
 
 
@@ -81,7 +82,16 @@ def _working_bytes(work: Workload, itemsize: int, gradients: int) -> int:
     recomputed = work.settings.model.remat in ("layers", "always")
     kept = a.layers * (tokens * a.width * itemsize if recomputed else layer)
     layer_weights = parameter_count(a) // a.layers // (mesh["expert"] * mesh["tensor"]) * itemsize
-    head = _FLOAT32_BYTES * (2 * a.vocabulary * a.width + 3 * ACCELERATOR_CHUNK * a.vocabulary + 2 * row * a.width)
+    head_gradient = _FLOAT32_BYTES * a.vocabulary * a.width
+    head = 2 * head_gradient + _FLOAT32_BYTES * (3 * ACCELERATOR_CHUNK * a.vocabulary + 2 * row * a.width)
     if a.experts and work.settings.model.kernels == "portable":  # Each tile has a copy of its expert's matrices.
         layer += 5 * layer_weights
-    return int(_SLACK * (gradients + kept + head + 2 * layer + 3 * layer_weights))
+    if work.hardware.chip.platform == "tpu":
+        return int(_SLACK["tpu"] * (gradients + kept + head + 2 * layer + 3 * layer_weights))
+
+    # The GPU compiler copies sharded weights into the layout in which it gathers them. Logits are gone by the time
+    # that the layers' gradients are computed.
+    copies = gradients if work.trainer_chips > 1 else 0
+    activations = kept * _WITHOUT_REMAT if work.settings.model.remat == "none" else kept
+    busiest = max(head, head_gradient + 2 * layer + 2 * layer_weights)
+    return int(_SLACK["gpu"] * (gradients + copies + activations + busiest))
