@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from hs_jax.learn.rows import Rows, Targets
-from hs_jax.model.decoder import Decoder, Heads, Hidden
+from hs_jax.model.decoder import Decoder, Heads, Hidden, rounded_table
 from hs_jax.model.kernels import PORTABLE, Kernels
 from hs_jax.model.matmul import einsum, standing_in
 from hs_jax.model.ops import policy_logits
@@ -23,6 +23,7 @@ from hs_jax.model.tree_attention import tree_attention
 Values = Float[Array, "rows targets"]
 # In targets. Each chunk reads and writes the head's whole gradient, which only a longer one hides on an accelerator.
 _CPU_CHUNK, ACCELERATOR_CHUNK = 256, 1024
+_recomputed = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("normaliser"))
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,13 @@ def chunked_scores(hidden: Hidden, head: Float[Array, "vocabulary width"], targe
     def on_one_device(
         hidden: Hidden, rounded: Array, master: Array, source: Array, token: Array, real: Array
     ) -> Scores:
+        @_recomputed  # Inside the branch too, or the backward pass would hand a widened head from branch to branch.
         def score(states: Array, tokens: Int[Array, "chunk"], real: Bool[Array, "chunk"]) -> Scores:
             head = standing_in(rounded, master)
             logits = policy_logits(states.astype(hidden.dtype), head, policy.temperature, policy.valid_ids)
             return Scores(*(jnp.where(real, x, 0) for x in _logprob_and_entropy(logits, tokens)))
 
-        @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("normaliser"))
+        @_recomputed
         def score_if_real(inputs: tuple[Array, ...]) -> Scores:
             zeros = jnp.zeros(chunk, jnp.float32)
             return jax.lax.cond(inputs[2].any(), score, lambda *_: Scores(zeros, zeros), *inputs)
@@ -90,7 +92,8 @@ def chunked_scores(hidden: Hidden, head: Float[Array, "vocabulary width"], targe
     hands = length // shared_out.shard_shape((rows, length))[1]
     dealt = (_regroup(jnp.asarray(x), length // hands) for x in (targets.source, targets.token, targets.weight > 0))
     on_each = jax.shard_map(on_one_device, mesh=policy.mesh, in_specs=specs, out_specs=shared, check_vma=False)
-    return Scores(*(_regroup(x, hands) for x in on_each(hidden, head.astype(hidden.dtype), head, *dealt)))
+    scores = on_each(hidden, rounded_table(head, policy.mesh, hidden.dtype), head, *dealt)
+    return Scores(*(_regroup(x, hands) for x in scores))
 
 
 def _logprob_and_entropy(logits: Float[Array, "chunk vocabulary"], tokens: Int[Array, "chunk"]) -> tuple[Array, Array]:

@@ -18,6 +18,7 @@ from hs_jax.model.architecture import Adapters, Architecture
 from hs_jax.model.experts import mixture_of_experts
 from hs_jax.model.grouped_matmul import GroupedMatmul, tiled_matmul
 from hs_jax.model.lora import merge_adapters
+from hs_jax.model.matmul import standing_in
 from hs_jax.model.ops import project, rms_norm, rope_table, rotate
 from hs_jax.model.remat import keepable, rematerialised
 from hs_jax.model.sharding import constrain
@@ -25,6 +26,7 @@ from hs_jax.model.weights import head_name, trained_names, weight_table
 
 Heads = Float[Array, "rows tokens heads head_width"]
 Hidden = Float[Array, "rows tokens width"]
+Table = Float[Array, "vocabulary width"]
 # From queries, keys and values, to the attended values and what the caller wants back, such as its KV cache.
 Attend = Callable[[Heads, Heads, Heads], tuple[Heads, Any]]
 
@@ -63,7 +65,7 @@ class Decoder(nnx.Module):
         self.outer = nnx.Dict({name: nnx.Param(weights[name]) for name in sorted(table.keys() - stacked)})
 
     @property
-    def head(self) -> Float[Array, "vocabulary width"]:
+    def head(self) -> Table:
         return self.outer[head_name(self.architecture)][...]
 
     def named_weights(self) -> dict[str, Any]:
@@ -95,12 +97,19 @@ class Decoder(nnx.Module):
             x = keepable(constrain(x, mesh, "rows", "tokens", None), "input")
             return layer(x, rope, attend, mesh, grouped_matmul)
 
-        x = embed(self.outer["embedding"][...], tokens, mesh).astype(dtype)
+        master = self.outer["embedding"][...]
+        rounded = rounded_table(master, mesh, dtype)
+        x = standing_in(embed(rounded, tokens, mesh), embed(master, tokens, mesh)).astype(dtype)
         x, _ = jax.lax.scan(rematerialised(step, remat), x, self.layers)
         return rms_norm(x, self.outer["final_norm"][...], self.architecture.norm_epsilon)
 
 
-def embed(embedding: Float[Array, "vocabulary width"], tokens: Int[Array, "rows tokens"], mesh: Mesh) -> Hidden:
+def rounded_table(table: Table, mesh: Mesh, dtype: jnp.dtype) -> Table:
+    """Pinned to its shards. Else XLA would gather the float32 and round it afterwards."""
+    return constrain(table.astype(dtype), mesh, "vocabulary", "width")
+
+
+def embed(embedding: Table, tokens: Int[Array, "rows tokens"], mesh: Mesh) -> Hidden:
     # Gathered along its width first, as every other weight is; else XLA would replicate the activations.
     return constrain(embedding, mesh, "vocabulary", None)[tokens]
 
