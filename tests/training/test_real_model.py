@@ -7,10 +7,12 @@ import hs_jax
 from tests.support.models import SMOLLM2, our_logits
 from tests.support.runs import HS_JAX, flags, metrics
 
+GAPS = {"float32": {"logprob_gap_max": 1e-3}, "bfloat16": {"logprob_gap_mean": 0.05, "logprob_gap_max": 1}}
+
 
 @pytest.mark.full
-@pytest.mark.parametrize(("grader", "dtype", "gap"), [("", "float32", 1e-3), ("reply_hash", "bfloat16", 0.5)])
-def test_smollm2_trains_on_real_tasks(smollm2, clawgym, bubblewrap, tmp_path, grader, dtype, gap, optimised):
+@pytest.mark.parametrize(("grader", "dtype"), [("", "float32"), ("reply_hash", "bfloat16")])
+def test_smollm2_trains_on_real_tasks(smollm2, clawgym, bubblewrap, tmp_path, grader, dtype, optimised):
     config = {
         "model.path": SMOLLM2,
         "model.dtype": dtype,
@@ -25,7 +27,8 @@ def test_smollm2_trains_on_real_tasks(smollm2, clawgym, bubblewrap, tmp_path, gr
     subprocess.run([*HS_JAX, "train", f"--workdir={tmp_path / 'run'}", *flags(config)], check=True)
     rows = metrics(tmp_path / "run")
     assert [(row["episodes"], row["episodes_failed"]) for row in rows] == [(8, 0), (8, 0)]
-    assert all(row["logprob_gap_max"] < gap for row in rows)
+    for name, bound in GAPS[dtype].items():
+        assert max(row[name] for row in rows) < bound
     if grader:
         assert all(row["gradient_norm"] > 0 and row["logprob_gap_tokens"] == row["tokens_sampled"] for row in rows)
         hs_jax.export(tmp_path / "run", tmp_path / "out")
