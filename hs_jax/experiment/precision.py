@@ -13,7 +13,7 @@ _NARROWEST_WIDTH = 512  # A narrower model spends too little of its time in matm
 
 
 def with_chosen_dtype(settings: Settings, model: Model | None, workdir: Workdir) -> Settings:
-    """On a CPU a run keeps its first choice, wherever it resumes."""
+    """On a CPU a run resumes in the dtype that it last had."""
     if model is None or settings.model.dtype != "auto":
         return settings
     import jax  # An audit of an endpoint needs no JAX.

@@ -1,6 +1,6 @@
 """Matmuls in the compute dtype, whose weights may be float32 masters.
 
-Operands are rounded to the compute dtype, but a master's gradient never is: it is summed over tokens, chunks and
+Operands are rounded to the compute dtype, but here a master's gradient never is: it is summed over tokens, chunks and
 devices in float32.
 """
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 from jaxtyping import Array
 
 from hs_jax.model.architecture import Architecture
@@ -41,7 +41,7 @@ def rematerialised(layer: Callable[..., Any], remat: str) -> Callable[..., Any]:
     return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(*_KEPT[remat]), prevent_cse=False)
 
 
-def activation_bytes(a: Architecture, mesh: Mesh, tokens: int, dtype: jnp.dtype) -> tuple[int, int]:
+def activation_bytes(a: Architecture, mesh: Mesh | AbstractMesh, tokens: int, dtype: jnp.dtype) -> tuple[int, int]:
     """On each device, for a micro-batch of `tokens`: what `keep_matmuls` keeps, and what the layer at work needs."""
     tensor, mlps = mesh.shape["tensor"], a.experts.per_token if a.experts else 1
     attention = 2 * a.width + 2 * (a.heads + a.kv_heads) * a.head_width // tensor

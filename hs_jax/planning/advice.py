@@ -53,7 +53,7 @@ def suggestions(work: Workload, parts: dict[str, int]) -> list[str]:
 def _steps(work: Workload) -> Iterator[Changes]:
     settings = work.settings
     free_fsdp = {"mesh.fsdp": 0} if settings.mesh.fsdp else {}
-    yield {"model.remat": "layers"}
+    yield {"model.remat": "always"}
     yield {"optimizer.offload": True}
     yield {"mesh.sequence": 2 * settings.mesh.sequence} | free_fsdp
     yield {"mesh.data": 1} | free_fsdp

@@ -5,11 +5,13 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from hs_jax.learn.forward import ACCELERATOR_CHUNK
 from hs_jax.learn.state import abstract_state
 from hs_jax.model.architecture import Architecture, with_lora
 from hs_jax.model.decoder import compute_dtype
+from hs_jax.model.remat import activation_bytes
 from hs_jax.model.sharding import rows_per_batch
 from hs_jax.model.weights import weight_table
 from hs_jax.planning.hardware import GIB
@@ -55,7 +57,7 @@ def memory_parts(work: Workload, working: int | None = None) -> dict[str, int]:
         weights += bytes_per_chip(policy.params) * dtype.itemsize // _FLOAT32_BYTES
     optimiser, gradients = sum(bytes_per_chip(state.adam) for state in states), bytes_per_chip(policy.adam.mu)
     if working is None:
-        working = _working_bytes(work, dtype.itemsize, gradients)
+        working = _working_bytes(work, dtype, gradients)
     if settings.optimizer.offload:  # One model's two moments come back once the activations are gone.
         optimiser, working = 0, max(working, 2 * gradients)
 
@@ -72,15 +74,17 @@ def _sampler_bytes(work: Workload, itemsize: int) -> int:
     return (parameter_count(work.architecture) * itemsize + int(work.settings.engine.cache_gb * GIB)) // devices
 
 
-def _working_bytes(work: Workload, itemsize: int, gradients: int) -> int:
+def _working_bytes(work: Workload, dtype: jnp.dtype, gradients: int) -> int:
     """The small factors count the copies that are alive in a backward pass."""
-    a, mesh, row = work.architecture, work.mesh.shape, work.row_tokens
+    a, mesh, row, itemsize = work.architecture, work.mesh.shape, work.row_tokens, dtype.itemsize
     tokens, mlps = row // mesh["sequence"], a.experts.per_token if a.experts else 1
     projections = (2 * (a.heads + a.kv_heads) * a.head_width + 2 * mlps * a.mlp_width) // mesh["tensor"]
     hidden_states = (2 + 2 * mlps if a.experts else 2) * a.width
     layer = tokens * itemsize * (projections + hidden_states)
-    recomputed = work.settings.model.remat in ("layers", "always")
-    kept = a.layers * (tokens * a.width * itemsize if recomputed else layer)
+    kept = {
+        "none": a.layers * layer,
+        "keep_matmuls": activation_bytes(a, work.mesh, row * rows_per_batch(work.mesh), dtype)[0],
+    }.get(work.settings.model.remat, a.layers * tokens * a.width * itemsize)
     layer_weights = parameter_count(a) // a.layers // (mesh["expert"] * mesh["tensor"]) * itemsize
     head_gradient = _FLOAT32_BYTES * a.vocabulary * a.width
     head = 2 * head_gradient + _FLOAT32_BYTES * (3 * ACCELERATOR_CHUNK * a.vocabulary + 2 * row * a.width)

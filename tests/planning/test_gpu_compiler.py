@@ -123,6 +123,22 @@ def test_the_papers_learners_fit_h100s_with_the_kernels_float32_sums_and_no_host
     assert sums["f32"] >= parameter_count(work.architecture)
 
 
+@pytest.mark.parametrize(("config", "tokens"), [("qwen3_4b_grpo", 10_240), ("qwen3_30b_a3b_grpo", 16_384)])
+def test_the_longest_rows_for_which_the_default_keeps_matmuls_fit_too(compiled, config, tokens):
+    topology, overrides, _ = LEARNERS[config]
+    lengths = {"rollout.max_prompt_tokens": 2048, "rollout.max_response_tokens": tokens - 2048, "train.row_tokens": 0}
+    overrides = overrides | lengths | {"model.remat": "keep_matmuls"}
+    work, accumulate = (
+        work_of(config, topology, overrides),
+        compiled("policy", config, topology, overrides)["accumulate"],
+    )
+    assert work.row_tokens == tokens
+    assert host_loops(accumulate.steps) == []
+    assert summed_weights(accumulate, work).keys() == {"f32"}
+    assert sum(memory_parts(work, accumulate.working).values()) <= work.hardware.chip.hbm_bytes
+    assert memory_parts(work)["working"] == pytest.approx(accumulate.working, rel=0.25)
+
+
 @pytest.mark.parametrize("config", ["qwen3_4b_grpo", "qwen3_30b_a3b_grpo"])
 def test_the_sampler_reads_its_pages_in_place_and_never_waits_for_the_host(compiled, config):
     overrides = {"sglang.chips": 0}

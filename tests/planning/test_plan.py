@@ -79,7 +79,7 @@ def test_experts_adapters_and_every_axis_compile_and_what_overflows_is_told_so(c
     report = plan(capsys, "base", "v6e-1", model, "--config.model.remat=none")
     assert not report["fits"]
     assert report["bytes_per_chip"] > report["hbm_bytes"]
-    assert "model.remat=layers" in report["suggestions"][0]
+    assert "model.remat=always" in report["suggestions"][0]
 
 
 @pytest.mark.parametrize(
