@@ -52,7 +52,7 @@ def test_the_trace_holds_a_steps_sampling_and_update(run):
     (trace,) = run[0].glob("tensorboard/plugins/profile/*/*.xplane.pb")
     planes = jax.profiler.ProfileData.from_file(str(trace)).planes
     names = {event.name for plane in planes for line in plane.lines for event in line.events}
-    assert {"PjitFunction(_run_layer)", "PjitFunction(accumulate)", "PjitFunction(apply)"} <= names
+    assert {"PjitFunction(run_layers)", "PjitFunction(accumulate)", "PjitFunction(apply)"} <= names
 
 
 def test_twenty_steps_give_the_weights_and_logprobs_of_a_plain_pytorch_trainer(run, tmp_path):
