@@ -41,11 +41,17 @@ def rematerialised(layer: Callable[..., Any], remat: str) -> Callable[..., Any]:
     return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(*_KEPT[remat]), prevent_cse=False)
 
 
-def activation_bytes(a: Architecture, mesh: Mesh | AbstractMesh, tokens: int, dtype: jnp.dtype) -> tuple[int, int]:
-    """On each device, for a micro-batch of `tokens`: what `keep_matmuls` keeps, and what the layer at work needs."""
+def layer_bytes(a: Architecture, mesh: Mesh | AbstractMesh, tokens: int, dtype: jnp.dtype) -> tuple[int, int]:
+    """On each device, for a micro-batch of `tokens`: the results of a layer's matmuls, in attention and in the MLP."""
     tensor, mlps = mesh.shape["tensor"], a.experts.per_token if a.experts else 1
     attention = 2 * a.width + 2 * (a.heads + a.kv_heads) * a.head_width // tensor
     mlp = mlps * (2 * a.mlp_width // tensor + (2 * a.width if a.experts else 0))
     size = dtype.itemsize * tokens // (rows_per_batch(mesh) * mesh.shape["sequence"])
+    return attention * size, mlp * size
+
+
+def activation_bytes(a: Architecture, mesh: Mesh | AbstractMesh, tokens: int, dtype: jnp.dtype) -> tuple[int, int]:
+    """On each device, for a micro-batch of `tokens`: what `keep_matmuls` keeps, and what the layer at work needs."""
+    attention, mlp = layer_bytes(a, mesh, tokens, dtype)
     kept = attention if a.experts else attention + mlp  # Experts are always computed again.
-    return a.layers * kept * size, _COPIES_AT_WORK * (attention + mlp) * size
+    return a.layers * kept, _COPIES_AT_WORK * (attention + mlp)

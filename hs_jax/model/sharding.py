@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
@@ -73,6 +74,10 @@ def sharding_for(mesh: Mesh | AbstractMesh, axes: Sequence[str | None], shape: S
 
 def constrain(array: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, sharding_for(mesh, axes, array.shape))
+
+
+def bytes_per_chip(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def rows_per_batch(mesh: Mesh | AbstractMesh) -> int:

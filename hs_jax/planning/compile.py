@@ -16,8 +16,7 @@ from jax.experimental import topologies
 
 from hs_jax.learn.rows import padding_rows
 from hs_jax.model.kernels import configured_kernels
-from hs_jax.model.sharding import make_mesh, rows_per_batch
-from hs_jax.planning.estimate import bytes_per_chip
+from hs_jax.model.sharding import bytes_per_chip, make_mesh, rows_per_batch
 from hs_jax.planning.gpus import GPUS, target_config
 from hs_jax.planning.hardware import Hardware
 from hs_jax.planning.hlo import host_branches, host_loops, instructions, pallas_kernels

@@ -2,17 +2,15 @@
 
 import dataclasses
 import math
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from hs_jax.learn.forward import ACCELERATOR_CHUNK
 from hs_jax.learn.state import abstract_state
 from hs_jax.model.architecture import Architecture, with_lora
 from hs_jax.model.decoder import compute_dtype
-from hs_jax.model.remat import activation_bytes
-from hs_jax.model.sharding import rows_per_batch
+from hs_jax.model.remat import activation_bytes, layer_bytes
+from hs_jax.model.sharding import bytes_per_chip, rows_per_batch
 from hs_jax.model.weights import weight_table
 from hs_jax.planning.hardware import GIB
 from hs_jax.planning.workload import Workload
@@ -37,10 +35,6 @@ def micro_batch_flops(work: Workload) -> int:
     attention = a.layers * a.heads * a.head_width * tokens
     models = 2 if work.settings.loss.algorithm == "ppo" else 1
     return 6 * (models * (body + attention) + head) * tokens * rows_per_batch(work.mesh)
-
-
-def bytes_per_chip(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def memory_parts(work: Workload, working: int | None = None) -> dict[str, int]:
@@ -77,14 +71,14 @@ def _sampler_bytes(work: Workload, itemsize: int) -> int:
 def _working_bytes(work: Workload, dtype: jnp.dtype, gradients: int) -> int:
     """The small factors count the copies that are alive in a backward pass."""
     a, mesh, row, itemsize = work.architecture, work.mesh.shape, work.row_tokens, dtype.itemsize
-    tokens, mlps = row // mesh["sequence"], a.experts.per_token if a.experts else 1
-    projections = (2 * (a.heads + a.kv_heads) * a.head_width + 2 * mlps * a.mlp_width) // mesh["tensor"]
-    hidden_states = (2 + 2 * mlps if a.experts else 2) * a.width
-    layer = tokens * itemsize * (projections + hidden_states)
-    kept = {
-        "none": a.layers * layer,
-        "keep_matmuls": activation_bytes(a, work.mesh, row * rows_per_batch(work.mesh), dtype)[0],
-    }.get(work.settings.model.remat, a.layers * tokens * a.width * itemsize)
+    batch = (a, work.mesh, row * rows_per_batch(work.mesh), dtype)
+    layer = sum(layer_bytes(*batch))
+    if work.settings.model.remat == "none":
+        kept = a.layers * layer
+    elif work.settings.model.remat == "keep_matmuls":
+        kept, _ = activation_bytes(*batch)
+    else:
+        kept = a.layers * (row // mesh["sequence"]) * a.width * itemsize
     layer_weights = parameter_count(a) // a.layers // (mesh["expert"] * mesh["tensor"]) * itemsize
     head_gradient = _FLOAT32_BYTES * a.vocabulary * a.width
     head = 2 * head_gradient + _FLOAT32_BYTES * (3 * ACCELERATOR_CHUNK * a.vocabulary + 2 * row * a.width)

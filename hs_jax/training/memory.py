@@ -1,10 +1,8 @@
 """How much of a device's memory an update may spend on not computing things twice."""
 
-import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +12,7 @@ from jax.sharding import Mesh
 from hs_jax.learn.forward import ACCELERATOR_CHUNK
 from hs_jax.learn.state import abstract_state
 from hs_jax.model.architecture import Architecture
+from hs_jax.model.sharding import bytes_per_chip
 from hs_jax.settings import Settings
 
 _USABLE_SHARE = 0.9  # The rest is for fragmentation, and for error in the sums here.
@@ -49,19 +48,15 @@ def spare_bytes(free: int, settings: Settings, architecture: Architecture, mesh:
     if settings.engine.deterministic:  # Keeping and recomputing round differently, and free memory varies.
         return 0
     state, a = abstract_state(architecture, mesh, dtype), architecture
-    gradients = 2 * _bytes_per_device(state.adam.mu)  # The sum so far, and a micro-batch's own.
-    held = _bytes_per_device(state) * (2 if settings.loss.algorithm == "ppo" else 1) + gradients
+    gradients = 2 * bytes_per_chip(state.adam.mu)  # The sum so far, and a micro-batch's own.
+    held = bytes_per_chip(state) * (2 if settings.loss.algorithm == "ppo" else 1) + gradients
     if settings.loss.kl:
-        held += _bytes_per_device(state.params)
+        held += bytes_per_chip(state.params)
     if not (settings.sglang.servers or settings.sglang.chips):
         weights = sum(x.size for x in jax.tree.leaves(state.params)) * dtype.itemsize
         held += (weights + int(settings.engine.cache_gb * 2**30)) // settings.engine_devices
-    if mesh.size > 1:  # Gathered in float32, each with its gradient: the embedding, the head and one layer.
+    if mesh.size > 1:  # Gathered, at most in float32, each with its gradient: the embedding, the head and one layer.
         layer = sum(x.size for x in jax.tree.leaves(state.params.layers)) // (a.layers * mesh.shape["expert"])
         held += 2 * 4 * (2 * a.vocabulary * a.width + layer)
     logits = 3 * 4 * ACCELERATOR_CHUNK * a.vocabulary
     return int(_USABLE_SHARE * free) - held - logits
-
-
-def _bytes_per_device(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))

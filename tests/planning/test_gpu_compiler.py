@@ -10,15 +10,13 @@ from typing import NamedTuple
 
 import pytest
 
-import hs_jax
-from hs_jax.config import settings_of
 from hs_jax.learn.forward import ACCELERATOR_CHUNK
 from hs_jax.planning.estimate import memory_parts, parameter_count
 from hs_jax.planning.gpus import GPUS
-from hs_jax.planning.hardware import GIB, parse_topology
+from hs_jax.planning.hardware import GIB
 from hs_jax.planning.hlo import Instruction, host_branches, host_loops, instructions, pallas_kernels
-from hs_jax.planning.workload import workload_of
 from tests.support.models import write_moe
+from tests.support.plans import work_of
 
 pytestmark = pytest.mark.full
 
@@ -72,10 +70,6 @@ def compiled(with_cuda):
 def small_moe(tmp_path):
     shape = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256, "max_position_embeddings": 2**18}
     return str(write_moe(tmp_path, **shape))
-
-
-def work_of(config, topology, overrides):
-    return workload_of(settings_of(hs_jax.load_config(config, overrides)), parse_topology(topology))
 
 
 def summed_weights(program, work):

@@ -13,7 +13,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hs_jax
 from hs_jax.cli.main import main
-from hs_jax.config import settings_of
 from hs_jax.learn import forward
 from hs_jax.learn.state import initial_state
 from hs_jax.model.huggingface import load_decoder
@@ -21,10 +20,10 @@ from hs_jax.model.kernels import PORTABLE
 from hs_jax.planning import offline, workload
 from hs_jax.planning.compile import trace_programs
 from hs_jax.planning.estimate import memory_parts, micro_batch_flops, parameter_count
-from hs_jax.planning.hardware import parse_topology
 from hs_jax.planning.offline import NoCompilerError, cached_libtpu, has_tpu_compiler
 from hs_jax.training.updates import make_updates
 from tests.support.models import mesh_for, torch_model, write_moe
+from tests.support.plans import work_of
 
 ATTENTION = {"tree_attention_forward", "tree_attention_dq", "tree_attention_dkv"}
 
@@ -48,10 +47,6 @@ def no_gpu_compiler(monkeypatch):
 def plan(capsys, config, topology, *flags):
     assert main(["plan", f"--config={config}", f"--topology={topology}", *flags, "--json"]) == 0
     return json.loads(capsys.readouterr().out)
-
-
-def work_of(config, topology, overrides=None):
-    return workload.workload_of(settings_of(hs_jax.load_config(config, overrides)), parse_topology(topology))
 
 
 @pytest.mark.may_skip

@@ -7,7 +7,7 @@ import hs_jax
 from tests.support.models import SMOLLM2, our_logits
 from tests.support.runs import HS_JAX, flags, metrics
 
-GAPS = {"float32": {"logprob_gap_max": 1e-3}, "bfloat16": {"logprob_gap_mean": 0.05, "logprob_gap_max": 1}}
+GAPS = {"float32": {"logprob_gap_max": 1e-3}, "bfloat16": {"logprob_gap_mean": 0.05, "logprob_gap_max": 0.5}}
 
 
 @pytest.mark.full
