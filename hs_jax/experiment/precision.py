@@ -31,9 +31,11 @@ def with_chosen_dtype(settings: Settings, model: Model | None, workdir: Workdir)
 
 
 def bfloat16_is_faster(width: int) -> bool:
-    """On this CPU. Intel's AMX is the only bfloat16 unit on which XLA's matmuls have been timed."""
-    return width >= _NARROWEST_WIDTH and "amx_bf16" in _cpu_flags()
+    """On this CPU. XLA's matmuls have been timed on two kinds of bfloat16 unit: Intel's AMX and AMD's AVX-512."""
+    cpu = set(_cpu_words())
+    return width >= _NARROWEST_WIDTH and ("amx_bf16" in cpu or {"AuthenticAMD", "avx512_bf16"} <= cpu)
 
 
-def _cpu_flags() -> list[str]:
+def _cpu_words() -> list[str]:
+    """Its vendor and its flags are among them."""
     return Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else []

@@ -28,8 +28,8 @@ def settings_with(changes):
     return settings_of(hs_jax.load_config("base", changes))
 
 
-def pretend(monkeypatch, flags, narrowest=512):
-    monkeypatch.setattr(precision, "_cpu_flags", lambda: flags)
+def pretend(monkeypatch, words, narrowest=512):
+    monkeypatch.setattr(precision, "_cpu_words", lambda: words)
     monkeypatch.setattr(precision, "_NARROWEST_WIDTH", narrowest)
 
 
@@ -38,12 +38,16 @@ def chosen(model, workdir, changes=None):
     return precision.with_chosen_dtype(settings, locate_model(settings.model), Workdir(workdir)).model.dtype
 
 
-def test_auto_is_bfloat16_only_for_a_wide_model_on_a_cpu_with_amx(tiny_model, tmp_path, monkeypatch):
+def test_auto_is_bfloat16_only_for_a_wide_model_on_a_cpu_that_gains(tiny_model, tmp_path, monkeypatch):
     wide = write_model(tmp_path / "wide", hidden_size=512)
-    pretend(monkeypatch, ["avx2", "avx512f"])
-    assert chosen(wide, tmp_path / "run") == "float32"
-    pretend(monkeypatch, ["avx2", "amx_bf16"])
-    assert chosen(wide, tmp_path / "run") == "bfloat16"
+    for cpu, dtype in [
+        ("AuthenticAMD avx2", "float32"),
+        ("AuthenticAMD avx512f avx512_bf16", "bfloat16"),
+        ("GenuineIntel avx512f avx512_bf16", "float32"),
+        ("GenuineIntel avx512f avx512_bf16 amx_bf16", "bfloat16"),
+    ]:
+        pretend(monkeypatch, cpu.split())
+        assert chosen(wide, tmp_path / "run") == dtype, cpu
     assert chosen(wide, tmp_path / "run", {"model.dtype": "float32"}) == "float32"
     assert chosen(wide, tmp_path / "run", {"engine.plugin": "mine.py:Engine"}) == "float32"
     assert chosen(tiny_model, tmp_path / "run") == "float32"
