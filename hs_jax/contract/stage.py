@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hs_jax.design.sets import SETS
+from hs_jax.experiment.pools import open_pool
 from hs_jax.harness.agent import WhiteBoxHarness
 from hs_jax.harness.dispatch import call_for
 from hs_jax.harness.external.agent import ExternalHarness
@@ -15,7 +16,6 @@ from hs_jax.harness.perturbed.harness import PerturbedHarness
 from hs_jax.harness.perturbed.interface import SHELL, plain_name
 from hs_jax.protocols import Harness, ReplyRequest, ShownTool, Task
 from hs_jax.rollout.episode import Environment, EpisodeSpec
-from hs_jax.rollout.pool import open_pool
 from hs_jax.settings import Settings
 from hs_jax.tasks.catalog import open_catalog
 from hs_jax.trajectory.episode import Episode

@@ -17,6 +17,7 @@ Levels = Mapping[str, int]  # The level of each component, by its letter.
 Space = Mapping[str, int]  # How many levels each component has.
 PAPER: Space = dict.fromkeys("STOCW", 3)
 MOST_LEVELS = 10  # A level is one digit.
+PROGRESS_CHECK_EVERY = 3  # Turns, at level W2.
 
 _CODE = re.compile("".join(f"{letter}[0-9]" for letter in PAPER) + "(?:[A-Z][0-9])*")
 

@@ -10,11 +10,11 @@ from hs_jax.evaluation.evaluator import Evaluator
 from hs_jax.experiment.inputs import forget_inputs
 from hs_jax.experiment.models import Model, with_pinned_wording
 from hs_jax.experiment.policy import locate_policy, open_engine
+from hs_jax.experiment.pools import open_pool
 from hs_jax.experiment.precision import with_chosen_dtype
 from hs_jax.experiment.terminal import say
 from hs_jax.experiment.workdir import RunRecord, Workdir
 from hs_jax.report.write import leave_report
-from hs_jax.rollout.pool import open_pool
 from hs_jax.settings import Settings
 
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
+from hs_jax.design.space import PROGRESS_CHECK_EVERY
 from hs_jax.harness.naming import show_tools
 from hs_jax.harness.wording import Wording
 from hs_jax.protocols import Compaction, Component, Tool, ToolResult
 from hs_jax.settings import HarnessSettings
 
 SUMMARY_FILE = "/tmp/context/summary.md"  # Readable by the agent, and outside the graded files.
-PROGRESS_CHECK_EVERY = 3
 
 
 def system_prompt(level: int, wording: Wording) -> Component:

@@ -12,7 +12,7 @@ from jsonschema import Draft202012Validator
 from pydantic import BaseModel, FiniteFloat, TypeAdapter
 from referencing import Registry
 
-from hs_jax.harness.components import PROGRESS_CHECK_EVERY
+from hs_jax.design.space import PROGRESS_CHECK_EVERY
 from hs_jax.report.folder import Folder
 from hs_jax.report.harnesses import level_names, parts_of
 from hs_jax.trajectory.episode import Episode

@@ -11,11 +11,8 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from hs_jax.protocols import Assignment, Engine, TextEngine
 from hs_jax.rollout.episode import Environment, EpisodeSpec, run_episode
-from hs_jax.rollout.remote.connection import connected
-from hs_jax.rollout.remote.relay import open_relay, relay_judge
 from hs_jax.seeds import derive_seed
-from hs_jax.settings import Settings
-from hs_jax.tasks.judge import Judge, judge_of
+from hs_jax.tasks.judge import Judge
 from hs_jax.trajectory.episode import Episode
 
 BLOCKED_SECONDS = 30.0
@@ -41,20 +38,6 @@ class LocalPool(NamedTuple):
 
     async def run(self, spec: EpisodeSpec) -> Episode:
         return await run_episode(spec, self.engine, self.judge)
-
-
-@contextlib.contextmanager
-def open_pool(settings: Settings, engine: Engine | TextEngine) -> Iterator[Pool]:
-    """One serves a whole run, training and evaluation alike."""
-    judge = judge_of(settings.judge)
-    if not settings.rollout.ray:
-        yield LocalPool(engine, judge)
-        return
-    with connected(settings.rollout.ray) as host, open_relay(engine, host) as relay, relay_judge(judge, host) as remote:
-        from hs_jax.rollout.remote.pool import RayPool  # Ray is an extra.
-
-        with contextlib.closing(RayPool(relay, settings.rollout.concurrency, remote)) as pool:
-            yield pool
 
 
 def plan_episodes(

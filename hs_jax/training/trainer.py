@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from hs_jax.errors import UserError
 from hs_jax.experiment.loading import choose_kernels, make_engine
+from hs_jax.experiment.pools import open_pool
 from hs_jax.experiment.precision import with_chosen_dtype
 from hs_jax.experiment.preflight import Arena
 from hs_jax.experiment.terminal import warn
@@ -16,7 +17,7 @@ from hs_jax.learn.measures import SKETCH, Metrics
 from hs_jax.model_files import copy_description
 from hs_jax.protocols import Feedback, PolicyEngine
 from hs_jax.report.tracking import tracking
-from hs_jax.rollout.pool import Pool, open_pool
+from hs_jax.rollout.pool import Pool
 from hs_jax.settings import Settings
 from hs_jax.training.display import Display
 from hs_jax.training.heldout import evaluate_if_due

@@ -15,10 +15,11 @@ import pytest
 
 import hs_jax
 from hs_jax.errors import UserError
+from hs_jax.experiment.pools import open_pool
 from hs_jax.harness.external.definition import load_definition
 from hs_jax.harness.external.install import folder_of
 from hs_jax.rollout.episode import EpisodeSpec
-from hs_jax.rollout.pool import LocalPool, map_concurrently, open_pool
+from hs_jax.rollout.pool import LocalPool, map_concurrently
 from tests.support import suites
 from tests.support.agents import write_tiny_agent
 from tests.support.cluster import ADDRESS, ROOT, Cluster, packets_without_a_route, stop_node

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from hs_jax.experiment.pools import open_pool
 from hs_jax.rollout.episode import Environment, EpisodeSpec
-from hs_jax.rollout.pool import open_pool
 from hs_jax.tasks.catalog import open_catalog
 from hs_jax.trajectory.messages import Message, Reply, ToolCall
 from tests.support.endpoint import completion, serving
