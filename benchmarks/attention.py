@@ -22,7 +22,7 @@ from kernel_errors import TOLERANCE, forward_and_backward, random_arrays, worst_
 from peers.cases import Case, Figures, UnavailableError, run_cases
 from peers.duel import torch_device
 
-from hs_jax.model.kernels import PORTABLE, fused_kernels
+from hs_jax.learning.kernels.choice import PORTABLE, fused_kernels
 
 HEADS, KV_HEADS, WIDTH = 32, 8, 128  # As in Qwen3-4B.
 TOKENS, CPU_TOKENS = (4096, 16_384, 32_768, 40_960), (256, 512)

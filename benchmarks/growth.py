@@ -20,16 +20,16 @@ import jax
 import numpy as np
 
 import hs_jax
-from hs_jax.learn.packing import bucket_sizes, pack
-from hs_jax.learn.rows import padding_rows
-from hs_jax.model.architecture import read_architecture
-from hs_jax.model.huggingface import load_decoder
-from hs_jax.model.kernels import PORTABLE
-from hs_jax.model.sharding import make_mesh
-from hs_jax.model_files import NANO
-from hs_jax.rollout.episode import run_episode
-from hs_jax.settings import Settings
-from hs_jax.training.updates import make_updates
+from hs_jax.acting.rollout.episode import run_episode
+from hs_jax.core.files.models import NANO
+from hs_jax.core.settings import Settings
+from hs_jax.jobs.training.updates import make_updates
+from hs_jax.learning.kernels.choice import PORTABLE
+from hs_jax.learning.model.architecture import read_architecture
+from hs_jax.learning.model.huggingface import load_decoder
+from hs_jax.learning.model.sharding import make_mesh
+from hs_jax.learning.update.packing import bucket_sizes, pack
+from hs_jax.learning.update.rows import padding_rows
 from tests.support.lengths import ROW_TOKENS, paper_batch
 from tests.support.models import write_model
 from tests.support.scripted import END, ScriptedEngine, bash, episode_spec

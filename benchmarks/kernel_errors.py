@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from peers.cases import Case, Figures, run_cases
 
-from hs_jax.model.kernels import PORTABLE, Kernels, fused_kernels
+from hs_jax.learning.kernels.choice import PORTABLE, Kernels, fused_kernels
 
 Kernel = Callable[..., Array]  # Of some floating arrays, and then one of integers.
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from unittest import mock
 
 import hs_jax
-from hs_jax.learn.measures import packing_metrics, policy_metrics
-from hs_jax.training.learner import Learner
+from hs_jax.jobs.training.learner import Learner
+from hs_jax.learning.update.measures import packing_metrics, policy_metrics
 
 EPISODES = 8
 
@@ -49,7 +49,7 @@ def steps_per_hour(staleness: int, seconds: float, steps: int) -> float:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(Learner, "train", update),
-        mock.patch("hs_jax.training.trainer.make_engine", lambda *_, **__: engine),
+        mock.patch("hs_jax.jobs.training.trainer.make_engine", lambda *_, **__: engine),
     ):
         hs_jax.train(hs_jax.load_config("quickstart", overrides | {"train.staleness": staleness}), Path(folder, "run"))
     return 3600 * steps / (engine.last_publish - engine.first_call)

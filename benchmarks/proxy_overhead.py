@@ -15,14 +15,14 @@ from pathlib import Path
 
 import aiohttp
 
-from hs_jax.chat.template import load_template
-from hs_jax.model_files import find_model
-from hs_jax.protocols import Sample, SampleRequest
-from hs_jax.proxy.server import serving
-from hs_jax.proxy.wire import Json
-from hs_jax.serving.recorder import Recorder
-from hs_jax.settings import RolloutSettings, Settings
-from hs_jax.trajectory.messages import Message, ToolCall
+from hs_jax.acting.chat.template import load_template
+from hs_jax.acting.proxy.server import serving
+from hs_jax.acting.proxy.wire import Json
+from hs_jax.core.files.models import find_model
+from hs_jax.core.protocols import Sample, SampleRequest
+from hs_jax.core.settings import RolloutSettings, Settings
+from hs_jax.core.trajectory.messages import Message, ToolCall
+from hs_jax.jobs.serving.recorder import Recorder
 
 PROSE = "The quick brown fox jumps over the lazy dog, and then it rests for a while. "
 SYSTEM, RESULT = PROSE * 200, PROSE * 20

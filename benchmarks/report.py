@@ -17,8 +17,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hs_jax.design.sets import parse_set
-from hs_jax.trajectory.episode import Episode
+from hs_jax.core.design.sets import parse_set
+from hs_jax.core.trajectory.episode import Episode
 from tests.support.browser import chromium
 from tests.support.workdirs import episode, write_evaluation
 

@@ -26,8 +26,8 @@ from peers.processor import cpu_name, has_bfloat16_units
 from peers.profiling import profile_round
 from peers.tunix_step import tunix
 
-from hs_jax.model.gpu_memory import ask_for_gpu_memory
-from hs_jax.model_files import find_model
+from hs_jax.core.files.models import find_model
+from hs_jax.learning.kernels.gpu_memory import ask_for_gpu_memory
 
 
 class Benchmark(NamedTuple):

@@ -10,15 +10,15 @@ import jax
 import numpy as np
 
 import hs_jax
-from hs_jax.config import settings_of
-from hs_jax.learn.rows import padding_rows
-from hs_jax.learn.state import initial_state, zeros_like
-from hs_jax.model.architecture import read_architecture
-from hs_jax.model.huggingface import load_decoder
-from hs_jax.model.kernels import PORTABLE
-from hs_jax.model.sharding import make_mesh, rows_per_batch
-from hs_jax.model_files import NANO
-from hs_jax.training.updates import make_updates
+from hs_jax.core.config import settings_of
+from hs_jax.core.files.models import NANO
+from hs_jax.jobs.training.updates import make_updates
+from hs_jax.learning.kernels.choice import PORTABLE
+from hs_jax.learning.model.architecture import read_architecture
+from hs_jax.learning.model.huggingface import load_decoder
+from hs_jax.learning.model.sharding import make_mesh, rows_per_batch
+from hs_jax.learning.update.rows import padding_rows
+from hs_jax.learning.update.state import initial_state, zeros_like
 
 ROUNDS, ROW_TOKENS = 200, 1024
 

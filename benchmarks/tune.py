@@ -1,7 +1,8 @@
 """Finds the fastest tiles for this GPU's kernels, in bfloat16: `python benchmarks/tune.py`.
 
 A kernel's candidates are checked against the portable kernel and timed, while the other kernels keep their tiles. The
-best are printed as a `line` for a table in hs_jax/model/gpu_tiles.py. A CPU rehearses this in Pallas's interpreter.
+best are printed as a `line` for a table in hs_jax/learning/kernels/gpu_tiles.py. A CPU rehearses this in Pallas's
+interpreter.
 """
 
 import functools
@@ -18,10 +19,10 @@ from jaxtyping import Array
 from kernel_errors import TOLERANCE, Kernel, forward_and_backward, random_arrays, worst_error
 from peers.cases import Case, Figures, UnavailableError, run_cases
 
-from hs_jax.model import gpu_tiles
-from hs_jax.model.gpu_attention import gpu_attention
-from hs_jax.model.gpu_matmul import gpu_matmul
-from hs_jax.model.kernels import PORTABLE
+from hs_jax.learning.kernels import gpu_tiles
+from hs_jax.learning.kernels.choice import PORTABLE
+from hs_jax.learning.kernels.gpu_attention import gpu_attention
+from hs_jax.learning.kernels.gpu_matmul import gpu_matmul
 
 DTYPE, REPEATS = "bfloat16", 7
 # Tokens, heads, KV heads and their width, as in Qwen3-4B. Rows, experts, outputs and inputs, as in Qwen3-30B-A3B.

@@ -8,30 +8,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hs_jax.config import default_config, load_config
-    from hs_jax.errors import ContextOverflowError, ToolError, UserError
-    from hs_jax.evaluation.run import evaluate
-    from hs_jax.protocols import *  # noqa: F403
-    from hs_jax.training.export import export
-    from hs_jax.training.run import sft, train
-    from hs_jax.trajectory.episode import Episode, Grade, Status
-    from hs_jax.trajectory.messages import Message, Reply, ToolCall, ToolSpec
-    from hs_jax.trajectory.store import read_episodes
-    from hs_jax.trajectory.tree import Call, Tokens
+    from hs_jax.core.config import default_config, load_config
+    from hs_jax.core.errors import ContextOverflowError, ToolError, UserError
+    from hs_jax.core.protocols import *  # noqa: F403
+    from hs_jax.core.trajectory.episode import Episode, Grade, Status
+    from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec
+    from hs_jax.core.trajectory.store import read_episodes
+    from hs_jax.core.trajectory.tree import Call, Tokens
+    from hs_jax.jobs.evaluation.run import evaluate
+    from hs_jax.jobs.training.export import export
+    from hs_jax.jobs.training.run import sft, train
 
 _EXPORTS = {
-    "config": "default_config load_config",
-    "errors": "ContextOverflowError ToolError UserError",
-    "evaluation.run": "evaluate",
-    "protocols": "Assignment Blueprint Chat CommandResult Compaction Component Endpoint Engine Feedback File "
+    "core.config": "default_config load_config",
+    "core.errors": "ContextOverflowError ToolError UserError",
+    "jobs.evaluation.run": "evaluate",
+    "core.protocols": "Assignment Blueprint Chat CommandResult Compaction Component Endpoint Engine Feedback File "
     "FollowUp Grader Harness LimitReachedError PolicyEngine Sample SampleRequest Sandbox Scheduler Session "
     "ShownTool Suite Task Tool ToolResult",
-    "training.export": "export",
-    "training.run": "sft train",
-    "trajectory.episode": "Episode Grade Status",
-    "trajectory.messages": "Message Reply ToolCall ToolSpec",
-    "trajectory.store": "read_episodes",
-    "trajectory.tree": "Call Tokens",
+    "jobs.training.export": "export",
+    "jobs.training.run": "sft train",
+    "core.trajectory.episode": "Episode Grade Status",
+    "core.trajectory.messages": "Message Reply ToolCall ToolSpec",
+    "core.trajectory.store": "read_episodes",
+    "core.trajectory.tree": "Call Tokens",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULE_OF)

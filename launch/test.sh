@@ -18,10 +18,10 @@ if [[ $tier == default ]]; then launch/setup.sh test; else WITH_BROWSER=1 launch
 PATH=$(realpath "${VENV:-.venv}")/bin:$PATH
 ruff check .
 ruff format --check .
-shellcheck --check-sourced launch/*.sh launch/host/*.sh launch/*.sbatch .ci/run tests/sandbox/*.sh
+shellcheck --check-sourced launch/*.sh launch/host/*.sh launch/*.sbatch .ci/run tests/acting/sandbox/*.sh
 mypy
 lint-imports
-[[ $tier == default ]] || tests/sandbox/make_image.sh
+[[ $tier == default ]] || tests/acting/sandbox/make_image.sh
 # The agents' dependencies are not pinned, and a mirror may have a new one before it has what that one needs.
 export npm_config_before=${npm_config_before:-2026-12-24}
 [[ $tier == default ]] || hs-jax harness install claude-code codex pi

@@ -19,10 +19,10 @@ import hypothesis
 import jax
 import pytest
 
-from hs_jax.chat.template import load_template
-from hs_jax.model_files import find_model
-from hs_jax.sandbox.bubblewrap import BubblewrapSandbox
-from hs_jax.settings import SandboxSettings
+from hs_jax.acting.chat.template import load_template
+from hs_jax.acting.sandbox.bubblewrap import BubblewrapSandbox
+from hs_jax.core.files.models import find_model
+from hs_jax.core.settings import SandboxSettings
 from tests.support.models import SMOLLM2, write_model
 
 jax.config.update("jax_num_cpu_devices", 8)

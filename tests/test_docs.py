@@ -9,8 +9,8 @@ import pytest
 
 import hs_jax
 from hs_jax.cli.main import _parser, main, split_overrides
-from hs_jax.config import flatten
-from hs_jax.study.protocol import load_study, plan_runs
+from hs_jax.core.config import flatten
+from hs_jax.jobs.study.protocol import load_study, plan_runs
 from tests.support.endpoint import completion, serving
 from tests.support.runs import flags, using_devices
 

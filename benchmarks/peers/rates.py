@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hs_jax.planning.hardware import CHIPS
+from hs_jax.jobs.capacity.hardware import CHIPS
 from peers.cases import UnavailableError
 from peers.duel import Setup, torch_device
 
@@ -51,7 +51,7 @@ def peak_flops(device_kind: str) -> float | None:
 def jax_matmul_gflops(setup: Setup) -> float:
     import jax
 
-    from hs_jax.model.ops import project
+    from hs_jax.learning.model.ops import project
 
     x, product = jax.random.normal(jax.random.key(0), (_side(setup),) * 2, setup.dtype), jax.jit(project)
     return _gflops(lambda: product(x, x).block_until_ready(), len(x))

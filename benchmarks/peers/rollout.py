@@ -69,13 +69,13 @@ def ours(setup: Setup) -> Iterator[list[Record]]:
 
     import jax
 
-    from hs_jax.model.architecture import read_architecture
-    from hs_jax.model.decoder import compute_dtype
-    from hs_jax.model.huggingface import load_decoder
-    from hs_jax.model.sharding import make_mesh
-    from hs_jax.protocols import SampleRequest
-    from hs_jax.sampler.engine import JaxEngine
-    from hs_jax.settings import EngineSettings, MeshSettings
+    from hs_jax.core.protocols import SampleRequest
+    from hs_jax.core.settings import EngineSettings, MeshSettings
+    from hs_jax.learning.model.architecture import read_architecture
+    from hs_jax.learning.model.decoder import compute_dtype
+    from hs_jax.learning.model.huggingface import load_decoder
+    from hs_jax.learning.model.sharding import make_mesh
+    from hs_jax.learning.sampler.engine import JaxEngine
 
     architecture, dtype = read_architecture(setup.model), compute_dtype(setup.dtype)
     settings = EngineSettings(max_batch=GROUPS * GROUP_SIZE, cache_gb=0.5 if setup.platform == "cpu" else 16)

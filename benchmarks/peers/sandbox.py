@@ -6,8 +6,8 @@ import subprocess
 import time
 from typing import Any
 
-from hs_jax.sandbox.factory import make_sandbox
-from hs_jax.settings import SandboxSettings
+from hs_jax.acting.sandbox.factory import make_sandbox
+from hs_jax.core.settings import SandboxSettings
 
 _BARE_BUBBLEWRAP = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
 _COMMAND = ["bash", "-c", "echo ready"]

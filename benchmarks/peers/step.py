@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import hs_jax
-from hs_jax.trajectory.tree import token_ids
+from hs_jax.core.trajectory.tree import token_ids
 from peers.duel import OURS, Setup, torch_device
 from peers.rates import Work, forward_flops
 
@@ -76,8 +76,8 @@ def stepwise(train: Callable[[Callable[[Step], None]], None]) -> Iterator[Step]:
 
 def ours(setup: Setup) -> Iterator[Step]:
     """With all that a run does: a sandbox for each episode, and every episode written to the workdir."""
-    from hs_jax.model.sharding import make_mesh
-    from hs_jax.training.rollouts import RolloutStream
+    from hs_jax.jobs.training.rollouts import RolloutStream
+    from hs_jax.learning.model.sharding import make_mesh
 
     config = {
         "model.path": str(setup.model),
@@ -113,7 +113,7 @@ def ours(setup: Setup) -> Iterator[Step]:
 
         with (
             mock.patch.object(RolloutStream, "warnings", warnings),
-            mock.patch("hs_jax.training.learner.make_mesh", on_one_device),
+            mock.patch("hs_jax.jobs.training.learner.make_mesh", on_one_device),
         ):
             hs_jax.train(hs_jax.load_config("base", config), setup.scratch / OURS)
 

@@ -38,20 +38,20 @@ def make_group(shape: Shape) -> tuple[np.ndarray, np.ndarray]:
 def ours(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
     import jax
 
-    from hs_jax.learn.batch import token_mean_batch
-    from hs_jax.learn.packing import bucket_sizes
-    from hs_jax.learn.paths import Path
-    from hs_jax.learn.rows import blank_targets
-    from hs_jax.learn.step import batch_gradient
-    from hs_jax.model.architecture import read_architecture
-    from hs_jax.model.decoder import compute_dtype
-    from hs_jax.model.huggingface import load_decoder
-    from hs_jax.model.kernels import PORTABLE, checked_kernels, fused_kernels
-    from hs_jax.model.sharding import make_mesh
-    from hs_jax.model.weights import weight_table
-    from hs_jax.settings import ModelSettings, Settings
-    from hs_jax.training.memory import free_device_bytes
-    from hs_jax.training.updates import make_updates
+    from hs_jax.core.settings import ModelSettings, Settings
+    from hs_jax.jobs.training.memory import free_device_bytes
+    from hs_jax.jobs.training.updates import make_updates
+    from hs_jax.learning.kernels.choice import PORTABLE, checked_kernels, fused_kernels
+    from hs_jax.learning.model.architecture import read_architecture
+    from hs_jax.learning.model.decoder import compute_dtype
+    from hs_jax.learning.model.huggingface import load_decoder
+    from hs_jax.learning.model.sharding import make_mesh
+    from hs_jax.learning.model.weights import weight_table
+    from hs_jax.learning.update.batch import token_mean_batch
+    from hs_jax.learning.update.packing import bucket_sizes
+    from hs_jax.learning.update.paths import Path
+    from hs_jax.learning.update.rows import blank_targets
+    from hs_jax.learning.update.step import batch_gradient
 
     shape, architecture = shape.shrunk(setup), read_architecture(setup.model)
     settings = Settings(model=ModelSettings(dtype=setup.dtype, remat="always" if shape.recomputes else "layers"))

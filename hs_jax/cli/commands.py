@@ -11,18 +11,18 @@ from statistics import fmean
 
 from ml_collections import ConfigDict
 
-from hs_jax.config import load_config, settings_of
-from hs_jax.design.sets import is_agent, parse_set, shipped_agents
-from hs_jax.errors import UserError
-from hs_jax.settings import Settings
-from hs_jax.textfiles import user_path
+from hs_jax.core.config import load_config, settings_of
+from hs_jax.core.design.sets import is_agent, parse_set, shipped_agents
+from hs_jax.core.errors import UserError
+from hs_jax.core.files.text import user_path
+from hs_jax.core.settings import Settings
 
 Command = Callable[[Namespace], int]
 
 
 def train(arguments: Namespace) -> int:
     """Train with GRPO or PPO across harnesses. Run it again to resume."""
-    from hs_jax.training.run import train
+    from hs_jax.jobs.training.run import train
 
     train(load_config(arguments.config, arguments.overrides), arguments.workdir)
     return 0
@@ -30,7 +30,7 @@ def train(arguments: Namespace) -> int:
 
 def sft(arguments: Namespace) -> int:
     """Train on stored episodes or JSONL chats. Run it again to resume."""
-    from hs_jax.training.run import sft
+    from hs_jax.jobs.training.run import sft
 
     sft(load_config(arguments.config, arguments.overrides), arguments.workdir)
     return 0
@@ -38,8 +38,8 @@ def sft(arguments: Namespace) -> int:
 
 def evaluate(arguments: Namespace) -> int:
     """Score a model over tasks x harnesses x runs. Run it again to resume."""
-    from hs_jax.evaluation.run import evaluate
-    from hs_jax.evaluation.tables import summary_table
+    from hs_jax.jobs.evaluation.run import evaluate
+    from hs_jax.jobs.evaluation.tables import summary_table
 
     config = _config_with_a_model(arguments)
     if not config.eval.tasks:
@@ -51,12 +51,12 @@ def evaluate(arguments: Namespace) -> int:
 
 def study(arguments: Namespace) -> int:
     """Train and score arms x seeds, and compare the arms. Run it again to resume."""
-    from hs_jax.study.protocol import choose_arms, choose_seeds, load_study, plan_runs
+    from hs_jax.jobs.study.protocol import choose_arms, choose_seeds, load_study, plan_runs
 
     study = load_study(arguments.config)
     arms, seeds = choose_arms(study, arguments.arms), choose_seeds(study, arguments.seeds)
     runs = plan_runs(arguments.config, arms, seeds, arguments.overrides, arguments.workdir)
-    from hs_jax.study.run import command_line, run_study
+    from hs_jax.jobs.study.run import command_line, run_study
 
     if arguments.dry_run:
         print(*(command_line(stage, arguments.overrides) for run in runs for stage in run.stages), sep="\n")
@@ -66,7 +66,7 @@ def study(arguments: Namespace) -> int:
 
 def serve(arguments: Namespace) -> int:
     """Offer a model in four vendors' APIs, and record what your own agent does with it."""
-    from hs_jax.serving.run import serve
+    from hs_jax.jobs.serving.run import serve
 
     serve(settings_of(_config_with_a_model(arguments)), arguments.workdir, arguments.port)
     return 0
@@ -74,7 +74,7 @@ def serve(arguments: Namespace) -> int:
 
 def report(arguments: Namespace) -> int:
     """Write one HTML page on one or more runs, or their figures as CSV."""
-    from hs_jax.report.write import write_report
+    from hs_jax.analysis.report.write import write_report
 
     print(f"Wrote {write_report(arguments.workdirs, arguments.out)}")
     return 0
@@ -83,7 +83,7 @@ def report(arguments: Namespace) -> int:
 def export(arguments: Namespace) -> int:
     """Write a checkpoint as a Hugging Face folder."""
     os.environ["JAX_PLATFORMS"] = "cpu"  # A live run may hold the accelerator.
-    from hs_jax.training.export import export
+    from hs_jax.jobs.training.export import export
 
     step = export(arguments.workdir, arguments.out, step=arguments.step, dtype=arguments.dtype)
     print(f"Wrote step {step} to {arguments.out}")
@@ -92,11 +92,11 @@ def export(arguments: Namespace) -> int:
 
 def plan(arguments: Namespace) -> int:
     """Say whether a config fits a TPU slice or GPUs, without having them."""
-    from hs_jax.planning.hardware import parse_topology
+    from hs_jax.jobs.capacity.hardware import parse_topology
 
     settings, hardware = _settings(arguments), parse_topology(arguments.topology)
     os.environ["JAX_PLATFORMS"] = "cpu"  # A live run may hold the accelerator.
-    from hs_jax.planning.run import describe, plan
+    from hs_jax.jobs.capacity.run import describe, plan
 
     report = plan(settings, hardware)
     print(json.dumps(report) if arguments.json else describe(report))
@@ -113,13 +113,13 @@ def design(arguments: Namespace) -> int:
 
 def check_tasks(arguments: Namespace) -> int:
     """Load tasks, grade their untouched workspaces, and run their reference solutions."""
-    from hs_jax.experiment.preflight import check_sandbox
-    from hs_jax.experiment.terminal import printable, progress_bar, say
-    from hs_jax.rollout.pool import map_concurrently
-    from hs_jax.tasks.catalog import Catalog
-    from hs_jax.tasks.check import TaskCheck, check_task
-    from hs_jax.tasks.coverage import coverage, describe_suite
-    from hs_jax.tasks.needs import by_reason
+    from hs_jax.acting.rollout.pool import map_concurrently
+    from hs_jax.acting.tasks.catalog import Catalog
+    from hs_jax.acting.tasks.check import TaskCheck, check_task
+    from hs_jax.acting.tasks.coverage import coverage, describe_suite
+    from hs_jax.acting.tasks.needs import by_reason
+    from hs_jax.core.terminal import printable, progress_bar, say
+    from hs_jax.jobs.setup.preflight import check_sandbox
 
     settings = _settings(arguments)
     catalog = Catalog(arguments.spec, settings.tasks)
@@ -159,8 +159,8 @@ def check_tasks(arguments: Namespace) -> int:
 
 def write_tasks(arguments: Namespace) -> int:
     """Write built-in tasks in ClawGym's form, as examples for your own."""
-    from hs_jax.tasks.builtin.suite import BuiltinSuite
-    from hs_jax.tasks.write import write_tasks
+    from hs_jax.acting.tasks.builtin.suite import BuiltinSuite
+    from hs_jax.acting.tasks.write import write_tasks
 
     if not arguments.spec.startswith("builtin:"):
         raise UserError(f"Only built-in tasks can be written, such as builtin:test, not {arguments.spec}.")
@@ -171,10 +171,10 @@ def write_tasks(arguments: Namespace) -> int:
 
 def show_harness(arguments: Namespace) -> int:
     """Print what the model would see under a harness, or how an agent is started."""
-    from hs_jax.harness.agent import WhiteBoxHarness
-    from hs_jax.harness.external.agent import ExternalHarness
-    from hs_jax.harness.factory import make_harness
-    from hs_jax.harness.preview import preview
+    from hs_jax.acting.harness.agent import WhiteBoxHarness
+    from hs_jax.acting.harness.external.agent import ExternalHarness
+    from hs_jax.acting.harness.factory import make_harness
+    from hs_jax.acting.harness.preview import preview
 
     settings = _settings(arguments)
     for name in parse_set(arguments.name):
@@ -189,7 +189,7 @@ def show_harness(arguments: Namespace) -> int:
 
 def probe_contract(arguments: Namespace) -> int:
     """Probe a harness, and print its training contract as Markdown. Exits 1 if a probe finds a hole."""
-    from hs_jax.contract.document import probe_contract
+    from hs_jax.jobs.contract.document import probe_contract
 
     contract = probe_contract(_settings(arguments), arguments.name)
     print(contract.markdown())
@@ -198,9 +198,9 @@ def probe_contract(arguments: Namespace) -> int:
 
 def install_harness(arguments: Namespace) -> int:
     """Install agent CLIs, each with its own Node.js, into a cache."""
-    from hs_jax.experiment.terminal import say
-    from hs_jax.harness.external.agent import ExternalHarness
-    from hs_jax.harness.external.install import folder_of, install, is_installed
+    from hs_jax.acting.harness.external.agent import ExternalHarness
+    from hs_jax.acting.harness.external.install import folder_of, install, is_installed
+    from hs_jax.core.terminal import say
 
     names = parse_set(",".join(arguments.names))
     if not (agents := [ExternalHarness.named(name) for name in names if is_agent(name)]):
@@ -216,8 +216,8 @@ def install_harness(arguments: Namespace) -> int:
 
 def doctor(arguments: Namespace) -> int:
     """Check that this machine can train, and name the fix for what is missing."""
-    from hs_jax.experiment.devices import examine_devices
-    from hs_jax.sandbox.doctor import examine
+    from hs_jax.acting.sandbox.doctor import examine
+    from hs_jax.jobs.setup.devices import examine_devices
 
     findings = [*asyncio.run(examine(_settings(arguments).sandbox)), examine_devices()]
     for finding in findings:
@@ -227,7 +227,7 @@ def doctor(arguments: Namespace) -> int:
 
 
 def _config_with_a_model(arguments: Namespace) -> ConfigDict:
-    from hs_jax.experiment.policy import acting_config_of
+    from hs_jax.jobs.setup.policy import acting_config_of
 
     flags = {key: value for key, value in vars(arguments).items() if "." in key and value is not None}
     overrides = arguments.overrides | flags

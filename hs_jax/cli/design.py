@@ -8,14 +8,14 @@ from typing import Any
 
 from numpy.random import RandomState
 
-from hs_jax.design.generate import MOST_HARNESSES, generate, smallest_array
-from hs_jax.design.neighbours import distances_of, exposure, nearest
-from hs_jax.design.sets import parse_set
-from hs_jax.design.space import Space, balance_of, check_codes
-from hs_jax.experiment.terminal import printable
-from hs_jax.harness.space import load_space
-from hs_jax.schedule.assignment import repeats_of
-from hs_jax.settings import ScheduleSettings, Settings
+from hs_jax.acting.harness.space import load_space
+from hs_jax.core.design.generate import MOST_HARNESSES, generate, smallest_array
+from hs_jax.core.design.neighbours import distances_of, exposure, nearest
+from hs_jax.core.design.sets import parse_set
+from hs_jax.core.design.space import Space, balance_of, check_codes
+from hs_jax.core.settings import ScheduleSettings, Settings
+from hs_jax.core.terminal import printable
+from hs_jax.learning.schedule.assignment import repeats_of
 
 _VERDICTS = ("not balanced", "balanced in levels, not in pairs", "a strength-2 orthogonal array")
 

@@ -7,9 +7,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from hs_jax.errors import EngineError, UserError
-from hs_jax.trajectory.logs import explaining_a_full_disk
-from hs_jax.trajectory.redaction import redact
+from hs_jax.core.errors import EngineError, UserError
+from hs_jax.core.files.logs import explaining_a_full_disk
+from hs_jax.core.redaction import redact
 
 _OVERRIDE = "--config."
 _OVERRIDE_HELP = "Any config key can be set as --config.SECTION.KEY=VALUE; see docs/configuration.md."

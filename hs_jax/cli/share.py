@@ -4,16 +4,16 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hs_jax.bucket import is_url
-from hs_jax.chat.budget import longest_sequence
+from hs_jax.acting.chat.budget import longest_sequence
+from hs_jax.acting.sglang.sizing import chips_to_launch, context_length_for
 from hs_jax.cli.main import split_overrides
-from hs_jax.config import load_config, settings_of
-from hs_jax.errors import UserError
-from hs_jax.experiment.models import locate_model
-from hs_jax.model_files import read_context_tokens
-from hs_jax.settings import Settings
-from hs_jax.sglang.sizing import chips_to_launch, context_length_for
-from hs_jax.textfiles import user_path
+from hs_jax.core.config import load_config, settings_of
+from hs_jax.core.errors import UserError
+from hs_jax.core.files.bucket import is_url
+from hs_jax.core.files.models import read_context_tokens
+from hs_jax.core.files.text import user_path
+from hs_jax.core.settings import Settings
+from hs_jax.jobs.setup.models import locate_model
 
 
 def share_of(settings: Settings, workdir: str) -> dict[str, object]:

@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from hs_jax.chat.template import load_template
-from hs_jax.chat.tokenise import tokenise_calls
-from hs_jax.experiment.models import WORDING_KEY
-from hs_jax.harness.wording import load_wording
-from hs_jax.model.architecture import read_architecture
-from hs_jax.model.huggingface import save_model
-from hs_jax.model.weights import weight_table
+from hs_jax.acting.chat.template import load_template
+from hs_jax.acting.chat.tokenise import tokenise_calls
+from hs_jax.acting.harness.wording import load_wording
+from hs_jax.acting.tasks.builtin.words import FOLDERS, KEYS, STEMS, WORDS
+from hs_jax.core.trajectory.episode import Episode
+from hs_jax.core.trajectory.tree import tokens_of
+from hs_jax.jobs.setup.models import WORDING_KEY
+from hs_jax.learning.model.architecture import read_architecture
+from hs_jax.learning.model.huggingface import save_model
+from hs_jax.learning.model.weights import weight_table
 from hs_jax.nano.teacher import WORDING
-from hs_jax.tasks.builtin.words import FOLDERS, KEYS, STEMS, WORDS
-from hs_jax.trajectory.episode import Episode
-from hs_jax.trajectory.tree import tokens_of
 
 _CONTROLS = ["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>"]
 _WHOLE_WORDS = [*WORDS, *KEYS, *STEMS, *FOLDERS]  # One token each in any context, so that they are easy to copy.

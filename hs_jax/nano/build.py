@@ -6,14 +6,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from hs_jax.config import load_config
-from hs_jax.errors import UserError
-from hs_jax.model_files import NANO
+from hs_jax.core.config import load_config
+from hs_jax.core.errors import UserError
+from hs_jax.core.files.models import NANO
+from hs_jax.core.trajectory.store import read_episodes
+from hs_jax.jobs.training.export import export
+from hs_jax.jobs.training.run import sft
 from hs_jax.nano.blank import write_blank_model
 from hs_jax.nano.demonstrate import demonstrate
-from hs_jax.training.export import export
-from hs_jax.training.run import sft
-from hs_jax.trajectory.store import read_episodes
 
 _RECIPE = {
     "model.remat": "none",

@@ -4,15 +4,16 @@ import argparse
 from pathlib import Path
 from random import Random
 
-from hs_jax.config import load_config, settings_of
-from hs_jax.errors import UserError
-from hs_jax.evaluation.collect import collect
-from hs_jax.evaluation.results import Cell
-from hs_jax.experiment.preflight import prepare_arena
-from hs_jax.experiment.workdir import RunRecord, Workdir
+from hs_jax.acting.rollout.pool import LocalPool
+from hs_jax.core.config import load_config, settings_of
+from hs_jax.core.errors import UserError
+from hs_jax.core.files import logs
+from hs_jax.core.trajectory import store
+from hs_jax.jobs.evaluation.collect import collect
+from hs_jax.jobs.setup.preflight import prepare_arena
 from hs_jax.nano.teacher import FAMILIES, WORDING, Teacher
-from hs_jax.rollout.pool import LocalPool
-from hs_jax.trajectory import logs, store
+from hs_jax.workdir.results import Cell
+from hs_jax.workdir.writer import RunRecord, Workdir
 
 
 def demonstrate(folder: Path, count: int, harnesses: str = "train18", level: str = "", flawed: bool = True) -> None:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from hs_jax.harness.naming import show_tools
-from hs_jax.harness.tools.catalog import make_tools
-from hs_jax.harness.wording import load_wording
-from hs_jax.protocols import ReplyRequest
-from hs_jax.settings import ToolSettings
-from hs_jax.tasks.builtin.words import WORDS
-from hs_jax.trajectory.messages import Message, Reply, ToolCall
+from hs_jax.acting.harness.naming import show_tools
+from hs_jax.acting.harness.tools.catalog import make_tools
+from hs_jax.acting.harness.wording import load_wording
+from hs_jax.acting.tasks.builtin.words import WORDS
+from hs_jax.core.protocols import ReplyRequest
+from hs_jax.core.settings import ToolSettings
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall
 
 WORDING = "terse"
 _PROMPTS = {

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hs_jax.model.blocked_attention import blocked_attention
-from hs_jax.model.grouped_matmul import tiled_matmul
+from hs_jax.learning.kernels.blocked_attention import blocked_attention
+from hs_jax.learning.model.grouped_matmul import tiled_matmul
 
 
 def one_key_too_many(q, k, v, ends):

@@ -12,7 +12,7 @@ import pytest
 
 import hs_jax
 from hs_jax.cli.main import main
-from hs_jax.trajectory.episode import Status
+from hs_jax.core.trajectory.episode import Status
 from tests.support.endpoint import completion, serving
 from tests.support.processes import children, processes_with, unique_seconds, wait_until
 from tests.support.scripted import bash, play
@@ -66,7 +66,7 @@ def test_an_endpoint_that_hangs_costs_no_score(audit, tmp_path, capsys):
 
 
 def test_an_evaluation_stops_when_most_episodes_fail_though_some_do_not(audit, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("hs_jax.evaluation.collect.MAX_FAILURES", 3)
+    monkeypatch.setattr("hs_jax.jobs.evaluation.collect.MAX_FAILURES", 3)
     answers = itertools.cycle([completion("OK"), (500, "overloaded", {}), (500, "overloaded", {})])
     with serving(lambda body: next(answers)) as (url, _):
         assert main(audit(url, tmp_path / "run", "--runs=20")) == 1

@@ -7,7 +7,7 @@ import pytest
 
 import hs_jax
 from hs_jax.cli.main import main
-from hs_jax.experiment.policy import acting_config_of
+from hs_jax.jobs.setup.policy import acting_config_of
 from tests.support.endpoint import completion, serving
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import hs_jax
 from hs_jax.cli.main import main
-from hs_jax.trajectory.redaction import redact
+from hs_jax.core.redaction import redact
 from tests.support.endpoint import completion, serving
 
 SECRET = "sk-4f9c2e71b0"

@@ -13,18 +13,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import hs_jax
 from hs_jax.cli.main import main
-from hs_jax.errors import UserError
-from hs_jax.evaluation.results import ResultLog, read_results
-from hs_jax.experiment.checkpoints import Checkpoints
-from hs_jax.experiment.models import Model
-from hs_jax.experiment.workdir import Workdir
-from hs_jax.learn.state import abstract_state
-from hs_jax.model.architecture import read_architecture
-from hs_jax.model.sharding import make_mesh
-from hs_jax.settings import CheckpointSettings, MeshSettings, SftSettings
-from hs_jax.training.examples import read_examples
-from hs_jax.training.metrics_log import MetricsLog
-from hs_jax.trajectory.logs import write_whole
+from hs_jax.core.errors import UserError
+from hs_jax.core.files.logs import write_whole
+from hs_jax.core.settings import CheckpointSettings, MeshSettings, SftSettings
+from hs_jax.jobs.setup.checkpoints import Checkpoints
+from hs_jax.jobs.setup.models import Model
+from hs_jax.jobs.training.examples import read_examples
+from hs_jax.learning.model.architecture import read_architecture
+from hs_jax.learning.model.sharding import make_mesh
+from hs_jax.learning.update.state import abstract_state
+from hs_jax.workdir.metrics_log import MetricsLog
+from hs_jax.workdir.results import ResultLog, read_results
+from hs_jax.workdir.writer import Workdir
 from tests.support.endpoint import completion, serving
 from tests.support.plugins import LookingEngine
 from tests.support.proxy import chat_completions, served

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import hs_jax
-from hs_jax.design.sets import SETS
-from hs_jax.learn import batch
-from hs_jax.model.architecture import read_architecture
-from hs_jax.model_files import NANO
+from hs_jax.core.design.sets import SETS
+from hs_jax.core.files.models import NANO
+from hs_jax.learning.model.architecture import read_architecture
+from hs_jax.learning.update import batch
 from hs_jax.nano.build import build
 from hs_jax.nano.demonstrate import demonstrate
 from hs_jax.nano.teacher import FLAWS

@@ -9,17 +9,17 @@ import zlib
 from pathlib import Path
 
 import hs_jax
+from hs_jax.acting.harness.external.definition import CanonicalNames, Definition, Packages
+from hs_jax.acting.proxy.server import _ROUTES, MODELS_ROUTE, ROLE_HEADER
+from hs_jax.acting.sglang.client import TOKEN_VARIABLE
 from hs_jax.cli.main import _parser
-from hs_jax.config import flatten
-from hs_jax.design.perturbations import PERTURBATIONS, TRANSFER
-from hs_jax.design.sets import SETS, parse_set, shipped_agents
-from hs_jax.harness.external.definition import CanonicalNames, Definition, Packages
-from hs_jax.proxy.server import _ROUTES, MODELS_ROUTE, ROLE_HEADER
-from hs_jax.serving.run import REWARD_ROUTE
-from hs_jax.settings import Settings
-from hs_jax.sglang.client import TOKEN_VARIABLE
-from hs_jax.textfiles import CACHE_VARIABLE, shipped_folder
-from hs_jax.training.cluster import _VARIABLES
+from hs_jax.core.config import flatten
+from hs_jax.core.design.perturbations import PERTURBATIONS, TRANSFER
+from hs_jax.core.design.sets import SETS, parse_set, shipped_agents
+from hs_jax.core.files.text import CACHE_VARIABLE, shipped_folder
+from hs_jax.core.settings import Settings
+from hs_jax.jobs.serving.run import REWARD_ROUTE
+from hs_jax.jobs.training.hosts.cluster import _VARIABLES
 
 PINNED = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
 

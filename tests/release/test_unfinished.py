@@ -12,7 +12,7 @@ import pytest
 
 import hs_jax
 from hs_jax.cli.main import main
-from hs_jax.config import flatten
+from hs_jax.core.config import flatten
 from tests.support.runs import metrics, using_devices
 
 HERE = Path(__file__).parent

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from hs_jax.harness.external.definition import load_definition
-from hs_jax.harness.external.install import is_installed
+from hs_jax.acting.harness.external.definition import load_definition
+from hs_jax.acting.harness.external.install import is_installed
 from tests.support.scripted import call
 
 # It runs `bash` calls, and sends any other to the MCP server.

@@ -3,9 +3,9 @@
 import contextlib
 import re
 
-from hs_jax.rollout.episode import Environment, EpisodeSpec, run_episode
-from hs_jax.tasks.catalog import open_catalog
-from hs_jax.trajectory.messages import Message, Reply, ToolCall
+from hs_jax.acting.rollout.episode import Environment, EpisodeSpec, run_episode
+from hs_jax.acting.tasks.catalog import open_catalog
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall
 from tests.support.scripted import settings_with
 
 _VAGUE = "went wrong|operation failed|unable to"

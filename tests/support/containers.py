@@ -1,4 +1,4 @@
-"""The image that tests/sandbox/make_image.sh makes, and short ways to use sandboxes of any kind."""
+"""The image that tests/acting/sandbox/make_image.sh makes, and short ways to use sandboxes of any kind."""
 
 import dataclasses
 import subprocess

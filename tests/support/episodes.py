@@ -1,8 +1,8 @@
 """Episodes made of token ids alone, for the learning side."""
 
-from hs_jax.trajectory.episode import Episode, Grade, Status
-from hs_jax.trajectory.messages import Message, Reply
-from hs_jax.trajectory.tree import Call, Tokens
+from hs_jax.core.trajectory.episode import Episode, Grade, Status
+from hs_jax.core.trajectory.messages import Message, Reply
+from hs_jax.core.trajectory.tree import Call, Tokens
 
 
 def token_call(parent, context, sampled, role="main", logprobs=None):

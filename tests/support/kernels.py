@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from hs_jax.model.sharding import AXES
-from hs_jax.model.tree_attention import tree_attention
+from hs_jax.learning.kernels.tree_attention import tree_attention
+from hs_jax.learning.model.sharding import AXES
 
 TOLERANCE = {"float32": 1e-5, "bfloat16": 2e-2}
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hs_jax.learn.paths import Path
-from hs_jax.learn.rows import blank_targets
+from hs_jax.learning.update.paths import Path
+from hs_jax.learning.update.rows import blank_targets
 
 ROW_TOKENS = 40_960
 HARNESS_TOKENS = 1400, 2600  # The system prompt and tools.

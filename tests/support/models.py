@@ -10,13 +10,13 @@ import numpy as np
 import tokenizers
 
 import hs_jax
-from hs_jax.model.architecture import read_architecture
-from hs_jax.model.huggingface import load_decoder
-from hs_jax.model.ops import policy_logits
-from hs_jax.model.sharding import make_mesh
-from hs_jax.model.tree_attention import tree_attention
-from hs_jax.model.weights import weight_table
-from hs_jax.settings import MeshSettings
+from hs_jax.core.settings import MeshSettings
+from hs_jax.learning.kernels.tree_attention import tree_attention
+from hs_jax.learning.model.architecture import read_architecture
+from hs_jax.learning.model.huggingface import load_decoder
+from hs_jax.learning.model.ops import policy_logits
+from hs_jax.learning.model.sharding import make_mesh
+from hs_jax.learning.model.weights import weight_table
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VALID_IDS, VOCABULARY = 1009, 1024
@@ -36,7 +36,7 @@ def _tokenizer_json():
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=1000, initial_alphabet=alphabet, show_progress=False)
-    templates = (Path(hs_jax.__file__).parent / "harness" / "templates").glob("*.*")
+    templates = (Path(hs_jax.__file__).parent / "acting" / "harness" / "templates").glob("*.*")
     tokenizer.train_from_iterator([path.read_text() for path in sorted(templates)], trainer)
     tokenizer.add_special_tokens(_SPECIAL)
     tokenizer.add_tokens(_UNFLAGGED)

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 
-from hs_jax.sandbox.bubblewrap import BubblewrapSandbox
+from hs_jax.acting.sandbox.bubblewrap import BubblewrapSandbox
 from tests.support.scripted import ScriptedEngine, bash, call
 
 

@@ -8,9 +8,9 @@ import anthropic
 import openai
 from google import genai
 
-from hs_jax.chat.template import load_template
-from hs_jax.proxy.server import serving
-from hs_jax.serving.recorder import Recorder
+from hs_jax.acting.chat.template import load_template
+from hs_jax.acting.proxy.server import serving
+from hs_jax.jobs.serving.recorder import Recorder
 from tests.support.scripted import settings_with
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}

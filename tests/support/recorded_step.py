@@ -9,14 +9,14 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 import hs_jax
-from hs_jax.config import settings_of
-from hs_jax.experiment.workdir import Workdir
-from hs_jax.learn.batch import grpo_batch
-from hs_jax.learn.ppo import ppo_batches
-from hs_jax.model.kernels import PORTABLE
-from hs_jax.training import hosts
-from hs_jax.training.cluster import read_cluster
-from hs_jax.training.learner import Learner
+from hs_jax.core.config import settings_of
+from hs_jax.jobs.training.hosts import lockstep
+from hs_jax.jobs.training.hosts.cluster import read_cluster
+from hs_jax.jobs.training.learner import Learner
+from hs_jax.learning.kernels.choice import PORTABLE
+from hs_jax.learning.update.batch import grpo_batch
+from hs_jax.learning.update.ppo import ppo_batches
+from hs_jax.workdir.writer import Workdir
 
 
 def train_once(episodes, workdir, overrides):
@@ -41,10 +41,10 @@ def gradient_in(workdir, item="adam"):
 
 
 if __name__ == "__main__":
-    hosts.join(read_cluster())
-    if hosts.is_leader():
-        with hosts.leading():
+    lockstep.join(read_cluster())
+    if lockstep.is_leader():
+        with lockstep.leading():
             train_once(*sys.argv[1:3], json.loads(sys.argv[3]))
     else:
         with contextlib.closing(Learner()) as follower:
-            hosts.follow(follower)
+            lockstep.follow(follower)

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import hs_jax
-from hs_jax.model.sharding import make_mesh
+from hs_jax.learning.model.sharding import make_mesh
 
 HS_JAX = [sys.executable, "-c", "import sys; from hs_jax.cli.main import main; sys.exit(main())"]
 
@@ -16,7 +16,7 @@ HS_JAX = [sys.executable, "-c", "import sys; from hs_jax.cli.main import main; s
 def using_devices(count):
     """Training takes every device, and the tests' process has 8 simulated ones."""
     return mock.patch(
-        "hs_jax.training.learner.make_mesh", lambda mesh, shape, found: make_mesh(mesh, shape, found[:count])
+        "hs_jax.jobs.training.learner.make_mesh", lambda mesh, shape, found: make_mesh(mesh, shape, found[:count])
     )
 
 

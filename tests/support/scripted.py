@@ -4,9 +4,9 @@ import json
 
 import tokenizers
 
-from hs_jax.config import load_config, settings_of
-from hs_jax.protocols import Sample
-from hs_jax.rollout.episode import Environment, EpisodeSpec, run_episode
+from hs_jax.acting.rollout.episode import Environment, EpisodeSpec, run_episode
+from hs_jax.core.config import load_config, settings_of
+from hs_jax.core.protocols import Sample
 
 END = "<|im_end|>"
 

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from aiohttp import web
 
-from hs_jax.protocols import Sample, SampleRequest
-from hs_jax.sglang.gateway import serve_routes
+from hs_jax.acting.sglang.gateway import serve_routes
+from hs_jax.core.protocols import Sample, SampleRequest
 from tests.support.offline import check_offline
 from tests.support.processes import wait_until
 
@@ -199,10 +199,10 @@ class Embedded:
     def __init__(self, folder, context):
         import jax.numpy as jnp
 
-        from hs_jax.chat.template import load_template
-        from hs_jax.model.architecture import read_architecture
-        from hs_jax.sampler.engine import JaxEngine
-        from hs_jax.settings import EngineSettings
+        from hs_jax.acting.chat.template import load_template
+        from hs_jax.core.settings import EngineSettings
+        from hs_jax.learning.model.architecture import read_architecture
+        from hs_jax.learning.sampler.engine import JaxEngine
 
         architecture, valid_ids = read_architecture(folder), load_template(folder).vocabulary_size
         limits = {"dtype": jnp.dtype("float32"), "valid_ids": valid_ids, "max_tokens": context}
@@ -214,7 +214,7 @@ class Embedded:
     def load(self, folder):
         import jax
 
-        from hs_jax.model.huggingface import load_decoder
+        from hs_jax.learning.model.huggingface import load_decoder
         from tests.support.models import mesh_for, our_logits
 
         decoder = load_decoder(folder, mesh_for(folder))

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from hs_jax.experiment.pools import open_pool
-from hs_jax.rollout.episode import Environment, EpisodeSpec
-from hs_jax.tasks.catalog import open_catalog
-from hs_jax.trajectory.messages import Message, Reply, ToolCall
+from hs_jax.acting.rollout.episode import Environment, EpisodeSpec
+from hs_jax.acting.tasks.catalog import open_catalog
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall
+from hs_jax.jobs.setup.pools import open_pool
 from tests.support.endpoint import completion, serving
 from tests.support.scripted import settings_with
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from hs_jax.trajectory.tree import token_ids
+from hs_jax.core.trajectory.tree import token_ids
 
 
 def call_logprobs(model, calls, index, temperature=1.0):

@@ -2,11 +2,11 @@
 
 import json
 
-from hs_jax.evaluation.results import ResultLog
-from hs_jax.experiment.workdir import RunRecord, Workdir
-from hs_jax.trajectory.episode import Episode, Grade, Status
-from hs_jax.trajectory.messages import Message, Reply, ToolCall, ToolSpec
-from hs_jax.trajectory.tree import Call
+from hs_jax.core.trajectory.episode import Episode, Grade, Status
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec
+from hs_jax.core.trajectory.tree import Call
+from hs_jax.workdir.results import ResultLog
+from hs_jax.workdir.writer import RunRecord, Workdir
 from tests.support.scripted import settings_with
 
 SHELL = ToolSpec("execute_bash", "Run bash.", {"type": "object", "properties": {"command": {"type": "string"}}})

@@ -1,0 +1,1 @@
+"""The acting side: from a task and a harness to a graded episode. It never imports JAX."""

@@ -1,0 +1,83 @@
+"""The chat over a model that takes and returns messages. It records the same tree, without token ids."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import pydantic_core
+
+from hs_jax.acting.chat.budget import TokenBudget
+from hs_jax.acting.chat.history import call_id, place
+from hs_jax.core.errors import ContextOverflowError, PromptTooLongError
+from hs_jax.core.protocols import ReplyRequest, TextEngine
+from hs_jax.core.seeds import derive_seed
+from hs_jax.core.trajectory.messages import Message, Reply, ToolSpec
+from hs_jax.core.trajectory.tree import Call, CallRole
+
+
+class TextChat:
+    """Lengths are estimates: characters, at the rate that the model's last usage figure showed."""
+
+    def __init__(self, engine: TextEngine, budget: TokenBudget, seed: int) -> None:
+        self.calls: list[Call] = []
+        self._engine = engine
+        self._budget = budget
+        self._seed = seed
+        self._numbers = itertools.count()
+        self._tokens_per_character = 0.25
+
+    async def complete(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec] = (), role: CallRole = "main"
+    ) -> Reply:
+        number, characters = next(self._numbers), count_characters(messages, tools)
+        estimate = self._tokens(characters)
+        request = ReplyRequest(
+            messages=tuple(messages),
+            tools=tuple(tools),
+            max_new_tokens=self._budget.room_for_reply(estimate),
+            temperature=self._budget.settings.temperature,
+            seed=derive_seed(self._seed, "call", number),
+        )
+        try:
+            reply = await self._engine.reply(request)
+        except ContextOverflowError as error:
+            if self.calls:
+                raise
+            raise PromptTooLongError(str(error)) from error
+        if reply.prompt_tokens:
+            self._tokens_per_character = reply.prompt_tokens / characters
+            if not self.calls:
+                self._budget.first_prompt = reply.prompt_tokens
+
+        reply = dataclasses.replace(
+            reply,
+            message=self._with_unique_ids(reply.message, number),
+            prompt_tokens=reply.prompt_tokens or estimate,
+            reply_tokens=reply.reply_tokens or self._tokens(count_characters([reply.message], ())),
+        )
+        self.calls.append(place(self.calls, messages, tools).call(role, reply))
+        return reply
+
+    def count_tokens(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> int:
+        return self._tokens(count_characters(messages, tools))
+
+    def fullness(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> float:
+        return self._budget.fullness(self.count_tokens(messages, tools))
+
+    def _tokens(self, characters: int) -> int:
+        return round(characters * self._tokens_per_character)
+
+    def _with_unique_ids(self, message: Message, number: int) -> Message:
+        """Some servers check the form of their own ids, so those are kept. Others repeat them or give none."""
+        taken = {"", *(call.id for earlier in self.calls for call in earlier.reply.message.tool_calls)}
+        calls = []
+        for index, call in enumerate(message.tool_calls):
+            calls.append(dataclasses.replace(call, id=call_id(number, index)) if call.id in taken else call)
+            taken.add(calls[-1].id)
+        return dataclasses.replace(message, tool_calls=tuple(calls))
+
+
+def count_characters(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> int:
+    calls = [(call.name, call.arguments) for message in messages for call in message.tool_calls]
+    structure = pydantic_core.to_json([calls, [vars(tool) for tool in tools]])
+    return len(structure) + sum(len(message.content) for message in messages)

@@ -1,0 +1,65 @@
+"""Tokenises a rendered chat so that only the template can produce control tokens.
+
+Outside text is `shield`ed before the template sees it: a marker splits each control token in it, which also
+hides it from the template's own string checks. `encode` takes the markers out again and reads what they had
+split as ordinary characters.
+"""
+
+import json
+import re
+import secrets
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from hs_jax.core.files.text import LONE_SURROGATE
+
+
+class ShieldingTokenizer:
+    def __init__(self, original: Tokenizer) -> None:
+        self._original = original
+        # Unguessable, and never part of any output, so results do not depend on them.
+        self._marker, self._prefix = secrets.token_hex(12), f"\ue000{secrets.token_hex(12)}"
+
+        # A copy of the tokenizer knows the control tokens only under secret names.
+        description = json.loads(original.to_str())
+        controls = [token for token in description["added_tokens"] if _is_control(token)]
+        self.control_ids: dict[str, int] = {token["content"]: token["id"] for token in controls}
+        kept = {token["content"]: token["id"] for token in description["added_tokens"]}
+        for token in controls:
+            token["content"] = self._prefix + token["content"]
+            token["normalized"] = False
+        self._renamed = Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
+        self._original_id = {
+            self._renamed.token_to_id(token["content"]): kept[token["content"].removeprefix(self._prefix)]
+            for token in description["added_tokens"]
+        }
+
+        any_control = "|".join(map(re.escape, sorted(self.control_ids, key=len, reverse=True))) or "(?!)"
+        self._control = re.compile(any_control)
+        self._first_character = re.compile(f"(?={any_control}).", re.DOTALL)
+
+    def shield(self, value: Any) -> Any:
+        """Makes every string in a JSON-like value safe to hand to a template."""
+        if isinstance(value, str):
+            text = LONE_SURROGATE.sub("\ufffd", value)
+            return self._first_character.sub(lambda match: match[0] + self._marker, text)
+        if isinstance(value, dict):
+            return {self.shield(key): self.shield(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.shield(item) for item in value]
+        return value
+
+    def encode(self, rendered: str) -> list[int]:
+        text = self._control.sub(lambda match: self._prefix + match[0], rendered).replace(self._marker, "")
+        ids = self._renamed.encode(text, add_special_tokens=False).ids
+        return [self._original_id.get(token, token) for token in ids]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._original.decode(ids, skip_special_tokens=False))
+
+
+def _is_control(token: dict[str, Any]) -> bool:
+    # Qwen does not flag <tool_call> or <think> as special, but they steer the model all the same.
+    content = token["content"]
+    return len(content) > 1 and (token["special"] or (content[0] in "<[" and content[-1] in ">]"))

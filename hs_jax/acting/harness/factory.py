@@ -1,0 +1,56 @@
+"""From a harness's name to the harness."""
+
+import functools
+from collections.abc import Sequence
+
+from hs_jax.acting.harness import components
+from hs_jax.acting.harness.agent import WhiteBoxHarness
+from hs_jax.acting.harness.external.agent import ExternalHarness
+from hs_jax.acting.harness.perturbed.harness import PerturbedHarness
+from hs_jax.acting.harness.space import load_space
+from hs_jax.acting.harness.tools.catalog import make_tools
+from hs_jax.acting.harness.wording import load_wording
+from hs_jax.core.design.perturbations import split_name
+from hs_jax.core.design.sets import is_agent
+from hs_jax.core.design.space import PAPER, check_codes, in_order, levels_of
+from hs_jax.core.plugins import call_plugin
+from hs_jax.core.protocols import Blueprint, Harness, Tool
+from hs_jax.core.settings import HarnessSettings, ToolSettings, split_list
+
+
+def make_harness(name: str, settings: HarnessSettings, tools: ToolSettings, task_tools: Sequence[Tool] = ()) -> Harness:
+    """`name` is as `parse_set` gives it. Only a white-box harness is built around a task's tools."""
+    code, perturbations = split_name(name)
+    is_own = task_tools and levels_of(code)
+    plain = _white_box(code, settings, tools, task_tools) if is_own else shared_harness(code, settings, tools)
+    return PerturbedHarness.of(plain, perturbations) if perturbations else plain
+
+
+@functools.lru_cache(maxsize=512)
+def shared_harness(name: str, settings: HarnessSettings, tools: ToolSettings) -> Harness:
+    """It serves many episodes at once."""
+    if levels_of(name):
+        return _white_box(name, settings, tools, ())
+    return ExternalHarness.named(name) if is_agent(name) else call_plugin(name, needs=("run",))
+
+
+def _white_box(code: str, settings: HarnessSettings, tools: ToolSettings, task_tools: Sequence[Tool]) -> Harness:
+    """A level that the user adds to one of the five starts from that component's level 0."""
+    levels, (space, added) = levels_of(code) or {}, load_space(settings.space)
+    check_codes([code], space)
+    s, t, o, c, w = (levels[letter] if levels[letter] < size else 0 for letter, size in PAPER.items())
+    wording = load_wording(settings.wording)
+    built_in = {
+        "S": components.system_prompt(s, wording),
+        "T": components.tool_names(t, wording, make_tools(tools, task_tools), settings),
+        "O": components.observation_format(o, wording),
+        "C": components.context_management(c, settings),
+        "W": components.workflow(w, wording),
+    }
+    blueprint = Blueprint()
+    for letter in in_order(levels):
+        for component in filter(None, (built_in.get(letter), added.get(f"{letter}{levels[letter]}"))):
+            blueprint = component(blueprint)
+    for reference in split_list(settings.components):
+        blueprint = call_plugin(reference, blueprint, needs=("system", "tools"))
+    return WhiteBoxHarness(blueprint, wording, tools.max_output_chars)

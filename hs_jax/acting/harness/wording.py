@@ -1,0 +1,86 @@
+"""All that a harness says lives in template files, which a user's own folder can replace one by one."""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pydantic
+
+from hs_jax.acting.harness.toml_tables import MAX_BYTES, Table, read_toml
+from hs_jax.core.errors import UserError, describe_problems, did_you_mean
+from hs_jax.core.files.text import read_text, user_path
+
+_BUILT_IN = Path(__file__).with_name("templates")
+_PACKS = ("terse",)  # Folders of replacements that ship with the package.
+
+
+class _Words(Table):
+    names: list[str] = pydantic.Field(default=[])
+    description: str = ""
+
+    @pydantic.field_validator("names")
+    @classmethod
+    def _one_for_each_level(cls, names: list[str]) -> list[str]:
+        if len(names) != 2:
+            raise ValueError("give two names, for T1 and T2")
+        return names
+
+
+class _ToolWords(_Words):
+    parameters: dict[str, _Words] = pydantic.Field(default={})
+
+
+class _ToolsFile(Table):
+    tools: dict[str, _ToolWords] = pydantic.Field(default={})
+    distractors: dict[str, _ToolWords] = pydantic.Field(default={})
+
+
+class Wording:
+    def __init__(self, folder: str) -> None:
+        files = {path.name: path for path in _BUILT_IN.iterdir() if path.is_file()}
+        if folder:
+            files |= _replacements(_BUILT_IN / folder if folder in _PACKS else user_path(folder), files)
+        self._files = files
+        texts = {name: read_text(files[name], MAX_BYTES) for name in sorted(files)}
+        self.digest = hashlib.sha256(ascii(list(texts.items())).encode()).hexdigest()
+        self.tools = _read_tools(files["tools.toml"])
+        environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True)
+        self._templates = {}
+        for path in (path for path in files.values() if path.suffix == ".jinja"):
+            try:
+                self._templates[path.stem] = environment.from_string(texts[path.name])
+            except jinja2.TemplateSyntaxError as error:
+                raise UserError(f"harnesses.wording: {path}, line {error.lineno}: {error.message}") from error
+            except (RecursionError, SyntaxError) as error:  # The second is Python's, on what Jinja has made.
+                raise UserError(f"harnesses.wording: {path} is nested too deeply.") from error
+
+    def say(self, template: str, /, **values: Any) -> str:
+        try:
+            return self._templates[template].render(**values)
+        except Exception as error:  # A template can call any method.
+            raise UserError(f"harnesses.wording: {self._files[f'{template}.jinja']}: {error}.") from error
+
+
+@functools.cache
+def load_wording(folder: str = "") -> Wording:
+    return Wording(folder)
+
+
+def _read_tools(path: Path) -> dict[str, Any]:
+    try:
+        return _ToolsFile.model_validate(read_toml(path)).model_dump(exclude_unset=True)
+    except pydantic.ValidationError as error:
+        raise UserError(f"harnesses.wording: {path}: {describe_problems(error)}.") from error
+
+
+def _replacements(folder: Path, built_in: dict[str, Path]) -> dict[str, Path]:
+    if not folder.is_dir():
+        raise UserError(f"harnesses.wording: {folder} is neither a folder nor one of: {', '.join(_PACKS)}.")
+    endings = (".jinja", ".toml", ".jinja.txt", ".toml.txt")  # Notepad adds .txt, and Windows hides it.
+    if not (found := {path.name: path for path in folder.glob("[!.]*") if path.name.lower().endswith(endings)}):
+        raise UserError(f"harnesses.wording: {folder} holds no .jinja file and no tools.toml.")
+    for name in found.keys() - built_in.keys():
+        raise UserError(f"harnesses.wording: {found[name]} replaces no template.{did_you_mean(name, built_in)}")
+    return found

@@ -1,0 +1,100 @@
+"""What the wire formats have in common."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Protocol
+
+import pydantic
+
+from hs_jax.core.files.text import parse_json
+from hs_jax.core.trajectory.messages import Message, Reply, ToolSpec
+
+Json = dict[str, Any]
+MAX_VALUES, MAX_NESTING = 200_000, 100
+NOT_TEXT = "[Only text can be shown here.]"  # An agent that opens a picture must be able to go on.
+
+
+class RefusalError(Exception):
+    """A request that gets no reply. Each API says so in its own shape."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class OverflowRefusalError(RefusalError):
+    """Agents know it by their vendor's wording, and compact."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(400, f"The prompt has {tokens} tokens, and must have fewer than {limit}.")
+        self.tokens, self.limit = tokens, limit
+
+
+class Exchange(Protocol):
+    """One request, read from its body, and the ways to answer it."""
+
+    messages: list[Message]
+    tools: list[ToolSpec]
+    streams: bool
+
+    def answer(self, reply: Reply) -> Json: ...
+
+    def keep_alive(self) -> str: ...
+
+    def events(self, reply: Reply) -> Iterable[str]: ...
+
+    def error_event(self, refusal: RefusalError) -> str: ...
+
+
+def read_body(data: bytes) -> Any:
+    """Refuses what could not be stored and read again, and what would stall every episode while it is validated."""
+    try:
+        body = parse_json(data.decode("utf-8-sig", errors="replace"))
+    except ValueError as error:
+        raise RefusalError(400, f"The body is not valid JSON: {error}") from error
+    level, values = [body], 0
+    for _ in range(MAX_NESTING + 1):
+        if (values := values + len(level)) > MAX_VALUES:
+            raise RefusalError(413, f"The body holds more than {MAX_VALUES} JSON values.")
+        if not all(math.isfinite(value) for value in level if isinstance(value, float)):
+            raise RefusalError(400, "The body holds NaN or an infinite number.")
+        if not (level := [inner for outer in level for inner in _inside(outer)]):
+            return body
+    raise RefusalError(400, f"The body is nested deeper than {MAX_NESTING} levels.")
+
+
+def _inside(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def event(data: Json, *, named: bool = False) -> str:
+    """A server-sent event."""
+    return (f"event: {data['type']}\n" if named else "") + f"data: {json.dumps(data)}\n\n"
+
+
+def _joined_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return "" if content is None else content
+    texts = (part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in content)
+    return "\n\n".join(text if isinstance(text, str) else NOT_TEXT for text in texts)
+
+
+PartsAsText = Annotated[str, pydantic.BeforeValidator(_joined_parts)]
+
+
+def tidy(messages: Sequence[Message]) -> list[Message]:
+    """As templates need them: one system message, first, and results in the order of their calls."""
+    system = list(itertools.takewhile(lambda message: message.role == "system", messages))
+    if not messages[len(system) :]:
+        raise RefusalError(400, "The request has no message to answer.")
+    text = "\n\n".join(message.content for message in system if message.content)
+    tidied = [Message("system", text)] if text else []
+    for are_results, run in itertools.groupby(messages[len(system) :], lambda message: message.role == "tool"):
+        if are_results and tidied and len(tidied[-1].tool_calls) > 1:
+            order = {call.id: index for index, call in enumerate(tidied[-1].tool_calls)}
+            tidied += sorted(run, key=lambda result: order.get(result.tool_call_id, len(order)))
+        else:
+            tidied += (Message("user", message.content) if message.role == "system" else message for message in run)
+    return tidied

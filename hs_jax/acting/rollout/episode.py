@@ -1,0 +1,178 @@
+"""One episode, from its spec to its record. It writes nothing, and can run in any process."""
+
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hs_jax.acting.chat.factory import make_budget, make_chat
+from hs_jax.acting.chat.template import ChatTemplate, load_template
+from hs_jax.acting.harness.external.agent import ExternalHarness
+from hs_jax.acting.harness.factory import make_harness
+from hs_jax.acting.harness.tools.catalog import added_tools
+from hs_jax.acting.rollout.clock import ClockedEngine
+from hs_jax.acting.rollout.proxied import EpisodeProxy, make_toolbox
+from hs_jax.acting.sandbox.factory import make_sandbox
+from hs_jax.acting.tasks.backstage import Backstage
+from hs_jax.acting.tasks.catalog import open_catalog
+from hs_jax.acting.tasks.judge import Judge
+from hs_jax.acting.tasks.workspace import grade_workspace, prepare_workspace
+from hs_jax.core.errors import (
+    AgentCrashError,
+    ContextOverflowError,
+    EngineError,
+    JudgeError,
+    PromptTooLongError,
+    SandboxError,
+    ToolError,
+)
+from hs_jax.core.files.text import user_path
+from hs_jax.core.protocols import Chat, Engine, FollowUp, Harness, LimitReachedError, Session, TextEngine
+from hs_jax.core.redaction import redact
+from hs_jax.core.settings import HarnessSettings, RolloutSettings, SandboxSettings, TaskSettings, ToolSettings
+from hs_jax.core.trajectory.episode import UNSCORED, Episode, Status
+from hs_jax.core.trajectory.messages import Message
+from hs_jax.core.trajectory.pruning import count_dead_leaves, main_transcript, prune
+
+_FAILURES = {
+    SandboxError: Status.SANDBOX_ERROR,
+    EngineError: Status.ENGINE_ERROR,
+    JudgeError: Status.JUDGE_ERROR,
+    PromptTooLongError: Status.PROMPT_TOO_LONG,
+}
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What the episodes of a run have in common. Paths and plugin references only, so that it pickles."""
+
+    suites: str
+    model_folder: Path | None  # None for a model behind a `TextEngine`.
+    thinking: bool
+    tasks: TaskSettings
+    harnesses: HarnessSettings
+    tools: ToolSettings
+    rollout: RolloutSettings
+    sandbox: SandboxSettings
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        return load_template(user_path(self.model_folder), self.thinking) if self.model_folder else None
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    task: str
+    harness: str
+    step: int
+    rollout: int
+    seed: int
+    environment: Environment
+
+
+async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Judge | None = None) -> Episode:
+    """Never raises, unless it is cancelled: a failure is an episode with a status and no grade."""
+    environment = spec.environment
+    clock = ClockedEngine(engine, environment.rollout.max_seconds)
+    chat: Chat | None = None
+    proxy: EpisodeProxy | None = None
+    transcript: list[Message] = []
+    grade, changed = None, dict[str, str]()
+    try:
+        catalog = open_catalog(environment.suites, environment.tasks)
+        task = catalog.load(spec.task, backstage := Backstage(environment.sandbox, judge))
+        harness = make_harness(spec.harness, environment.harnesses, environment.tools, task.tools)
+        agent = harness if isinstance(harness, ExternalHarness) else None
+        budget = make_budget(environment.template, environment.rollout)
+        chat = make_chat(clock, environment.template, budget, spec.seed, f"{spec.task} {spec.harness} {spec.step}")
+        limits = catalog.sandbox_for(spec.task, task, environment.sandbox)
+        async with backstage, make_sandbox(agent.with_mounts(limits) if agent else limits, task.workspace) as sandbox:
+            before = await prepare_workspace(task, sandbox)
+            tools = added_tools(environment.tools, task.tools)
+            toolbox = make_toolbox(tools, sandbox, environment.tools.max_output_chars)
+            async with (proxy := EpisodeProxy(harness, chat, budget, sandbox, toolbox, limits.network)):
+                turns = environment.rollout.max_turns
+                session = Session(
+                    prompt=task.prompt,
+                    chat=chat,
+                    sandbox=sandbox,
+                    seed=spec.seed,
+                    max_turns=turns,
+                    endpoint=proxy.endpoint,
+                    tools=tools,
+                    transcript=transcript,
+                )
+                status, error = await _converse(harness, session, task.follow_ups, proxy, clock)
+            if not transcript:  # The harness kept no record of its own.
+                told = main_transcript(prune(chat.calls))
+                transcript += map(agent.with_canonical_calls, told) if agent else told
+            if status in UNSCORED:
+                error = error or f"The harness ended the episode as {status}."
+            else:
+                grade, changed = await grade_workspace(task, sandbox, transcript, before)
+                grade = replace(grade, output=redact(grade.output))
+    except Exception as failure:
+        status, grade = _FAILURES.get(type(failure), Status.WORKER_ERROR), None
+        error = traceback.format_exc() if status is Status.WORKER_ERROR else str(failure)
+    calls = tuple(chat.calls) if chat else ()
+    calls = prune(calls) if proxy and proxy.url else calls  # A harness that uses the chat itself names the roles.
+    return Episode(
+        task=spec.task,
+        harness=spec.harness,
+        step=spec.step,
+        rollout=spec.rollout,
+        seed=spec.seed,
+        status=status,
+        grade=grade,
+        error=redact(error),
+        changed_files=changed,
+        seconds=round(clock.seconds, 3),
+        messages=tuple(transcript),
+        calls=calls,
+        dropped=count_dead_leaves(calls) > environment.rollout.max_dead_leaves,
+    )
+
+
+async def _converse(
+    harness: Harness, session: Session, follow_ups: Sequence[FollowUp], proxy: EpisodeProxy, clock: ClockedEngine
+) -> tuple[Status, str]:
+    """A harness takes one prompt, so it is started again for each follow-up. All share the episode's limits."""
+    status, error = await _act(harness, session, proxy, clock)
+    asked, said = session.prompt, list[str]()
+    for follow_up in follow_ups:
+        if status is not Status.COMPLETED:
+            break
+        replies = [call.reply.message.content for call in session.chat.calls if call.role == "main"]
+        if (turns := session.max_turns - len(replies)) <= 0:
+            return Status.TURN_LIMIT, ""
+        said = [] if follow_up.new_conversation else [*said, f"I said:\n{asked}", f"You said:\n{''.join(replies[-1:])}"]
+        asked = follow_up.prompt
+        prompt = "\n\n".join(["Our conversation so far:", *said, f"Now I say:\n{asked}"]) if said else asked
+        status, error = await _act(harness, replace(session, prompt=prompt, max_turns=turns), proxy, clock)
+    return status, error
+
+
+async def _act(harness: Harness, session: Session, proxy: EpisodeProxy, clock: ClockedEngine) -> tuple[Status, str]:
+    """The status, and what an agent said as it crashed."""
+    earlier = len(session.chat.calls)
+    try:
+        async with clock.time_limit():
+            return Status(await proxy.oversee(harness.run(session))), ""
+    except Exception as raised:
+        error: BaseException = raised
+        while isinstance(error, BaseExceptionGroup):  # From a harness that works in several tasks.
+            error = error.exceptions[0]
+        if proxy.url and not session.chat.calls and isinstance(error, AgentCrashError | LimitReachedError):
+            raise SandboxError(f"The agent ended before the model had answered. {error}") from error
+        if isinstance(error, AgentCrashError):  # Some exit with an error after their final answer.
+            last = session.chat.calls[-1]
+            is_final = last.role == "main" and not (last.reply.message.tool_calls or last.reply.truncated)
+            answered = is_final and len(session.chat.calls) > earlier
+            return Status.COMPLETED if answered else Status.AGENT_CRASHED, str(error)
+        if earlier and isinstance(error, SandboxError) and isinstance(error.__cause__, ToolError):
+            return Status.AGENT_CRASHED, str(error)  # Its files could be written until the policy had acted.
+        if isinstance(error, ContextOverflowError):
+            return Status.TOKEN_LIMIT, ""
+        if isinstance(error, LimitReachedError):
+            return error.status, ""
+        raise error from error.__cause__

@@ -1,0 +1,25 @@
+"""What to say of episodes that failed through no fault of the policy, and how a run ends because of them."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from hs_jax.core.errors import EngineError, UserError
+from hs_jax.core.trajectory.episode import Episode, Status
+
+
+def describe_failure(episode: Episode) -> str:
+    return f"{episode.task} under {episode.harness}, with {episode.status}: {episode.error.strip()}"
+
+
+def describe_failures(failed: Sequence[Episode]) -> str:
+    """The count of each status, and the first error of the commonest."""
+    counts = Counter(episode.status for episode in failed).most_common()
+    example = next(episode for episode in failed if episode.status is counts[0][0])
+    return f"{', '.join(f'{count} {status}' for status, count in counts)}. For example, {describe_failure(example)}"
+
+
+def stop_because_of(failed: Sequence[Episode], summary: str) -> Exception:
+    """A launcher starts a run again after an `EngineError`, which may pass, but not after a `UserError`."""
+    is_the_engine = 2 * sum(episode.status is Status.ENGINE_ERROR for episode in failed) > len(failed)
+    advice = "Fix that and run again to resume. A changed setting may need a new workdir."
+    return (EngineError if is_the_engine else UserError)(f"{summary}: {describe_failures(failed)}\n{advice}")

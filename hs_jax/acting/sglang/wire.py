@@ -1,0 +1,105 @@
+"""SGLang's `/generate`, in the form that both the PyTorch and the JAX server understand."""
+
+import ipaddress
+import re
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from hs_jax.core.protocols import Sample, SampleRequest
+
+_NEVER = -1e9  # JSON has no infinity.
+
+
+class _Sampling(pydantic.BaseModel):
+    max_new_tokens: int = 128
+    temperature: float = 1.0
+    stop_token_ids: frozenset[int] = frozenset()
+    sampling_seed: int = 0
+
+
+class Generate(pydantic.BaseModel):
+    """What a gateway reads of a request."""
+
+    rid: str = ""
+    input_ids: tuple[int, ...]
+    sampling_params: _Sampling = _Sampling()
+    routing_key: str = ""
+    hs_jax_seed: int | None = None
+
+    def request(self) -> SampleRequest:
+        sampling = self.sampling_params
+        seed = sampling.sampling_seed if self.hs_jax_seed is None else self.hs_jax_seed
+        limits = sampling.max_new_tokens, sampling.stop_token_ids
+        return SampleRequest(self.input_ids, *limits, sampling.temperature, seed, self.routing_key)
+
+
+class _Finish(pydantic.BaseModel):
+    type: Literal["stop", "length", "abort"]
+    message: str | None = None
+
+
+class _Meta(pydantic.BaseModel):
+    finish_reason: _Finish
+    weight_version: str | None = None
+    output_token_logprobs: list[tuple[Annotated[float, pydantic.Field(allow_inf_nan=False)], int, Any]] = []
+
+
+class Generated(pydantic.BaseModel):
+    """A reply. One that was aborted in the queue has neither ids nor rows."""
+
+    output_ids: tuple[int, ...] = ()
+    meta_info: _Meta
+
+    def sample(self, request: SampleRequest) -> Sample:
+        """Raises `ValueError` unless the reply agrees with itself and with `request`."""
+        ids, meta = self.output_ids, self.meta_info
+        if not 0 < len(ids) <= request.max_new_tokens:
+            raise ValueError(f"it has {len(ids)} ids, for a request of up to {request.max_new_tokens}")
+        rows = meta.output_token_logprobs[-len(ids) :]  # SGLang-JAX repeats the earlier rows every 50 tokens.
+        if tuple(row[1] for row in rows) != ids:
+            raise ValueError("its ids differ from those of its log-probabilities")
+        step = re.match(r"\d+", meta.weight_version or "")  # A server that was never updated says "default".
+        return Sample(ids, tuple(row[0] for row in rows), int(step[0]) if step else 0)
+
+
+def request_body(request: SampleRequest, rid: str, banned: range) -> dict[str, Any]:
+    sampling = {
+        "max_new_tokens": request.max_new_tokens,
+        "temperature": request.temperature,
+        "top_p": 1.0,
+        "top_k": -1,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "stop_token_ids": sorted(request.stop_ids),
+        "no_stop_trim": True,  # Without this and the next, SGLang-JAX drops the stop token.
+        "skip_special_tokens": False,
+        "sampling_seed": request.seed % 2**31,
+    }
+    return {
+        "rid": rid,
+        "input_ids": request.prompt,
+        "sampling_params": sampling | ({"logit_bias": dict.fromkeys(map(str, banned), _NEVER)} if banned else {}),
+        "return_logprob": True,
+        "return_text_in_logprobs": False,
+        "routing_key": request.group,
+        "hs_jax_seed": request.seed,  # All its bits, for a gateway. SGLang ignores keys that it does not know.
+    }
+
+
+def reply_body(sample: Sample, request: SampleRequest) -> dict[str, Any]:
+    ids = list(map(int, sample.ids))
+    stopped = bool(ids) and ids[-1] in request.stop_ids
+    meta = {
+        "finish_reason": {"type": "stop", "matched": ids[-1]} if stopped else {"type": "length", "length": len(ids)},
+        "weight_version": str(sample.weight_version),
+        "output_token_logprobs": [[float(p), token, None] for p, token in zip(sample.logprobs, ids, strict=True)],
+    }
+    return {"output_ids": ids, "meta_info": meta}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

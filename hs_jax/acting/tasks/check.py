@@ -1,0 +1,74 @@
+"""Checks tasks without a model: what doing nothing earns, and what the reference solution does."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal
+
+from hs_jax.acting.sandbox.factory import make_sandbox
+from hs_jax.acting.sandbox.files import put_files
+from hs_jax.acting.tasks.backstage import Backstage
+from hs_jax.acting.tasks.catalog import Catalog
+from hs_jax.acting.tasks.judge import judge_of
+from hs_jax.acting.tasks.needs import skip_reason
+from hs_jax.acting.tasks.workspace import grade_workspace, prepare_workspace
+from hs_jax.core.errors import JudgeError, SandboxError, UserError
+from hs_jax.core.protocols import LimitReachedError, Sandbox, Task
+from hs_jax.core.settings import Settings
+from hs_jax.core.trajectory.episode import Grade
+
+_SOLUTION = ".solution"
+
+
+@dataclass(frozen=True)
+class TaskCheck:
+    suite: str
+    id: str
+    status: Literal["ok", "skipped", "invalid", "sandbox_error", "judge_error", "grader_crashed", "solution_failed"]
+    reward: float | None = None  # Of the untouched workspace.
+    solution_reward: float | None = None
+    detail: str = ""
+
+
+async def check_task(catalog: Catalog, key: str, settings: Settings) -> TaskCheck:
+    suite, task_id = catalog.entries[key]
+    try:
+        task = catalog.load(key)
+        if reason := await skip_reason(task.needs, settings):
+            return TaskCheck(suite.name, task_id, "skipped", detail=reason)
+        idle, _ = await _attempt(catalog, key, settings, solve=False)
+        if idle.crashed:
+            return TaskCheck(suite.name, task_id, "grader_crashed", idle.reward, detail=idle.output)
+        if not task.solution:
+            return TaskCheck(suite.name, task_id, "ok", idle.reward)
+        solved, log = await _attempt(catalog, key, settings, solve=True)
+    except UserError as error:
+        return TaskCheck(suite.name, task_id, "invalid", detail=str(error))
+    except SandboxError as error:
+        return TaskCheck(suite.name, task_id, "sandbox_error", detail=str(error))
+    except JudgeError as error:
+        return TaskCheck(suite.name, task_id, "judge_error", detail=str(error))
+    if solved.reward < 1 - 1e-9:
+        return TaskCheck(suite.name, task_id, "solution_failed", idle.reward, solved.reward, log + solved.output)
+    return TaskCheck(suite.name, task_id, "ok", idle.reward, solved.reward)
+
+
+async def _attempt(catalog: Catalog, key: str, settings: Settings, solve: bool) -> tuple[Grade, str]:
+    async with Backstage(settings.sandbox, judge_of(settings.judge)) as backstage:
+        task = catalog.load(key, backstage)
+        async with make_sandbox(catalog.sandbox_for(key, task, settings.sandbox), task.workspace) as sandbox:
+            before = await prepare_workspace(task, sandbox)
+            log = await _run_solution(task, sandbox, settings.rollout.max_seconds) if solve else ""
+            grade, _ = await grade_workspace(task, sandbox, [], before)
+    return grade, log
+
+
+async def _run_solution(task: Task, sandbox: Sandbox, seconds: float) -> str:
+    files = [dataclasses.replace(file, path=f"{_SOLUTION}/{file.path}") for file in task.solution]
+    # Moved out first, so that the checker sees only what the solution made.
+    script = f"mv {_SOLUTION} /tmp/solution && bash /tmp/solution/solve.sh"
+    try:
+        await put_files(sandbox, files)
+        result = await sandbox.run(["sh", "-c", script], seconds=seconds)
+    except LimitReachedError as error:
+        return f"The solution stopped: {error}\n"
+    return result.stderr.decode(errors="replace")[-2000:]

@@ -1,0 +1,93 @@
+"""ClawGym's JSONL form: one task a line, with its checker among its `input_files`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from hs_jax.acting.tasks.checker import CheckerGrader
+from hs_jax.acting.tasks.fields import (
+    WORKSPACE,
+    parse_own_record,
+    runnable,
+    split_off_grader,
+    with_needs,
+    workspace_path,
+)
+from hs_jax.core.errors import UserError
+from hs_jax.core.files.text import read_rows
+from hs_jax.core.protocols import File, Task
+from hs_jax.core.settings import TaskSettings
+
+_ID_LINE = re.compile(r"^[ \t]*id:[ \t]*(\S.*)", re.MULTILINE)
+
+
+class _InputFile(pydantic.BaseModel):
+    file_path: str = pydantic.Field(min_length=1)
+    content: str
+
+
+class _Row(pydantic.BaseModel):
+    prompt: str = pydantic.Field(min_length=1)
+    input_files: list[_InputFile] | None = None
+    hook_code: str | None = None
+    origin_template: str | None = None
+    rules: Any = None
+    rule: Any = None
+    metadata: dict[str, Any] | None = None
+    macro_category: str | None = None
+    solution: str | None = None
+    sandbox_image: str | None = None
+    needs: list[str] | None = None
+
+
+class ClawGymJsonl:
+    def __init__(self, path: Path, settings: TaskSettings) -> None:
+        self.name = path.stem
+        self._settings = settings
+        self._rows: dict[str, tuple[str, _Row]] = {}
+        for index, (where, value) in enumerate(read_rows(path)):
+            row = parse_own_record(_Row, value, where)
+            named = _ID_LINE.search(row.origin_template or "")
+            task_id = named[1].rstrip() if named else f"task_{index:05d}"
+            # Generated tasks share templates. Each is kept, told apart by its row.
+            self._rows[f"{task_id}_{index:05d}" if task_id in self._rows else task_id] = where, row
+        self._modified = path.stat().st_mtime
+
+    def ids(self) -> list[str]:
+        return list(self._rows)
+
+    def load(self, task_id: str) -> Task:
+        where, row = self._rows[task_id]
+        inputs, hidden = split_off_grader(
+            [self._file(workspace_path(file.file_path, where), file.content) for file in row.input_files or []]
+        )
+        command = (row.hook_code or "").strip().replace("\r\n", "\n")
+        if not command:
+            checkers = [file.path for file in hidden if file.path in ("reward/test.py", "reward/check.py")]
+            if checkers:
+                command = f"python3 {checkers[0]} {WORKSPACE}"
+            elif not self._settings.grader:
+                raise UserError(f"{where}: the task has no hook_code and no reward/test.py. Or set tasks.grader.")
+        grader = CheckerGrader(command, self._settings.score_formula, self._settings.grader_seconds, True)
+        solution = runnable([self._file("solve.sh", row.solution)] if row.solution else [], where)
+        metadata = {"category": row.macro_category or "", "grading_type": "automated"} | (row.metadata or {})
+        image = row.sandbox_image or ""
+        if rules := row.rules or row.rule:
+            metadata["rule"] = rules
+        task = Task(
+            task_id,
+            row.prompt,
+            grader,
+            files=inputs,
+            grader_files=runnable(hidden, where),
+            solution=solution,
+            workspace=WORKSPACE,
+            metadata=metadata,
+            image=image,
+        )
+        return with_needs(task, row.needs)
+
+    def _file(self, path: str, content: str) -> File:
+        return File(path, content.encode(), modified=self._modified)

@@ -1,0 +1,42 @@
+"""A task's life in a sandbox: its files go in, and when the agent is gone its grader does."""
+
+import math
+from collections.abc import Sequence
+
+from hs_jax.acting.sandbox.files import changes, put_files, snapshot
+from hs_jax.core.errors import SandboxError, ToolError
+from hs_jax.core.protocols import LimitReachedError, Sandbox, Task
+from hs_jax.core.trajectory.episode import Grade
+from hs_jax.core.trajectory.messages import Message
+
+
+async def prepare_workspace(task: Task, sandbox: Sandbox) -> dict[str, str]:
+    """Copies the inputs in, and returns the snapshot that `grade_workspace` compares with."""
+    try:
+        await put_files(sandbox, task.files)
+        return await snapshot(sandbox)
+    except (ToolError, LimitReachedError) as error:
+        raise SandboxError(f"The files of {task.id} could not be copied in: {error}") from error
+
+
+async def grade_workspace(
+    task: Task, sandbox: Sandbox, transcript: Sequence[Message], before: dict[str, str]
+) -> tuple[Grade, dict[str, str]]:
+    """The grade and the changed files. A workspace that breaks its checker scores 0."""
+    changed: dict[str, str] = {}
+    try:
+        await sandbox.stop_processes()
+        changed = changes(before, await snapshot(sandbox))
+        grade = await task.grader(task, sandbox, transcript)
+    except (LimitReachedError, ToolError) as error:
+        return Grade(0.0, output=f"Grading stopped: {error}", crashed=True), changed
+    return _storable(grade), changed
+
+
+def _storable(grade: Grade) -> Grade:
+    """A user's grader may give NumPy's numbers, bytes or None, which could not be stored or not be read again."""
+    finite = math.isfinite(grade.reward)
+    scores = {str(name): float(score) for name, score in grade.scores.items() if score is not None}
+    output = grade.output.decode(errors="replace") if isinstance(grade.output, bytes) else str(grade.output)
+    crashed = bool(grade.crashed) or not finite
+    return Grade(float(grade.reward) if finite else 0.0, scores, output, crashed, str(grade.formula))

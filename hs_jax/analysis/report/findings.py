@@ -1,0 +1,53 @@
+"""All that a report holds, before it becomes a page or a CSV file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hs_jax.analysis.report.analysis import Analysis, Comparison, analyse, comparisons
+from hs_jax.analysis.report.conduct import Behaviours, Counts, read_behaviours, total
+from hs_jax.analysis.report.episodes import Episodes, read_evaluated, read_trained
+from hs_jax.analysis.report.runs import Run, read_runs
+from hs_jax.analysis.report.sample import Sample
+
+MOST_EPISODES, MOST_BYTES = 2000, 8_000_000  # In one page.
+
+
+class Examined(NamedTuple):
+    analysis: Analysis
+    episodes: Episodes
+    behaviours: Behaviours | None
+
+    @property
+    def conduct(self) -> Counts:
+        return total(self.episodes.conduct.values())
+
+
+@dataclass(frozen=True)
+class Findings:
+    runs: Sequence[Run]
+    examined: Sequence[Examined]
+    comparisons: Sequence[Comparison]
+    trained: Sequence[Episodes]
+
+    @property
+    def samples(self) -> list[Episodes]:
+        return [part for part in (*(one.episodes for one in self.examined), *self.trained) if part.sample.offered]
+
+
+def gather(locations: Sequence[str]) -> Findings:
+    runs = read_runs(locations)
+    analyses = [analyse(evaluation) for run in runs for evaluation in run.ends]
+    sampling = [run for run in runs if run.record.command == "train"]
+    shares = len(analyses) + len(sampling)
+
+    def sample() -> Sample:
+        return Sample(MOST_EPISODES // shares, MOST_BYTES // shares)
+
+    def examine(analysis: Analysis) -> Examined:
+        featured = analysis.consistency.most_uneven if analysis.consistency else []
+        episodes = read_evaluated(analysis.evaluation, featured, sample())
+        return Examined(analysis, episodes, read_behaviours(analysis.evaluation.folder))
+
+    trained = [read_trained(run, sample()) for run in sampling]
+    return Findings(runs, list(map(examine, analyses)), comparisons(runs), trained)

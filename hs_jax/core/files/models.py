@@ -1,0 +1,90 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from hs_jax.core.errors import UserError
+from hs_jax.core.files.text import read_json, user_path
+
+# Everything but the weights: what a chat needs, and what an export carries over.
+DESCRIPTION_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
+WEIGHT_INDEX = "model.safetensors.index.json"
+NANO = Path(__file__).parents[2] / "nano" / "model"
+
+
+def find_model(path: str, *, weights: bool) -> Path:
+    """The local folder of the model `path`. A Hub id is downloaded, with its weights only if asked."""
+    folder = NANO if path == "nano" else user_path(path)
+    if not folder.is_dir():
+        if path.startswith((".", "/", "~")) or path.count("/") > 1:
+            raise UserError(f"model.path: {path} is not a folder.")
+        folder = _download(path, weights)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"model.path: {path} has no config.json. Name a Hugging Face model folder or id.")
+    _refuse_hybrid(path, read_json(folder / "config.json"))
+    return folder.resolve()
+
+
+def read_context_tokens(folder: Path) -> int:
+    if not (positions := read_json(folder / "config.json").get("max_position_embeddings")):
+        raise UserError(f"model.path: {folder / 'config.json'} lacks max_position_embeddings.")
+    return positions
+
+
+def weight_files(folder: Path) -> list[str]:
+    index = folder / WEIGHT_INDEX
+    return sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
+
+
+def copy_description(source: Path, target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for name in DESCRIPTION_FILES:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, target / name)
+
+
+def _refuse_hybrid(path: str, config: Any) -> None:
+    """A recurrent layer carries its state along a row, so the branches of a tree would leak into each other."""
+    if not isinstance(config, dict):
+        raise UserError(f"model.path: the config.json of {path} must hold an object.")
+    layers = (config.get("text_config") or config).get("layer_types") or ()
+    if "linear_attention" in layers or str(config.get("model_type")).startswith(("qwen3_5", "qwen3_next")):
+        raise UserError(
+            f"model.path: {path} is a hybrid model with linear-attention layers, as Qwen3.5 and Qwen3-Next are. Tree "
+            "rows and the sampler's cache need full attention in every layer. Use a Qwen3, Qwen3-MoE or Llama model. "
+            "To evaluate this one, serve it yourself and use --endpoint."
+        )
+
+
+def _download(model_id: str, weights: bool) -> Path:
+    from hs_jax.core.files.hub import fetch_description, fetch_into
+
+    try:
+        folder = fetch_description(model_id, [*DESCRIPTION_FILES, *[WEIGHT_INDEX] * weights])
+        fetch_into(folder, model_id, weight_files(folder) if weights else [])
+    except Exception as error:
+        raise UserError(
+            f"model.path: {model_id} is not a folder and could not be fetched from the Hugging Face Hub "
+            f"({_reason(error)}). Check the spelling, the network, and HF_TOKEN if the model is gated."
+        ) from error
+    return folder
+
+
+def _reason(error: BaseException) -> str:
+    """The Hub's client wraps the answer that names the file in advice to check the connection."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    cause = error.__cause__ or error if isinstance(error, LocalEntryNotFoundError) else error
+    return " ".join(str(cause).split()) or type(cause).__name__

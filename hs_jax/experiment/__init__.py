@@ -1,1 +1,0 @@
-"""What training and evaluation share: checks at start, the model, the workdir and the terminal."""

@@ -1,0 +1,1 @@
+"""What each command does. Only here do the acting side and the learning side meet."""

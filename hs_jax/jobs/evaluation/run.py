@@ -1,0 +1,46 @@
+"""The way into an evaluation."""
+
+import os
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from hs_jax.analysis.report.write import leave_report
+from hs_jax.core.config import settings_of
+from hs_jax.core.settings import Settings
+from hs_jax.core.terminal import say
+from hs_jax.jobs.evaluation.evaluator import Evaluator
+from hs_jax.jobs.setup.inputs import forget_inputs
+from hs_jax.jobs.setup.models import Model, with_pinned_wording
+from hs_jax.jobs.setup.policy import locate_policy, open_engine
+from hs_jax.jobs.setup.pools import open_pool
+from hs_jax.jobs.setup.precision import with_chosen_dtype
+from hs_jax.workdir.writer import RunRecord, Workdir
+
+
+def plan_evaluation(settings: Settings) -> tuple[Settings, Model | None, Evaluator]:
+    """Finds a mistake before JAX or any weights load."""
+    settings, model = locate_policy(settings)
+    settings = with_pinned_wording(settings, model) if model else settings
+    return settings, model, Evaluator(settings, model)
+
+
+def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+    """Evaluates `endpoint.url`, or else `model.path`, or resumes doing so. Returns what `summary.json` holds."""
+    forget_inputs()
+    folder = Workdir(workdir)
+    settings, model, evaluator = plan_evaluation(settings_of(config))
+    run = RunRecord(
+        "eval", settings, evaluator.arena.fingerprints | ({"model.path": model.fingerprint()} if model else {})
+    )
+    if model and model.workdir:
+        run = run._replace(trained_under=model.workdir.read_record().get("trained_under", []))
+    with folder.lock():
+        folder.check_same_run(run)
+        settings = with_chosen_dtype(settings, model, folder)
+        with open_engine(settings, model, folder) as engine, open_pool(settings, engine) as pool:
+            folder.write_record(run, settings.model.dtype)
+            say(f"Evaluating {model.path if model else settings.endpoint.model} on {len(evaluator.tasks)} tasks.")
+            summary = evaluator.run(pool, folder.path, model.step if model else 0)
+        leave_report(folder)
+    return summary

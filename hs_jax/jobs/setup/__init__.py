@@ -1,0 +1,1 @@
+"""What jobs share before they start: checks, the model, its engine and the pool."""

@@ -1,0 +1,108 @@
+"""Asynchronous Orbax checkpoints. Each holds the weights and optimiser of each model, and the scheduler's state."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from hs_jax.core.errors import UserError
+from hs_jax.core.files.bucket import is_url
+from hs_jax.core.files.logs import DiskFullError, explaining_a_full_disk, lack_of_room
+from hs_jax.core.settings import CheckpointSettings
+from hs_jax.core.trajectory.store import check_version
+from hs_jax.learning.update.state import TrainState, from_named, to_named
+
+FORMAT_VERSION = 1
+_NO_DAMAGE = (MemoryError, jax.errors.JaxRuntimeError)
+_PREFIX = {"policy": "", "critic": "critic_"}
+
+# A failed save is logged with a traceback for each array before it raises. Of a full disk, one line says all.
+for _logger in ("absl", "asyncio"):
+    logging.getLogger(_logger).addFilter(lambda record: not (record.exc_info and lack_of_room(record.exc_info[1])))
+
+
+class Checkpoints:
+    """Orbax renames a checkpoint into place when it is complete, so a torn one is never seen."""
+
+    def __init__(self, folder: Path, settings: CheckpointSettings | None = None) -> None:
+        """Without `settings` it only reads, and is safe beside a live run."""
+        options = ocp.CheckpointManagerOptions(create=False)
+        if settings:
+            options = ocp.CheckpointManagerOptions(
+                max_to_keep=settings.keep, keep_period=settings.keep_every or None, cleanup_tmp_directories=True
+            )
+        self._folder = folder
+        self._manager = ocp.CheckpointManager(folder, options=options)
+
+    def save(self, step: int, states: Mapping[str, TrainState], scheduler_state: Any) -> None:
+        """Returns once the arrays are on the host, so the next update may consume `states`."""
+        items = {name: ocp.args.StandardSave(tree) for name, tree in _items(states).items()}
+        progress = {"format_version": FORMAT_VERSION, "step": step, "scheduler": scheduler_state}
+        with self._saving():
+            self._manager.save(step, args=ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items), force=True)
+
+    def restore(self, step: int, like: Mapping[str, TrainState]) -> tuple[dict[str, TrainState], Any]:
+        """The states, sharded as `like` is whatever mesh saved it, and the scheduler's state."""
+        restored = self._restore(step, _items(like))
+        states = {
+            role: from_named(
+                {part: restored[_PREFIX[role] + part] for part in state._fields}, state.params.architecture
+            )
+            for role, state in like.items()
+        }
+        return states, restored["progress"]["scheduler"]
+
+    def restore_weights(self, step: int, like: TrainState) -> dict[str, Any]:
+        return self._restore(step, {"params": like.params.named_weights()})["params"]
+
+    def close(self) -> None:
+        """Waits for the save in progress."""
+        with self._saving():
+            self._manager.close()
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        """A save that fails in the background raises at the next call."""
+        try:
+            with explaining_a_full_disk(self._folder):
+                yield
+        except DiskFullError:
+            for torn in self._folder.glob("*.orbax-checkpoint-tmp*"):  # It holds the room that a resume needs.
+                shutil.rmtree(torn, ignore_errors=True)
+            raise
+
+    def _restore(self, step: int, trees: dict[str, Any]) -> dict[str, Any]:
+        items = {name: ocp.args.StandardRestore(tree) for name, tree in trees.items()}
+        with _explaining_damage(self._folder / str(step)):
+            progress = self._manager.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore()))["progress"]
+            check_version(progress, FORMAT_VERSION, str(self._folder / str(step)))
+            restored = self._manager.restore(step, args=ocp.args.Composite(**items))
+        return {"progress": progress} | {name: restored[name] for name in trees}
+
+
+@contextlib.contextmanager
+def _explaining_damage(checkpoint: Path) -> Iterator[None]:
+    """It is never removed here: going back a checkpoint drops the logs since, which is the user's to decide."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        # In a bucket a checkpoint is whole or absent, and what fails is the network.
+        if is_url(checkpoint) or isinstance(error, UserError) or isinstance(cause, _NO_DAMAGE):
+            raise
+        raise UserError(
+            f"The checkpoint {checkpoint} cannot be read: {type(cause).__name__}: {str(cause)[:300]}\n"
+            "If it is damaged, as by a power cut or half a copy, move it out of its folder and run this again. "
+            "The one before it is then the last."
+        ) from error
+
+
+def _items(states: Mapping[str, TrainState]) -> dict[str, Any]:
+    return {_PREFIX[role] + part: tree for role, state in states.items() for part, tree in to_named(state).items()}

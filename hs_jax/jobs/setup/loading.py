@@ -1,0 +1,127 @@
+"""Puts a model's weights on devices, and chooses the kernels and the engine that run it."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
+
+from hs_jax.acting.chat.budget import longest_sequence
+from hs_jax.acting.chat.template import load_template
+from hs_jax.acting.sglang.client import TOKEN_VARIABLE, SglangClient
+from hs_jax.acting.sglang.exports import Exports
+from hs_jax.acting.sglang.fleet import Fleet
+from hs_jax.acting.sglang.probe import PROBE_TEXT, Probe, Scorer
+from hs_jax.acting.sglang.replica import Terms
+from hs_jax.core.errors import UserError
+from hs_jax.core.files.bucket import is_url
+from hs_jax.core.files.models import find_model
+from hs_jax.core.files.text import user_path
+from hs_jax.core.plugins import call_plugin
+from hs_jax.core.protocols import PolicyEngine
+from hs_jax.core.settings import LoraSettings, MeshSettings, ModelSettings, Settings, split_list
+from hs_jax.core.terminal import warn
+from hs_jax.core.trajectory.messages import Message
+from hs_jax.jobs.setup.checkpoints import Checkpoints
+from hs_jax.jobs.setup.models import Model
+from hs_jax.learning.kernels.choice import Kernels, checked_kernels, configured_kernels
+from hs_jax.learning.model.architecture import Architecture, read_architecture, with_lora
+from hs_jax.learning.model.decoder import Decoder, compute_dtype, without_adapters
+from hs_jax.learning.model.huggingface import load_decoder, save_model
+from hs_jax.learning.model.sharding import make_mesh
+from hs_jax.learning.sampler.engine import JaxEngine
+from hs_jax.learning.update.state import abstract_state
+from hs_jax.workdir.writer import Workdir
+
+
+def architecture_of(model: Model) -> Architecture:
+    architecture, ids = read_architecture(model.folder), load_template(model.folder).vocabulary_size
+    if ids > architecture.vocabulary:
+        raise UserError(f"model.path: the tokenizer has {ids} ids, the model only {architecture.vocabulary}.")
+    return architecture
+
+
+def load_weights(model: Model, mesh: Mesh, dtype: jnp.dtype | type = jnp.float32) -> Decoder:
+    """Plain weights: a run's adapters are merged."""
+    if model.workdir is None:
+        return load_decoder(find_model(model.path, weights=True), mesh, dtype)
+    lora = LoraSettings(**model.workdir.read_record()["config"].get("lora", {}))
+    architecture = with_lora(read_architecture(model.folder), lora)
+    with contextlib.closing(Checkpoints(model.workdir.checkpoints)) as checkpoints:
+        weights = checkpoints.restore_weights(model.step, abstract_state(architecture, mesh))
+    merged = without_adapters(Decoder(architecture, weights), jnp.dtype(dtype))
+    return jax.tree.map(lambda weight: weight.astype(dtype), merged)
+
+
+def choose_kernels(settings: ModelSettings, model: Model) -> Kernels:
+    configured = configured_kernels(settings, jax.default_backend())
+    kernels, warnings = checked_kernels(configured, architecture_of(model), compute_dtype(settings.dtype))
+    for warning in warnings:
+        warn(warning)
+    return kernels
+
+
+def use_compile_cache(workdir: Workdir) -> None:
+    """So that a resume compiles nothing again. JAX's own variable comes first."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        compilation_cache.set_cache_dir(workdir.compiled)
+        compilation_cache.reset_cache()
+        if is_url(workdir.compiled):  # XLA's own caches, which JAX puts beside its own, cannot open a bucket.
+            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def make_engine(
+    settings: Settings, model: Model, workdir: Workdir, score: Scorer | None = None, compile_ahead: bool = False
+) -> PolicyEngine:
+    """It has no weights until some are published. `score` is the trainer's, by which servers are probed."""
+    if settings.sglang.servers:
+        return _make_fleet(settings, model, workdir, score)
+    if settings.engine.plugin:
+        return call_plugin(settings.engine.plugin, model.folder, needs=("generate", "publish", "close"))
+    template = load_template(model.folder, settings.model.thinking)
+    engine = JaxEngine(
+        architecture_of(model),
+        settings.engine,
+        dtype=compute_dtype(settings.model.dtype),
+        valid_ids=template.vocabulary_size,
+        max_tokens=longest_sequence(settings.rollout, template.context_tokens),
+        tensor=settings.engine_devices,
+        compile_ahead=compile_ahead,
+        fused=settings.model.kernels == "fused",
+    )
+    for warning in engine.warnings:
+        warn(warning)
+    return engine
+
+
+def _make_fleet(settings: Settings, model: Model, workdir: Workdir, score: Scorer | None) -> Fleet:
+    sglang, template = settings.sglang, load_template(model.folder, settings.model.thinking)
+    urls = dict.fromkeys(url.rstrip("/") for url in split_list(sglang.servers))
+    if settings.engine.plugin or not urls:
+        raise UserError("sglang.servers must name one or more URLs, and cannot be set together with engine.plugin.")
+    if is_url(sglang.exports or str(workdir)):
+        raise UserError(
+            f"The servers cannot load weights from {sglang.exports or workdir}. Set sglang.exports to a folder that "
+            "they and this machine see at the same path, such as a gcsfuse mount of the bucket."
+        )
+
+    def save(decoder: Decoder, out: Path) -> None:
+        save_model(decoder.named_weights(), model.folder, out, compute_dtype(settings.model.dtype))
+
+    folder = user_path(sglang.exports).absolute() if sglang.exports else workdir.path / "exports"
+    terms = Terms(
+        max_tokens=longest_sequence(settings.rollout, template.context_tokens),
+        spare_ids=range(template.vocabulary_size, architecture_of(model).vocabulary),
+        probe=Probe(template.opening([Message("user", PROBE_TEXT)], ()), score),
+        seconds=sglang.seconds,
+    )
+    clients = [SglangClient(url, os.environ.get(TOKEN_VARIABLE, "")) for url in urls]
+    return Fleet(clients, Exports(folder, str(workdir), save), terms, warn)
+
+
+def load_on_host(model: Model, dtype: jnp.dtype | type = jnp.float32) -> Decoder:
+    host = make_mesh(MeshSettings(), read_architecture(model.folder), jax.devices("cpu")[:1])
+    return load_weights(model, host, dtype)

@@ -1,0 +1,67 @@
+"""What `model.path` names: the bundled model, a Hugging Face folder or id, or a step of a training workdir."""
+
+import dataclasses
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from hs_jax.acting.harness.wording import load_wording
+from hs_jax.core.errors import UserError
+from hs_jax.core.files.bucket import is_url
+from hs_jax.core.files.models import DESCRIPTION_FILES, find_model
+from hs_jax.core.files.text import read_json, user_path
+from hs_jax.core.settings import ModelSettings, Settings
+from hs_jax.core.terminal import warn
+from hs_jax.workdir.writer import Workdir
+
+WORDING_KEY = "hs_jax_wording"  # In a config.json: the name and digest of the only wording that the model knows.
+_SAMPLE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Model:
+    path: str
+    folder: Path  # Of the config and tokenizer.
+    workdir: Workdir | None = None
+    step: int = 0
+
+    def fingerprint(self) -> str:
+        """Of the config and tokenizer, and enough of local weights to tell one training from another."""
+        digest = hashlib.sha256(str(self.step).encode())
+        for file in filter(Path.is_file, (self.folder / name for name in DESCRIPTION_FILES)):
+            digest.update(file.read_bytes())
+        if self.workdir:
+            metadata = self.workdir.checkpoints / str(self.step) / "_CHECKPOINT_METADATA"
+            if not metadata.exists():
+                raise UserError(f"The checkpoint {metadata.parent} is incomplete. Copy it again, or set model.step.")
+            digest.update(metadata.read_bytes())
+        elif self.path == "nano" or user_path(self.path).is_dir():
+            for file in sorted(self.folder.glob("model*.safetensors")):
+                with file.open("rb") as weights:
+                    weights.seek(max(file.stat().st_size - _SAMPLE_BYTES, 0))
+                    digest.update(weights.read())
+        return digest.hexdigest()
+
+
+def locate_model(settings: ModelSettings) -> Model:
+    if not settings.path:
+        raise UserError("model.path is not set. Add --config.model.path=...")
+    if workdir := Workdir.holding_a_run(settings.path):
+        return Model(settings.path, workdir.model, workdir, workdir.kept_step(settings.step or None))
+    if is_url(settings.path):
+        raise UserError(f"model.path: {settings.path} is not a workdir. Copy any other model to a local folder.")
+    if settings.step:
+        raise UserError(f"model.step is set, but {settings.path} is not a training workdir.")
+    return Model(settings.path, find_model(settings.path, weights=False))
+
+
+def with_pinned_wording(settings: Settings, model: Model) -> Settings:
+    """A model that knows one wording gets it by default, and a change to that wording is an error."""
+    if not (pin := read_json(model.folder / "config.json").get(WORDING_KEY)):
+        return settings
+    wording = settings.harnesses.wording or pin["name"]
+    if load_wording(wording).digest != pin["sha256"]:
+        if wording == pin["name"]:
+            raise UserError(f"The {wording} wording has changed since {model.path} was built on it. Rebuild the model.")
+        warn(f"{model.path} knows only the {pin['name']} wording, but harnesses.wording is {wording}.")
+    return dataclasses.replace(settings, harnesses=dataclasses.replace(settings.harnesses, wording=wording))

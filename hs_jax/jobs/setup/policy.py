@@ -1,0 +1,90 @@
+"""The model that an evaluation or a server samples from: local weights, or an endpoint."""
+
+import asyncio
+import contextlib
+import dataclasses
+import shlex
+from collections.abc import Container, Iterator
+from typing import Any
+
+from hs_jax.acting.chat.endpoint import OpenAIEndpoint
+from hs_jax.core.config import flatten
+from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
+from hs_jax.core.protocols import Engine, ReplyRequest, TextEngine
+from hs_jax.core.settings import Settings
+from hs_jax.core.terminal import warn
+from hs_jax.core.trajectory.messages import Message, ToolSpec
+from hs_jax.jobs.setup.credentials import refuse_credentials
+from hs_jax.jobs.setup.models import Model, locate_model
+from hs_jax.workdir.writer import Workdir
+
+_ACTING = (
+    "model.dtype",
+    "model.thinking",
+    "tasks.score_formula",
+    "tasks.grader_seconds",
+    "harnesses.",
+    "tools.",
+    "rollout.",
+    "sandbox.",
+    "engine.",
+)
+_OPEN_THE_HOST = ("sandbox.network", "sandbox.mounts", "tools.fetch")
+
+
+def locate_policy(settings: Settings) -> tuple[Settings, Model | None]:
+    """The model is None for an endpoint."""
+    refuse_credentials(settings)
+    if settings.endpoint.url:
+        if not settings.endpoint.model:
+            raise UserError("--endpoint needs --endpoint-model, the name under which it serves the model.")
+        return settings, None
+    model = locate_model(settings.model)
+    # The step is recorded, so that a resume is refused by name if the training run has moved on meanwhile.
+    return dataclasses.replace(settings, model=dataclasses.replace(settings.model, step=model.step)), model
+
+
+def open_engine(
+    settings: Settings, model: Model | None, workdir: Workdir
+) -> contextlib.AbstractContextManager[Engine | TextEngine]:
+    return _local_engine(settings, model, workdir) if model else contextlib.nullcontext(_endpoint(settings))
+
+
+def acting_config_of(path: str, given: Container[str] = ()) -> dict[str, Any]:
+    """If `path` is a training workdir, the keys that decided how its episodes ran, but for those in `given`.
+
+    The workdir may be somebody else's, so it cannot give a model the network or this machine's files.
+    """
+    workdir = Workdir.holding_a_run(path)
+    stored = flatten(workdir.read_record()["config"]) if workdir else {}
+    acting = {key: value for key, value in stored.items() if key.startswith(_ACTING) and key not in given}
+    if flags := [shlex.quote(f"--config.{key}={value}") for key in _OPEN_THE_HOST if (value := acting.pop(key, ""))]:
+        warn(f"{path} was trained with access that is not taken over. To grant it here, add {' '.join(flags)}")
+    acting.pop("rollout.ray", None)
+    return acting
+
+
+@contextlib.contextmanager
+def _local_engine(settings: Settings, model: Model, workdir: Workdir) -> Iterator[Engine | TextEngine]:
+    from hs_jax.jobs.setup.loading import load_on_host, make_engine  # An audit of an endpoint needs no JAX.
+    from hs_jax.learning.model.decoder import compute_dtype
+
+    with contextlib.closing(make_engine(settings, model, workdir)) as engine:
+        engine.publish(load_on_host(model, compute_dtype(settings.model.dtype)), model.step)
+        yield engine
+
+
+def _endpoint(settings: Settings) -> TextEngine:
+    """One small request first, so that a wrong key, name or limit is one error and not thousands."""
+    tool = ToolSpec("wait", "Do nothing.", {"type": "object", "properties": {}})
+    limits = settings.rollout
+    request = ReplyRequest((Message("user", "Say OK."),), (tool,), limits.max_new_tokens, limits.temperature, 0)
+    endpoint = OpenAIEndpoint(settings.endpoint)
+    try:
+        asyncio.run(endpoint.reply(request))
+    except ContextOverflowError as error:
+        raise UserError(f"{error}\nLower --config.rollout.max_new_tokens.") from error
+    except EngineError as error:
+        advice = f"Check --endpoint, --endpoint-model and the key in ${settings.endpoint.key_variable}."
+        raise UserError(f"{error}\n{advice}") from error
+    return endpoint

@@ -1,0 +1,41 @@
+"""What `model.dtype=auto` means for a run."""
+
+import dataclasses
+import sys
+from pathlib import Path
+
+from hs_jax.core.settings import Settings
+from hs_jax.core.terminal import say
+from hs_jax.jobs.setup.models import Model
+from hs_jax.workdir.writer import Workdir
+
+_NARROWEST_WIDTH = 512  # A narrower model spends too little of its time in matmuls to make up for the conversions.
+
+
+def with_chosen_dtype(settings: Settings, model: Model | None, workdir: Workdir) -> Settings:
+    """On a CPU a run resumes in the dtype that it last had."""
+    if model is None or settings.model.dtype != "auto":
+        return settings
+    import jax  # An audit of an endpoint needs no JAX.
+
+    from hs_jax.learning.model.architecture import read_architecture
+
+    dtype = "bfloat16"
+    if jax.default_backend() == "cpu":
+        # A plugin's engine is handed the weights, and may not expect bfloat16.
+        faster = not settings.engine.plugin and bfloat16_is_faster(read_architecture(model.folder).width)
+        dtype = workdir.stored_dtype() or ("bfloat16" if faster else "float32")
+        if dtype == "bfloat16":
+            say("Computing in bfloat16. To start a run in float32, add --config.model.dtype=float32.")
+    return dataclasses.replace(settings, model=dataclasses.replace(settings.model, dtype=dtype))  # type: ignore[arg-type]
+
+
+def bfloat16_is_faster(width: int) -> bool:
+    """On this CPU. XLA's matmuls have been timed on two kinds of bfloat16 unit: Intel's AMX and AMD's AVX-512."""
+    cpu = set(_cpu_words())
+    return width >= _NARROWEST_WIDTH and ("amx_bf16" in cpu or {"AuthenticAMD", "avx512_bf16"} <= cpu)
+
+
+def _cpu_words() -> list[str]:
+    """Its vendor and its flags are among them."""
+    return Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else []

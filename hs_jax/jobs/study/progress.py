@@ -1,0 +1,73 @@
+"""How far a study's workdirs are, and whether they still follow its protocol."""
+
+from ml_collections import ConfigDict
+
+from hs_jax.core.config import settings_of
+from hs_jax.core.errors import UserError
+from hs_jax.core.settings import Settings
+from hs_jax.jobs.setup.models import locate_model, with_pinned_wording
+from hs_jax.jobs.study.protocol import Run, Study, workdirs_of
+from hs_jax.workdir.results import is_worth_retrying, read_results
+from hs_jax.workdir.writer import Workdir
+
+# A single run may change these when it resumes. In a study, its seeds and arms would no longer compare.
+_TRAINING = ("train.steps", "sft.epochs", "sft.data", "tasks.train")
+_EVALUATION = ("harnesses.heldout", "eval.tasks", "eval.limit", "eval.runs", "judge.model")
+
+
+def is_finished(path: str) -> bool:
+    if not (workdir := Workdir.holding_a_run(path)):
+        return False
+    if (record := workdir.read_record())["command"] != "eval":
+        return record["config"]["train"]["steps"] in workdir.kept_steps()
+    return (workdir.path / "summary.json").exists() and not any(
+        map(is_worth_retrying, read_results(workdir.path).values())
+    )
+
+
+def check_protocol(run: Run) -> None:
+    folder = run.evaluation.workdir.rpartition("/")[0]
+    for stage in run.stages:
+        if not (workdir := Workdir.holding_a_run(stage.workdir)):
+            continue
+        scores, settings = stage.command == "eval", stage.settings
+        if not settings.endpoint.url:
+            settings = with_pinned_wording(settings, locate_model(run.settings.model))
+        changes = workdir.changes_to(stage.command, settings, also=_EVALUATION if scores else _TRAINING)
+        # What a run fills in by itself, and what only names the training that was checked first.
+        derived = {
+            "train.steps": stage.command == "sft" and settings.sft.epochs,
+            "model.step": scores and not settings.model.step,
+            "model.path": scores and run.training,
+        }
+        if lines := [line for key, line in changes.items() if not derived.get(key)]:
+            advice = f"Restore these, or delete {folder}, or choose another --workdir."
+            raise UserError("\n".join([f"{workdir} follows another protocol:", *lines, advice]))
+    if _scores_other_weights(run):
+        raise UserError(f"{run.evaluation.workdir} does not score the end of this run's training. Delete it.")
+
+
+def unplanned_differences(study: Study, root: str) -> list[str]:
+    """The keys in which runs of one config differ although no arm sets them, as after calls with different flags."""
+    firsts: dict[tuple[str, str], Settings] = {}
+    keys: set[str] = set()
+    for name, arm in study.arms.items():
+        paths = [path for seed in study.seeds for path in workdirs_of(root, name, seed)]
+        for workdir in filter(None, map(Workdir.holding_a_run, paths)):
+            record = workdir.read_record()
+            command = record["command"]
+            first = firsts.setdefault((arm.config, command), settings_of(ConfigDict(record["config"])))
+            if command == "eval":
+                keys |= workdir.changes_to(command, first, also=_EVALUATION).keys() - {"model.path", "model.step"}
+            else:
+                keys |= workdir.changes_to(command, first, also=_TRAINING).keys()
+    return sorted(keys.difference(["seed"], *(arm.overrides for arm in study.arms.values())))
+
+
+def _scores_other_weights(run: Run) -> bool:
+    if not (run.training and (scored := Workdir.holding_a_run(run.evaluation.workdir))):
+        return False
+    if not is_finished(run.training.workdir):
+        return True
+    trained = locate_model(run.evaluation.settings.model)
+    return scored.read_record()["fingerprints"].get("model.path") != trained.fingerprint()

@@ -1,0 +1,1 @@
+"""Keeps several processes in step, and stops them together."""

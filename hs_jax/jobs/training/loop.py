@@ -1,0 +1,64 @@
+"""The training loop, for GRPO, PPO and SFT alike."""
+
+import contextlib
+from collections.abc import Iterator
+
+from hs_jax.core.errors import EngineError, UserError
+from hs_jax.core.terminal import say
+from hs_jax.jobs.training.heldout import lacks_episodes
+from hs_jax.jobs.training.hosts.lockstep import a_follower_was_told_to_stop
+from hs_jax.jobs.training.hosts.termination import Interrupted, StopRequest, Terminated, deferred_sigterm
+from hs_jax.jobs.training.prepare import Plan
+from hs_jax.jobs.training.stream import StepData
+from hs_jax.jobs.training.trainer import Trainer, open_trainer
+from hs_jax.workdir.writer import Workdir
+
+
+def run_training(plan: Plan, workdir: Workdir) -> None:
+    """Trains from the last checkpoint, or from the start, to `train.steps`."""
+    trained = max(workdir.kept_steps(), default=0)
+    with deferred_sigterm(a_follower_was_told_to_stop) as stop, open_trainer(plan, workdir, trained) as trainer:
+        _start(trainer, trained)
+        stop.defer_ctrl_c()
+        with contextlib.closing(trainer.batches(trained + 1)) as batches:
+            _train(trainer, batches, stop)
+
+
+def _start(trainer: Trainer, trained: int) -> None:
+    if trained:
+        say(f"Resuming after step {trained}.")
+        if lacks_episodes(trainer.plan, trainer.workdir, 0):
+            trainer.publish(0, untrained=True)
+            trainer.evaluate_if_due(0)
+    trainer.load(trained)
+    trainer.publish(trained)
+    trainer.evaluate_if_due(trained)
+
+
+def _train(trainer: Trainer, batches: Iterator[StepData], stop: StopRequest) -> None:
+    settings = trainer.plan.settings
+    unsaved = 0  # The last step, while it has no checkpoint and the weights, the log and the stream are all at it.
+    try:
+        for data in batches:
+            stop.honour()
+            unsaved = 0
+            metrics = trainer.update(data)
+            try:
+                if trainer.engine and not stop.asked:  # The checkpoint needs what time is left.
+                    trainer.publish(data.step)
+                    data.watch.lap("publish")
+            finally:
+                trainer.record(data, metrics)
+                unsaved = data.step
+            if data.step % settings.checkpoint.every == 0 or data.step == settings.train.steps:
+                unsaved = 0  # A save that fails is not tried again.
+                with stop.shielded():
+                    trainer.save(data.step)
+            stop.honour()
+            trainer.evaluate_if_due(data.step)  # Last, so that a stop loses no training.
+    except (Terminated, Interrupted, EngineError, UserError):
+        if unsaved:
+            say(f"Stopping. Keeping step {unsaved}; run this again to go on.")
+            with stop.shielded():
+                trainer.save(unsaved)
+        raise

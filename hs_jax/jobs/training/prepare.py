@@ -1,0 +1,157 @@
+"""What a training run will do, checked before JAX or any weights load."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from hs_jax.acting.chat.budget import longest_sequence
+from hs_jax.acting.chat.template import ChatTemplate, load_template
+from hs_jax.acting.harness.space import load_space
+from hs_jax.acting.sglang.sizing import chips_to_launch
+from hs_jax.core.config import flatten
+from hs_jax.core.design.sets import differing_only_in_perturbations, parse_set
+from hs_jax.core.design.space import check_codes
+from hs_jax.core.errors import UserError
+from hs_jax.core.plugins import load_plugin
+from hs_jax.core.settings import Settings
+from hs_jax.core.terminal import say, warn
+from hs_jax.jobs.evaluation.evaluator import Evaluator
+from hs_jax.jobs.setup.credentials import refuse_credentials
+from hs_jax.jobs.setup.models import Model, locate_model, with_pinned_wording
+from hs_jax.jobs.setup.preflight import Arena, prepare_arena
+from hs_jax.jobs.training.examples import Examples, read_examples
+from hs_jax.learning.schedule.assignment import repeats_of
+from hs_jax.workdir.writer import RunRecord
+
+_ONLY_FOR_RL = {"loss.kl": 0, "loss.entropy": 0, "train.staleness": 0, "train.minibatches": 1, "train.epochs": 1}
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    model: Model
+    source: Arena | Examples  # What RL, or else SFT, learns from.
+    evaluator: Evaluator | None
+
+    @property
+    def template(self) -> ChatTemplate:
+        return load_template(self.model.folder, self.settings.model.thinking)
+
+    @property
+    def longest_sequence(self) -> int:
+        return longest_sequence(self.settings.rollout, self.template.context_tokens)
+
+    @property
+    def trained_under(self) -> list[str]:
+        earlier = self.model.workdir.read_record().get("trained_under", []) if self.model.workdir else []
+        return sorted({*earlier, *self.source.harnesses})
+
+    @property
+    def record(self) -> RunRecord:
+        fingerprints = {"model.path": self.model.fingerprint(), **self.source.fingerprints}
+        fingerprints |= self.evaluator.arena.fingerprints if self.evaluator else {}
+        command = "train" if isinstance(self.source, Arena) else "sft"
+        return RunRecord(command, self.settings, fingerprints, self.trained_under)
+
+
+def longest_row(settings: Settings, context_tokens: int) -> int:
+    longest = longest_sequence(settings.rollout, context_tokens)
+    if 0 < settings.train.row_tokens < longest:
+        raise UserError(
+            f"train.row_tokens={settings.train.row_tokens} cannot hold a sequence of {longest} tokens. "
+            "Raise it, set it to 0, or lower rollout.max_prompt_tokens and rollout.max_response_tokens."
+        )
+    return settings.train.row_tokens or longest
+
+
+def plan_rl(settings: Settings) -> Plan:
+    if chips_to_launch(settings):
+        raise UserError(
+            f"This config samples on SGLang (sglang.chips={settings.sglang.chips}), but no server is named. Start it "
+            "with launch/tpu.sh or launch/gpu_node.sh, which start the servers. Or run your own, and add "
+            "--config.sglang.servers=URL,URL. Or use the embedded engine: --config.sglang.chips=0."
+        )
+    settings, model = _with_model(settings)
+    if settings.train.minibatches > settings.train.tasks_per_step:
+        raise UserError(
+            f"train.minibatches={settings.train.minibatches} is more than the {settings.train.tasks_per_step} groups "
+            "of a step, and a group is never divided. Lower it, or raise train.tasks_per_step."
+        )
+    embedded = not (settings.engine.plugin or settings.sglang.servers)
+    if settings.train.staleness and embedded and settings.engine_devices > 1:
+        raise UserError(
+            "With train.staleness, the embedded engine and the trainer would run collectives on the same devices at "
+            "once, which can deadlock. Set engine.tensor=1, or sample with sglang.servers."
+        )
+    if settings.schedule.plugin:
+        load_plugin(settings.schedule.plugin)
+    arena = prepare_arena(settings, model, "tasks.train", settings.tasks.train, settings.harnesses.train)
+    plan = _checked(settings, model, arena)
+
+    arms, kind = len(arena.harnesses), settings.schedule.kind
+    schedule = settings.schedule.plugin or f"{kind}, K = {repeats_of(settings.schedule, arms)}"
+    say(f"{model.path} on {len(arena.tasks)} tasks under {arms} harnesses ({schedule}).")
+    if kind == "bandit" and not settings.schedule.plugin and settings.bandit.warmup_steps >= settings.train.steps:
+        warn(
+            f"bandit.warmup_steps={settings.bandit.warmup_steps} takes all of train.steps, so the bandit never chooses."
+        )
+    _report_overlap(plan)
+    return plan
+
+
+def plan_sft(settings: Settings) -> Plan:
+    settings, model = _with_model(settings)
+    values = flatten(dataclasses.asdict(settings))
+    for key, neutral in _ONLY_FOR_RL.items():
+        if values[key] != neutral:
+            hint = " Passes over the data are sft.epochs." if key == "train.epochs" else ""
+            raise UserError(f"{key} has no meaning in SFT. Set it to {neutral}.{hint}")
+    examples = read_examples(settings.sft)
+    if settings.sft.epochs:
+        steps = math.ceil(settings.sft.epochs * len(examples.calls) / settings.sft.batch_size)
+        settings = dataclasses.replace(settings, train=dataclasses.replace(settings.train, steps=steps))
+    plan = _checked(settings, model, examples)
+
+    epochs = settings.train.steps * settings.sft.batch_size / len(examples.calls)
+    left_out = f" {examples.left_out} more have no reward or one below sft.min_reward." if examples.left_out else ""
+    say(f"{model.path} on {len(examples.calls)} examples, for {epochs:.3g} epochs.{left_out}")
+    _report_overlap(plan)
+    return plan
+
+
+def _with_model(settings: Settings) -> tuple[Settings, Model]:
+    refuse_credentials(settings)
+    if settings.endpoint.url:
+        raise UserError("endpoint.url is for evaluation. Training needs the model's weights and token ids.")
+    model = locate_model(settings.model)
+    return with_pinned_wording(settings, model), model
+
+
+def _checked(settings: Settings, model: Model, source: Arena | Examples) -> Plan:
+    if settings.eval.every and not settings.eval.tasks:
+        raise UserError("eval.every is set, but eval.tasks is not. Add --config.eval.tasks=...")
+    plan = Plan(settings, model, source, Evaluator(settings, model) if settings.eval.tasks else None)
+    longest_row(settings, plan.template.context_tokens)
+    return plan
+
+
+def _report_overlap(plan: Plan) -> None:
+    heldout = parse_set(plan.settings.harnesses.heldout) if plan.settings.harnesses.heldout else ()
+    check_codes(heldout, load_space(plan.settings.harnesses.space)[0])
+    if overlap := [name for name in heldout if name in plan.trained_under]:
+        warn(
+            f"{len(overlap)} of the {len(heldout)} held-out harnesses are also trained on, in this run or one that it "
+            f"starts from, so a score on them is no held-out result: {', '.join(overlap)}"
+        )
+    if akin := differing_only_in_perturbations(heldout, plan.trained_under):
+        warn(
+            f"{len(akin)} of the {len(heldout)} held-out harnesses differ from one that is trained on only in their "
+            f"perturbations, so a score on them says nothing about unseen components: {', '.join(akin)}"
+        )
+    if heldout and plan.source.harnesses and not (overlap or akin):
+        say(f"None of the {len(heldout)} held-out harnesses is trained on.")
+    tasks = set(plan.source.tasks)
+    if plan.evaluator and (shared := tasks.intersection(plan.evaluator.tasks)):
+        warn(f"{len(shared)} of the {len(plan.evaluator.tasks)} evaluation tasks are also trained on.")
+    elif any(task.startswith("builtin-test/") for task in tasks):
+        warn("Tasks of builtin:test are trained on.")

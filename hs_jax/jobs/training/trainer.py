@@ -1,0 +1,148 @@
+"""The parts of a live run: how they are opened and closed, and what the loop does with them."""
+
+import contextlib
+import dataclasses
+import shutil
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+from hs_jax.acting.rollout.pool import Pool
+from hs_jax.core.errors import UserError
+from hs_jax.core.files.models import copy_description
+from hs_jax.core.protocols import Feedback, PolicyEngine
+from hs_jax.core.settings import Settings
+from hs_jax.core.terminal import warn
+from hs_jax.jobs.setup.loading import choose_kernels, make_engine
+from hs_jax.jobs.setup.pools import open_pool
+from hs_jax.jobs.setup.precision import with_chosen_dtype
+from hs_jax.jobs.setup.preflight import Arena
+from hs_jax.jobs.training.heldout import evaluate_if_due
+from hs_jax.jobs.training.learner import Learner
+from hs_jax.jobs.training.memory import free_device_bytes
+from hs_jax.jobs.training.monitor.display import Display
+from hs_jax.jobs.training.monitor.profiling import with_trace
+from hs_jax.jobs.training.prepare import Plan
+from hs_jax.jobs.training.rollouts import RolloutStream
+from hs_jax.jobs.training.stream import StepData, Stream
+from hs_jax.jobs.training.supervised import SftStream
+from hs_jax.learning.update.measures import SKETCH, Metrics
+from hs_jax.workdir.metrics_log import MetricsLog, finite_or_none
+from hs_jax.workdir.tracking import tracking
+from hs_jax.workdir.writer import Workdir
+
+_LONG_RUN_STEPS = 20  # Such a run meets nearly every shape, so it compiles them all first and never stalls later.
+
+
+@dataclass(frozen=True)
+class Trainer:
+    plan: Plan
+    workdir: Workdir
+    learner: Learner
+    engine: PolicyEngine | None  # SFT without an evaluation has neither this nor a pool.
+    pool: Pool | None
+    stream: Stream
+    log: MetricsLog
+    display: Display
+
+    def load(self, step: int) -> None:
+        """From the checkpoint of `step`, or for step 0 from the model."""
+        stream_state = self.learner.start(step)
+        if step:
+            self.stream.state = stream_state
+        if _compiles_ahead(self.plan, step):
+            self.display.activity("compiling")
+            self.learner.compile()
+
+    def batches(self, first_step: int) -> Generator[StepData]:
+        train = self.plan.settings.train
+        with contextlib.closing(self.stream.batches(first_step, train.steps)) as batches:
+            if train.profile and first_step <= train.steps:  # The second step, since the first may compile.
+                yield from with_trace(batches, min(1, train.steps - first_step), self.workdir.tensorboard)
+            else:
+                yield from batches
+
+    def update(self, data: StepData) -> Metrics:
+        self.display.activity("update")
+        metrics = self.learner.train(data.step, data.batches)
+        data.watch.lap("update")
+        return metrics
+
+    def publish(self, step: int, *, untrained: bool = False) -> None:
+        if self.engine:
+            self.engine.publish(self.learner.policy_for_sampling(untrained=untrained), step)
+
+    def record(self, data: StepData, update_metrics: Metrics) -> None:
+        """Tells the scheduler, the log and the user how a step went."""
+        row = {"step": data.step, **data.metrics, **update_metrics, "seconds": data.watch.laps}
+        sketch = row.pop(SKETCH, None)
+        try:
+            row |= self.stream.observe(
+                Feedback(
+                    step=data.step, assignments=data.assignments, metrics=finite_or_none(row), gradient_sketch=sketch
+                )
+            )
+        finally:  # A plugin's failure leaves the step in the log.
+            self.display.step_done(row)
+            self.log.write(row)
+        skipped = [
+            f"The {whose}gradient is not finite. That update was SKIPPED and changed nothing."
+            for key, whose in {"update_skipped": "", "critic_update_skipped": "critic's "}.items()
+            if row.get(key)
+        ]
+        for warning in (*skipped, *self.stream.warnings(data, self.log.rows)):
+            warn(f"step {data.step}: {warning}")
+
+    def save(self, step: int) -> None:
+        self.workdir.sync()  # So that a checkpoint is never ahead of the log.
+        self.learner.save(step, self.stream.state)
+
+    def evaluate_if_due(self, step: int) -> None:
+        self.log.add(step, evaluate_if_due(self.plan, self.workdir, self.pool, step))
+
+
+@contextlib.contextmanager
+def open_trainer(plan: Plan, workdir: Workdir, trained: int) -> Iterator[Trainer]:
+    """With the workdir cut back to step `trained`, and no weights loaded yet."""
+    settings = with_chosen_dtype(plan.settings, plan.model, workdir)
+    with contextlib.ExitStack() as stack:
+        track = stack.enter_context(tracking(plan.settings, workdir))
+        learner = stack.enter_context(contextlib.closing(_prepared_learner(settings, plan, workdir)))
+        engine, pool = None, None
+        if isinstance(plan.source, Arena) or plan.evaluator:
+            engine = make_engine(settings, plan.model, workdir, learner.score_sequence, _compiles_ahead(plan, trained))
+            stack.callback(engine.close)
+            pool = stack.enter_context(open_pool(settings, engine))
+
+        _prepare_workdir(plan, workdir, trained, settings.model.dtype)
+        log = stack.enter_context(contextlib.closing(MetricsLog(workdir.metrics, workdir.tensorboard, trained)))
+        log.followers.append(track)
+        display = stack.enter_context(contextlib.closing(Display(trained, settings.train.steps)))
+        if isinstance(plan.source, Arena):
+            assert pool is not None
+            stream: Stream = RolloutStream(settings, plan.source, learner, pool, workdir, display.activity)
+        else:
+            stream = SftStream(plan, plan.source, learner)
+        yield Trainer(plan, workdir, learner, engine, pool, stream, log, display)
+
+
+def _compiles_ahead(plan: Plan, trained: int) -> bool:
+    return plan.settings.train.steps - trained >= _LONG_RUN_STEPS
+
+
+def _prepared_learner(settings: Settings, plan: Plan, workdir: Workdir) -> Learner:
+    # With the step named, every host starts from the same one of a workdir that is still training.
+    model = dataclasses.replace(settings.model, step=plan.model.step)
+    settings, supervised = dataclasses.replace(settings, model=model), not isinstance(plan.source, Arena)
+    learner = Learner()
+    learner.prepare(settings, workdir, choose_kernels(model, plan.model), supervised, free_device_bytes())
+    return learner
+
+
+def _prepare_workdir(plan: Plan, workdir: Workdir, trained: int, dtype: str) -> None:
+    if trained == 0 and plan.model.folder.is_relative_to(workdir.model):
+        raise UserError(f"model.path lies in {workdir.model}, which the run writes. Choose another --workdir.")
+    workdir.write_record(plan.record, dtype)
+    workdir.forget_after(trained)
+    if trained == 0:
+        shutil.rmtree(workdir.model, ignore_errors=True)
+        copy_description(plan.model.folder, workdir.model)

@@ -1,0 +1,53 @@
+"""Lays a step's spans out as arrays of a fixed shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hs_jax.learning.sampler.batcher import Span
+from hs_jax.learning.sampler.pages import BLANK_PAGE
+from hs_jax.learning.sampler.shapes import RUN_TOKENS, Shape
+from hs_jax.learning.sampler.step import Draws, StepInputs
+
+
+def step_inputs(spans: Sequence[Span], shape: Shape, batch: int, table_width: int) -> StepInputs:
+    table: Any = np.full((batch, table_width), BLANK_PAGE, np.int32)
+    tokens, positions, sequence, singles, runs, last = (list[int]() for _ in range(6))
+    for row, span in enumerate(spans):
+        members = range(len(tokens), len(tokens) + span.length)
+        if shape.runs and span.length > 1:
+            runs += [*members, *[shape.tokens] * (-span.length % RUN_TOKENS)]
+        else:
+            singles += members
+        if span.draws:
+            last.append(members[-1])
+        tokens += span.job.tokens[span.start : span.end]
+        positions += range(span.start, span.end)
+        sequence += [row] * span.length
+        table[row, : len(span.job.pages)] = span.job.pages
+    kinds = [(singles, shape.singles, 1), (runs, shape.runs, RUN_TOKENS)]
+    return StepInputs(
+        _padded(tokens, shape.tokens, 0),
+        _padded(positions, shape.tokens, -1),
+        _padded(sequence, shape.tokens, 0),
+        table,
+        [_padded(members, rows * width, shape.tokens).reshape(rows, width) for members, rows, width in kinds if rows],
+        _padded(last, batch, 0),
+    )
+
+
+def step_draws(spans: Sequence[Span], size: int) -> Draws:
+    drawing = [span for span in spans if span.draws]
+    seeds = [half for span in drawing for half in divmod(span.job.request.seed % 2**64, 2**32)]
+    return Draws(
+        _padded([span.end for span in drawing], size, 0),
+        _padded([span.job.request.temperature for span in drawing], size, 1, np.float32),
+        _padded(seeds, 2 * size, 0, np.uint32).reshape(size, 2),
+    )
+
+
+def _padded(values: Sequence[float], length: int, filler: int, dtype: type = np.int32) -> Any:
+    array: np.ndarray = np.full(length, filler, dtype)
+    array[: len(values)] = values
+    return array

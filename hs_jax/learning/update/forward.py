@@ -1,0 +1,125 @@
+"""The forward pass over tree rows: the policy's log-probabilities of the targets, or the critic's values."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from hs_jax.learning.kernels.choice import PORTABLE, Kernels
+from hs_jax.learning.kernels.tree_attention import tree_attention
+from hs_jax.learning.model.decoder import Decoder, Heads, Hidden, rounded_table
+from hs_jax.learning.model.matmul import einsum, standing_in
+from hs_jax.learning.model.ops import policy_logits
+from hs_jax.learning.model.remat import activation_bytes
+from hs_jax.learning.model.sharding import sharding_for
+from hs_jax.learning.update.rows import Rows, Targets
+
+Values = Float[Array, "rows targets"]
+# In targets. Each chunk reads and writes the head's whole gradient, which only a longer one hides on an accelerator.
+_CPU_CHUNK, ACCELERATOR_CHUNK = 256, 1024
+_recomputed = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("normaliser"))
+
+
+@dataclass(frozen=True)
+class Policy:
+    """All but the weights that decides how the policy is computed."""
+
+    mesh: Mesh
+    dtype: jnp.dtype
+    remat: str
+    temperature: float
+    valid_ids: int
+    kernels: Kernels = PORTABLE
+    spare_bytes: int = 0  # On each device. Where matmuls' results fit in them, `remat="layers"` keeps those too.
+
+
+class Scores(NamedTuple):
+    """Both are 0 for padding."""
+
+    logprob: Float[Array, "rows targets"]
+    entropy: Float[Array, "rows targets"]
+
+
+def score_rows(decoder: Decoder, rows: Rows, policy: Policy) -> Scores:
+    return chunked_scores(_hidden_states(decoder, rows, policy), decoder.head, rows.targets, policy)
+
+
+def value_rows(critic: Decoder, rows: Rows, policy: Policy) -> Values:
+    """A target's value is read where it was sampled, so it cannot depend on the target."""
+    hidden = _hidden_states(critic, rows, policy).astype(jnp.float32)
+    values = einsum("rtd,od->rt", hidden, critic.outer["value_head"][...])
+    return jnp.take_along_axis(values, jnp.asarray(rows.targets.source), axis=1)
+
+
+def chunked_scores(hidden: Hidden, head: Float[Array, "vocabulary width"], targets: Targets, policy: Policy) -> Scores:
+    """Logits exist for one chunk of targets at a time, also backward. Chunks of padding are skipped.
+
+    Each device takes its share of the targets and the whole head, so the head's gradient is exchanged once.
+    """
+    longest_chunk = _CPU_CHUNK if policy.mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_CHUNK
+
+    def on_one_device(
+        hidden: Hidden, rounded: Array, master: Array, source: Array, token: Array, real: Array
+    ) -> Scores:
+        @_recomputed  # Inside the branch too, or the backward pass would hand a widened head from branch to branch.
+        def score(states: Array, tokens: Int[Array, "chunk"], real: Bool[Array, "chunk"]) -> Scores:
+            head = standing_in(rounded, master)
+            logits = policy_logits(states.astype(hidden.dtype), head, policy.temperature, policy.valid_ids)
+            return Scores(*(jnp.where(real, x, 0) for x in _logprob_and_entropy(logits, tokens)))
+
+        @_recomputed
+        def score_if_real(inputs: tuple[Array, ...]) -> Scores:
+            zeros = jnp.zeros(chunk, jnp.float32)
+            return jax.lax.cond(inputs[2].any(), score, lambda *_: Scores(zeros, zeros), *inputs)
+
+        chunk = math.gcd(token.size, longest_chunk)
+        # Widened before the gather, whose gradient sums over all the targets that share a source.
+        states = jnp.take_along_axis(hidden.astype(jnp.float32), source[..., None], axis=1)
+        chunks = tuple(x.reshape(-1, chunk, *x.shape[2:]) for x in (states, token, real))
+        return Scores(*(x.reshape(token.shape) for x in jax.lax.map(score_if_real, chunks)))
+
+    shared_out = sharding_for(policy.mesh, ("rows", "targets"), targets.token.shape)
+    shared = shared_out.spec
+    specs = (jax.P(shared[0]), jax.P(), jax.P(), shared, shared, shared)
+    # Real targets come first in a row. Dealt out in turn, they keep all its devices equally busy.
+    rows, length = targets.token.shape
+    hands = length // shared_out.shard_shape((rows, length))[1]
+    dealt = (_regroup(jnp.asarray(x), length // hands) for x in (targets.source, targets.token, targets.weight > 0))
+    on_each = jax.shard_map(on_one_device, mesh=policy.mesh, in_specs=specs, out_specs=shared, check_vma=False)
+    scores = on_each(hidden, rounded_table(head, policy.mesh, hidden.dtype), head, *dealt)
+    return Scores(*(_regroup(x, hands) for x in scores))
+
+
+def _logprob_and_entropy(logits: Float[Array, "chunk vocabulary"], tokens: Int[Array, "chunk"]) -> tuple[Array, Array]:
+    shifted = logits - checkpoint_name(jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True), "normaliser")
+    weights = jnp.exp(shifted)
+    total = checkpoint_name(weights.sum(axis=-1), "normaliser")
+    chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=-1)[:, 0]
+    return chosen - jnp.log(total), jnp.log(total) - (weights * shifted).sum(axis=-1) / total
+
+
+def _regroup(x: Shaped[Array, "rows targets"], parts: int) -> Shaped[Array, "rows targets"]:
+    """Cuts each row into equal parts, and takes the first entry of each, then the second, and so on."""
+    return x.reshape(len(x), parts, -1).mT.reshape(x.shape)
+
+
+def _hidden_states(decoder: Decoder, rows: Rows, policy: Policy) -> Hidden:
+    def attend(q: Heads, k: Heads, v: Heads) -> tuple[Heads, None]:
+        return tree_attention(q, k, v, jnp.asarray(rows.subtree_end), policy.mesh, policy.kernels.attention), None
+
+    fits = sum(activation_bytes(decoder.architecture, policy.mesh, rows.token.size, policy.dtype)) <= policy.spare_bytes
+    return decoder(
+        jnp.asarray(rows.token),
+        jnp.asarray(rows.position),
+        attend,
+        mesh=policy.mesh,
+        dtype=policy.dtype,
+        remat="keep_matmuls" if fits and policy.remat == "layers" else policy.remat,
+        grouped_matmul=policy.kernels.grouped_matmul,
+    )

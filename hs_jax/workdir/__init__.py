@@ -1,0 +1,1 @@
+"""A run's folder: what lies where, how it is read, and who may write it."""

@@ -1,0 +1,233 @@
+import asyncio
+import io
+import json
+import random
+import re
+
+import aiohttp
+import anthropic
+import openai
+import pytest
+from google import genai
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hs_jax
+from hs_jax.acting.proxy import server
+from hs_jax.acting.proxy.responses import Responses
+from hs_jax.acting.proxy.wire import NOT_TEXT, RefusalError, read_body
+from hs_jax.core.errors import EngineError
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall
+from hs_jax.core.trajectory.tree import token_ids
+from tests.support import proxy
+from tests.support.plugins import LookingEngine
+from tests.support.proxy import CLIENTS, served
+from tests.support.scripted import ScriptedEngine, call
+
+HELLO = [{"role": "user", "content": "Hello"}]
+ERRORS = (openai.APIError, anthropic.APIError, genai.errors.APIError)
+
+
+class SlowEngine(LookingEngine):
+    def __init__(self, folder, wait):
+        super().__init__(folder)
+        self.wait, self.requests = wait, []
+
+    async def generate(self, request):
+        self.requests.append(request)
+        await self.wait()
+        return await super().generate(request)
+
+
+async def post(url, path, body, key="key", headers=None):
+    data = io.BytesIO(body if isinstance(body, bytes) else json.dumps(body).encode())
+    headers = {"x-api-key": key} | (headers or {})
+    async with aiohttp.request("POST", url + path, data=data, headers=headers) as response:
+        return response.status, await response.json()
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+async def test_a_slow_stream_is_kept_alive_and_sampled_with_our_settings(tiny_model, tmp_path, monkeypatch, client):
+    monkeypatch.setattr(server, "KEEP_ALIVE_SECONDS", 0.01)
+    engine = SlowEngine(tiny_model, lambda: asyncio.sleep(0.1))
+    overrides = {"rollout.temperature": 0.7, "rollout.max_new_tokens": 99}
+    async with served(tiny_model, engine, tmp_path, overrides) as (url, _):
+        assert (await client(url, "key", stream=True))[:2] == ("All seen.", [{"path": "b"}, {"path": "a"}])
+    assert {(request.temperature, request.max_new_tokens) for request in engine.requests} == {(0.7, 99)}
+
+
+async def test_keep_alives_come_before_the_reply_and_hanging_up_cancels_it(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "KEEP_ALIVE_SECONDS", 0.01)
+    cancelled = asyncio.Event()
+
+    async def forever():
+        try:
+            await asyncio.Future()
+        finally:
+            cancelled.set()
+
+    async with served(tiny_model, SlowEngine(tiny_model, forever), tmp_path) as (url, recorder):
+        body = {"messages": HELLO, "stream": True}
+        async with aiohttp.request("POST", f"{url}/v1/messages", json=body, headers={"x-api-key": "key"}) as response:
+            assert [await response.content.readline() for _ in range(6)][::3] == [b"event: ping\n"] * 2
+        await asyncio.wait_for(cancelled.wait(), 30)
+        assert recorder.channel_of("key").chat.calls == []
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("client", CLIENTS)
+async def test_an_engines_failure_is_the_clients_own_error(tiny_model, tmp_path, monkeypatch, client, late):
+    monkeypatch.setattr(server, "KEEP_ALIVE_SECONDS", 0.01 if late else 30)
+
+    async def fail():
+        await asyncio.sleep(0.05)
+        raise EngineError("out of memory")
+
+    async with served(tiny_model, SlowEngine(tiny_model, fail), tmp_path) as (url, _):
+        # The Responses helper reports a failed response only as the lack of a completed one.
+        with pytest.raises((*ERRORS, RuntimeError), match=r"out of memory|response\.completed"):
+            await client(url, "key", stream=True)
+
+
+@pytest.mark.parametrize(
+    ("client", "wording"),
+    [
+        (proxy.chat_completions, "maximum context length is 1000 tokens"),
+        (proxy.responses, "exceeds the context window"),
+        (proxy.messages, r"prompt is too long: \d+ tokens > 999 maximum"),
+        (proxy.gemini, r"400 INVALID_ARGUMENT.*input token count \(\d+\) exceeds"),
+    ],
+)
+async def test_overflow_is_a_400_in_the_vendors_words(tiny_model, tmp_path, client, wording):
+    limits = {"rollout.max_prompt_tokens": 1, "rollout.max_response_tokens": 999}
+    async with served(tiny_model, LookingEngine(tiny_model), tmp_path, limits) as (url, _):
+        for size in (1000, 1_000_000):
+            with pytest.raises(ERRORS, match=wording) as raised:
+                await client(url, "key", stream=True, prompt="7 " * size)
+            assert not isinstance(raised.value, openai.APIError) or raised.value.code == "context_length_exceeded"
+        assert (await client(url, "key", stream=True))[0] == "All seen."
+
+
+async def test_an_error_takes_no_secret_to_the_agent(tiny_model, tmp_path, monkeypatch):
+    async def complain():
+        raise EngineError("Refused sk-0123456789.")
+
+    monkeypatch.setenv("MY_KEY", "sk-0123456789")
+    async with served(tiny_model, SlowEngine(tiny_model, complain), tmp_path) as (url, _):
+        assert "Refused $MY_KEY." in str(await post(url, "/v1/chat/completions", {"messages": HELLO}))
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/models/m:countTokens"])
+async def test_a_bad_request_is_refused_and_does_not_end_the_episode(tiny_model, tmp_path, path):
+    deep = b'{"messages": ' + b"[" * 100_000
+    odd = {"messages": [{"role": "king"}], "input": [{"type": "dance"}], "contents": 7, "tools": "[" * 5000}
+    empty = {"messages": [], "input": [], "contents": []}
+    async with served(tiny_model, LookingEngine(tiny_model), tmp_path) as (url, recorder):
+        answers = [await post(url, path, body) for body in (b"", b"\xff", b"NaN", deep, [], {}, odd, empty)]
+        answers += [await post(url, path, b" " * (server.MAX_BODY_BYTES + 1)), await post(url, path, {}, key="")]
+        answers += [await post(url, f"{path}/more", {})]
+        assert not recorder.channel_of("key").failure.done()
+    assert [status for status, _ in answers] == [400] * 8 + [413, 401, 404]
+    assert all(body["error"]["message"] for _, body in answers)
+
+
+async def test_whatever_is_accepted_can_be_stored_and_read(tiny_model, tmp_path):
+    nested = json.loads('{"a":' * 97 + "1" + "}" * 97)
+    content = [{"type": "text", "text": "half \ud83d and whole \U0001f600"}, {"type": "image_url", "image_url": {}}]
+    body = {"messages": [{"role": "user", "content": content}], "tools": [{"name": "t", "parameters": nested}]}
+    async with served(tiny_model, LookingEngine(tiny_model), tmp_path) as (url, _):
+        assert (await post(url, "/v1/chat/completions", body))[0] == 200
+        await post(url, "/v1/reward", {"reward": 1})
+    (episode,) = hs_jax.read_episodes(tmp_path)
+    assert episode.messages[0].content == f"half \ufffd and whole \U0001f600\n\n{NOT_TEXT}"
+
+
+@given(st.binary(max_size=20) | st.text('{}[]":,\\ud8301eN-', max_size=20).map(str.encode))
+def test_any_body_is_json_or_a_refusal(data):
+    try:
+        value = read_body(data)
+    except RefusalError as refusal:
+        assert refusal.status == 400
+    else:
+        assert json.loads(json.dumps(value, ensure_ascii=False).encode()) == value
+
+
+async def test_the_billing_line_does_not_break_the_chain_but_a_real_change_does(tiny_model, tmp_path):
+    async with served(tiny_model, ScriptedEngine(tiny_model, lambda prompt: "Yes."), tmp_path) as (url, recorder):
+        history = list(HELLO)
+        for number, rules in enumerate(["Be brief.", "Be brief.", "Be long."]):
+            system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: cch={number};", rules)]
+            await post(url, "/v1/messages?beta=true", {"system": system, "messages": history})
+            history += [{"role": "assistant", "content": "Yes."}, *HELLO]
+        calls = recorder.channel_of("key").chat.calls
+    assert [(call.parent, call.follows) for call in calls] == [(None, None), (0, 0), (None, 1)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("client", CLIENTS)
+async def test_a_good_call_before_a_cut_off_one_is_delivered(tiny_model, tmp_path, client, stream):
+    encode = ScriptedEngine(tiny_model, []).encode
+    engine = ScriptedEngine(tiny_model, [encode(call("look", path="a") + '<tool_call>{"name": "lo'), "Done."])
+    async with served(tiny_model, engine, tmp_path) as (url, _):
+        assert (await client(url, "key", stream))[:2] == ("Done.", [{"path": "a"}])
+
+
+async def test_without_tools_a_call_stays_text(tiny_model, tmp_path):
+    async with served(tiny_model, ScriptedEngine(tiny_model, [call("look")]), tmp_path) as (url, _):
+        _, answer = await post(url, "/v1/chat/completions", {"messages": HELLO})
+    assert answer["choices"][0]["message"] == {"role": "assistant", "content": call("look")}
+
+
+async def test_an_agent_can_name_a_calls_role(tiny_model, tmp_path):
+    async with served(tiny_model, LookingEngine(tiny_model), tmp_path) as (url, recorder):
+        asked = [{server.ROLE_HEADER: role} for role in ("summary", "boss")]
+        answers = [await post(url, "/v1/chat/completions", {"messages": HELLO}, headers=header) for header in asked]
+        assert [call.role for call in recorder.channel_of("key").chat.calls] == ["summary"]
+    assert [status for status, _ in answers] == [200, 400]
+
+
+async def test_a_stored_response_belongs_to_its_episode(tiny_model, tmp_path):
+    async with served(tiny_model, LookingEngine(tiny_model), tmp_path) as (url, _):
+        _, first = await post(url, "/v1/responses", {"input": "A secret"}, key="one")
+        status, _ = await post(url, "/v1/responses", {"input": "Go on", "previous_response_id": first["id"]}, key="two")
+    assert status == 400
+
+
+def test_namespaces_and_free_text_tools_go_there_and_back():
+    tools = [{"type": "namespace", "name": "box", "tools": [{"type": "custom", "name": "patch"}]}, {"type": "search"}]
+    exchange = Responses({"input": "Go", "tools": tools}, {})
+    assert [tool.name for tool in exchange.tools] == ["box__patch"]
+    message = Message("assistant", "Now.", "Hm.", (ToolCall("c1", "box__patch", {"input": "+ a line"}),))
+    output = exchange.answer(Reply(message))["output"]
+    assert (output[-1]["type"], output[-1]["namespace"], output[-1]["name"]) == ("custom_tool_call", "box", "patch")
+    assert Responses({"input": output}, {}).messages[-1] == message
+
+
+async def test_256_concurrent_episodes_lose_and_mix_nothing(tiny_model, tmp_path):
+    dice, everyone = random.Random(0), asyncio.Barrier(256)
+
+    class Engine(ScriptedEngine):
+        async def generate(self, request):
+            await everyone.wait()  # So all really are in flight at once.
+            await asyncio.sleep(dice.random() / 10)
+            return await super().generate(request)
+
+    def script(prompt):
+        return call("look", path=re.search(r"<\d+>", prompt)[0])
+
+    async def converse(number):
+        messages = [{"role": "user", "content": f"<{number}>"}]
+        for _ in range(3):
+            body = {"messages": messages, "tools": [proxy.LOOK]}
+            _, answer = await post(url, "/v1/chat/completions", body, key=f"key{number}")
+            reply = answer["choices"][0]["message"]
+            messages += [reply, {"role": "tool", "content": reply["tool_calls"][0]["function"]["arguments"]}]
+        await post(url, "/v1/reward", {"reward": number}, key=f"key{number}")
+
+    async with served(tiny_model, engine := Engine(tiny_model, script), tmp_path) as (url, _):
+        await asyncio.gather(*map(converse, range(256)))
+    episodes = sorted(hs_jax.read_episodes(tmp_path), key=lambda episode: episode.reward)
+    marks = [re.findall(r"<(\d+)>", engine.decode(token_ids(episode.calls, 2))) for episode in episodes]
+    assert marks == [[str(number)] * 6 for number in range(256)]
+    stored = [token_ids(e.calls, i)[: c.reply.prompt_tokens] for e in episodes for i, c in enumerate(e.calls)]
+    assert sorted(stored) == sorted(engine.prompts)
