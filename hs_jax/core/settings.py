@@ -1,23 +1,36 @@
-"""Every config key with its default and its bounds, as small frozen sections.
+"""Every config key with its default, its bounds and what it affects, as small frozen sections.
 
 Inner code is handed the one section that it needs. Defaults are the paper's where it gives one;
 `docs/configuration.md` explains each key.
 """
 
-from typing import Annotated, Literal, dataclass_transform
+from collections.abc import Callable
+from typing import Annotated, Literal, dataclass_transform, get_type_hints
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
+
+from hs_jax.core.effects import Effect
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 UpToOne = Annotated[float, Field(ge=0, le=1)]
 AboveZeroToOne = Annotated[float, Field(gt=0, le=1)]
 _PROJECTIONS = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
 
+_FREE, _TRAINING, _EPISODES = Effect.FREE_ON_RESUME, Effect.TRAINING, Effect.EPISODES
+_STUDY = Effect.FREE_ON_RESUME | Effect.FIXED_IN_STUDY
+_SECTION_EFFECTS: dict[type, tuple[Effect, ...]] = {}
+
 
 @dataclass_transform(frozen_default=True)
-def _section(cls: type) -> type:
-    return dataclass(frozen=True, config={"extra": "forbid", "allow_inf_nan": False})(cls)
+def _section(*effects: Effect) -> Callable[[type], type]:
+    """Each of its keys has `effects`, besides its own."""
+
+    def make(cls: type) -> type:
+        _SECTION_EFFECTS[cls] = effects
+        return dataclass(frozen=True, config={"extra": "forbid", "allow_inf_nan": False})(cls)
+
+    return make
 
 
 def _whole_distribution(top_p: float) -> float:
@@ -37,24 +50,24 @@ def _known_projections(targets: str) -> str:
     return targets
 
 
-@_section
+@_section()
 class ModelSettings:
     path: str = ""
     step: NonNegativeInt = 0
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    remat: Literal["layers", "keep_matmuls", "none", "always"] = "layers"
-    kernels: Literal["fused", "portable"] = "fused"
-    thinking: bool = True
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], _EPISODES] = "auto"
+    remat: Annotated[Literal["layers", "keep_matmuls", "none", "always"], _FREE] = "layers"
+    kernels: Annotated[Literal["fused", "portable"], _FREE] = "fused"
+    thinking: Annotated[bool, _EPISODES] = True
 
 
-@_section
+@_section(_TRAINING)
 class LoraSettings:
     rank: NonNegativeInt = 0
     alpha: PositiveFloat = 32.0
     targets: Annotated[str, AfterValidator(_known_projections)] = _PROJECTIONS
 
 
-@_section
+@_section(_FREE)
 class MeshSettings:
     data: PositiveInt = 1
     fsdp: NonNegativeInt = 0
@@ -63,18 +76,18 @@ class MeshSettings:
     sequence: PositiveInt = 1
 
 
-@_section
+@_section()
 class TaskSettings:
-    train: str = ""
-    score_formula: Literal["wrapper", "bench"] = "wrapper"
+    train: Annotated[str, _STUDY | _TRAINING] = ""
+    score_formula: Annotated[Literal["wrapper", "bench"], _EPISODES] = "wrapper"
     grader: str = ""
-    grader_seconds: PositiveFloat = 120.0
+    grader_seconds: Annotated[PositiveFloat, _EPISODES] = 120.0
 
 
-@_section
+@_section(_EPISODES)
 class HarnessSettings:
-    train: str = "train18"
-    heldout: str = "heldout18"
+    train: Annotated[str, _TRAINING] = "train18"
+    heldout: Annotated[str, _STUDY] = "heldout18"
     wording: str = ""
     rename_parameters: bool = True
     compact_after_c1: PositiveInt = 5
@@ -84,16 +97,16 @@ class HarnessSettings:
     space: str = ""
 
 
-@_section
+@_section(_EPISODES)
 class ToolSettings:
     command_seconds: PositiveFloat = 60.0
     max_output_chars: Annotated[int, Field(ge=200)] = 12_000
     search: str = ""
-    fetch: bool = False
+    fetch: Annotated[bool, Effect.ACCESS] = False
     extra: str = ""
 
 
-@_section
+@_section(_TRAINING)
 class ScheduleSettings:
     kind: Literal["nearest", "random", "repeat", "even", "uniform", "bandit"] = "nearest"
     repeats: PositiveInt = 2
@@ -101,7 +114,7 @@ class ScheduleSettings:
     plugin: str = ""
 
 
-@_section
+@_section(_TRAINING)
 class BanditSettings:
     warmup_steps: NonNegativeInt = 30
     window: PositiveInt = 32
@@ -115,9 +128,9 @@ class BanditSettings:
     sketch_rate: AboveZeroToOne = 0.3
 
 
-@_section
+@_section(_EPISODES)
 class RolloutSettings:
-    group_size: PositiveInt = 8
+    group_size: Annotated[PositiveInt, _TRAINING] = 8
     max_turns: PositiveInt = 50
     max_new_tokens: PositiveInt = 8192
     max_prompt_tokens: PositiveInt = 8192
@@ -125,35 +138,35 @@ class RolloutSettings:
     max_seconds: PositiveFloat = 900.0
     temperature: PositiveFloat = 1.0
     top_p: Annotated[float, AfterValidator(_whole_distribution)] = 1.0
-    concurrency: PositiveInt = 64
-    ray: str = ""
+    concurrency: Annotated[PositiveInt, _FREE] = 64
+    ray: Annotated[str, _FREE | Effect.CLUSTER] = ""
     chat: str = ""
     max_dead_leaves: NonNegativeInt = 16
 
 
-@_section
+@_section(_EPISODES)
 class SandboxSettings:
     kind: Literal["bubblewrap", "podman", "docker"] = "bubblewrap"
     image: str = ""
     runtime: str = ""
-    network: bool = False
+    network: Annotated[bool, Effect.ACCESS] = False
     memory_mb: Annotated[int, Field(ge=64)] = 2048
     disk_mb: PositiveInt = 256
     processes: Annotated[int, Field(ge=8)] = 128
-    mounts: str = ""
+    mounts: Annotated[str, Effect.ACCESS] = ""
     plugin: str = ""
 
 
-@_section
+@_section(_EPISODES)
 class EngineSettings:
-    cache_gb: PositiveFloat = 2.0
-    max_batch: PositiveInt = 64
-    tensor: NonNegativeInt = 0
+    cache_gb: Annotated[PositiveFloat, _FREE] = 2.0
+    max_batch: Annotated[PositiveInt, _FREE] = 64
+    tensor: Annotated[NonNegativeInt, _FREE] = 0
     deterministic: bool = False
     plugin: str = ""
 
 
-@_section
+@_section(_FREE)
 class SglangSettings:
     servers: str = ""
     exports: str = ""
@@ -166,14 +179,14 @@ class SglangSettings:
             raise ValueError(f"sglang.tensor={self.tensor} must divide sglang.chips={self.chips}")
 
 
-@_section
+@_section(_TRAINING)
 class LossSettings:
     algorithm: Literal["grpo", "dr_grpo", "ppo"] = "grpo"
     clip_low: Fraction = 0.2
     clip_high: NonNegativeFloat = 0.28
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
-    kl: NonNegativeFloat = 0.0
-    entropy: NonNegativeFloat = 0.0
+    kl: Annotated[NonNegativeFloat, Effect.RL] = 0.0
+    entropy: Annotated[NonNegativeFloat, Effect.RL] = 0.0
     advantage_std: Literal["population", "sample"] = "population"
     advantage_epsilon: PositiveFloat = 1e-6
     summary_weight: NonNegativeFloat = 0.0
@@ -181,7 +194,7 @@ class LossSettings:
     dead_weight: NonNegativeFloat = 0.0
 
 
-@_section
+@_section(_TRAINING)
 class PpoSettings:
     gamma: UpToOne = 1.0
     gae_lambda: UpToOne = 1.0
@@ -192,7 +205,7 @@ class PpoSettings:
     critic_warmup_steps: NonNegativeInt = 0
 
 
-@_section
+@_section(_TRAINING)
 class OptimizerSettings:
     learning_rate: PositiveFloat = 1e-6
     warmup_steps: NonNegativeInt = 0
@@ -201,71 +214,72 @@ class OptimizerSettings:
     b2: Fraction = 0.98
     weight_decay: NonNegativeFloat = 0.01
     clip_norm: PositiveFloat = 1.0
-    offload: bool = False
+    offload: Annotated[bool, _FREE] = False
 
 
-@_section
+@_section(_TRAINING)
 class TrainSettings:
-    steps: PositiveInt = 300
+    steps: Annotated[PositiveInt, _STUDY] = 300
     tasks_per_step: PositiveInt = 16
-    staleness: NonNegativeInt = 0
-    minibatches: PositiveInt = 1
-    epochs: PositiveInt = 1
-    row_tokens: NonNegativeInt = 0
-    skip_flat_groups: bool = True
-    profile: bool = False
+    staleness: Annotated[NonNegativeInt, Effect.RL] = 0
+    minibatches: Annotated[PositiveInt, Effect.RL] = 1
+    epochs: Annotated[PositiveInt, Effect.RL] = 1
+    row_tokens: Annotated[NonNegativeInt, _FREE] = 0
+    skip_flat_groups: Annotated[bool, _FREE] = True
+    profile: Annotated[bool, _FREE] = False
 
 
-@_section
+@_section(_TRAINING)
 class SftSettings:
-    data: str = ""
+    data: Annotated[str, _STUDY] = ""
     tools: str = ""
     min_reward: float = 0.5
     batch_size: PositiveInt = 32
-    epochs: NonNegativeFloat = 0.0
+    epochs: Annotated[NonNegativeFloat, _STUDY] = 0.0
 
 
-@_section
+@_section(_FREE)
 class EvalSettings:
-    tasks: str = ""
-    limit: NonNegativeInt = 0
-    runs: PositiveInt = 1
+    tasks: Annotated[str, _STUDY] = ""
+    limit: Annotated[NonNegativeInt, _STUDY] = 0
+    runs: Annotated[PositiveInt, _STUDY] = 1
     every: NonNegativeInt = 0
     pass_score: float = 1.0
     retries: NonNegativeInt = 2
     behaviours: bool = False
 
 
-@_section
+@_section()
 class EndpointSettings:
     url: str = ""
     model: str = ""
-    key_variable: str = "OPENAI_API_KEY"
-    retries: NonNegativeInt = 5
-    seconds: PositiveFloat = 600.0
+    key_variable: Annotated[str, _FREE] = "OPENAI_API_KEY"
+    retries: Annotated[NonNegativeInt, _FREE] = 5
+    seconds: Annotated[PositiveFloat, _FREE] = 600.0
 
 
-@_section
+@_section(_FREE)  # It is compared by fingerprint, once it has a say in a score.
 class JudgeSettings(EndpointSettings):
+    model: Annotated[str, _STUDY] = ""
     key_variable: str = "JUDGE_API_KEY"
     concurrency: PositiveInt = 8
     max_chars: Annotated[int, Field(ge=2000)] = 400_000
     images: bool = True
 
 
-@_section
+@_section(_FREE)
 class CheckpointSettings:
     every: PositiveInt = 10
     keep: PositiveInt = 3
     keep_every: NonNegativeInt = 0
 
 
-@_section
+@_section(_FREE)
 class WandbSettings:
     project: str = ""
 
 
-@_section
+@_section()
 class Settings:
     seed: NonNegativeInt = 0
     model: ModelSettings = ModelSettings()
@@ -295,3 +309,16 @@ class Settings:
     def engine_devices(self) -> int:
         """How many the embedded engine samples on."""
         return self.engine.tensor or self.mesh.tensor
+
+
+def keys_with(effect: Effect) -> list[str]:
+    """The keys that have any of the marks in `effect`."""
+    return [
+        f"{name}.{key}"
+        for name, section in get_type_hints(Settings).items()
+        for key, hint in get_type_hints(section, include_extras=True).items()
+        if any(
+            isinstance(mark, Effect) and mark & effect
+            for mark in (*_SECTION_EFFECTS[section], *getattr(hint, "__metadata__", ()))
+        )
+    ]

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hs_jax.core.config import flatten
+from hs_jax.core.effects import Effect
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import BucketPath, is_url
 from hs_jax.core.files.logs import explaining_a_full_disk, whole_lines, write_json
 from hs_jax.core.files.text import read_json, user_path
-from hs_jax.core.settings import Settings
+from hs_jax.core.settings import Settings, keys_with
 from hs_jax.core.trajectory.store import EPISODE_LOG, check_version
 from hs_jax.workdir.mirror import Mirror
 
@@ -28,48 +29,6 @@ _COMMIT_MARKER = "commit_success.txt"
 _OUR_NAMES = (
     *("metrics.jsonl", "results.jsonl", "behaviours.jsonl", "tasks.json", "summary.json", "sandbox.json"),
     *("report.html", "checkpoints", "model", "episodes", "eval"),
-)
-
-# These change how fast a run goes, how long, or where its inputs lie, but not what it computes. The inputs
-# themselves are compared by fingerprint.
-_NEVER_MATTER = (
-    "train.steps",
-    "train.row_tokens",
-    "train.skip_flat_groups",
-    "train.profile",
-    "sft.epochs",
-    "checkpoint.",
-    "wandb.",
-    "mesh.",
-    "engine.cache_gb",
-    "engine.max_batch",
-    "engine.tensor",
-    "sglang.",
-    "model.kernels",
-    "model.remat",
-    "optimizer.offload",
-    "rollout.concurrency",
-    "rollout.ray",
-    "tasks.train",
-    "sft.data",
-    "eval.",
-    "harnesses.heldout",
-    "endpoint.key_variable",
-    "endpoint.retries",
-    "endpoint.seconds",
-    "judge.",  # Compared by fingerprint, once it has a say in a score.
-)
-_TRAINING_ONLY = (
-    "harnesses.train",
-    "schedule.",
-    "bandit.",
-    "rollout.group_size",
-    "loss.",
-    "optimizer.",
-    "train.",
-    "sft.",
-    "ppo.",
-    "lora.",
 )
 
 
@@ -231,13 +190,14 @@ class Workdir:
         record = self.read_record()
         if record["command"] != command:
             raise UserError(f"{self} belongs to `hs-jax {record['command']}`. Choose another --workdir.")
-        free = _NEVER_MATTER + (_TRAINING_ONLY if command in ("eval", "serve") else ())
+        ignored = Effect.TRAINING if command in ("eval", "serve") else Effect(0)
+        free = keys_with(Effect.FREE_ON_RESUME | ignored)
         # A key that the stored run did not know yet stood at its default.
         before = flatten(dataclasses.asdict(Settings())) | flatten(record["config"])
         return {
             key: f"  {key} was {before[key]!r} and is now {value!r}"
             for key, value in flatten(dataclasses.asdict(settings)).items()
-            if value != before[key] and (key in also or not key.startswith(free))
+            if value != before[key] and (key in also or key not in free)
         }
 
     def forget_after(self, step: int) -> None:

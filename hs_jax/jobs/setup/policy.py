@@ -9,27 +9,15 @@ from typing import Any
 
 from hs_jax.acting.chat.endpoint import OpenAIEndpoint
 from hs_jax.core.config import flatten
+from hs_jax.core.effects import Effect
 from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
 from hs_jax.core.protocols import Engine, ReplyRequest, TextEngine
-from hs_jax.core.settings import Settings
+from hs_jax.core.settings import Settings, keys_with
 from hs_jax.core.terminal import warn
 from hs_jax.core.trajectory.messages import Message, ToolSpec
 from hs_jax.jobs.setup.credentials import refuse_credentials
 from hs_jax.jobs.setup.models import Model, locate_model
 from hs_jax.workdir.writer import Workdir
-
-_ACTING = (
-    "model.dtype",
-    "model.thinking",
-    "tasks.score_formula",
-    "tasks.grader_seconds",
-    "harnesses.",
-    "tools.",
-    "rollout.",
-    "sandbox.",
-    "engine.",
-)
-_OPEN_THE_HOST = ("sandbox.network", "sandbox.mounts", "tools.fetch")
 
 
 def locate_policy(settings: Settings) -> tuple[Settings, Model | None]:
@@ -57,10 +45,11 @@ def acting_config_of(path: str, given: Container[str] = ()) -> dict[str, Any]:
     """
     workdir = Workdir.holding_a_run(path)
     stored = flatten(workdir.read_record()["config"]) if workdir else {}
-    acting = {key: value for key, value in stored.items() if key.startswith(_ACTING) and key not in given}
-    if flags := [shlex.quote(f"--config.{key}={value}") for key in _OPEN_THE_HOST if (value := acting.pop(key, ""))]:
+    inherited = set(keys_with(Effect.EPISODES)).difference(keys_with(Effect.CLUSTER))
+    acting = {key: value for key, value in stored.items() if key in inherited and key not in given}
+    access = {key: acting.pop(key, "") for key in keys_with(Effect.ACCESS)}
+    if flags := [shlex.quote(f"--config.{key}={value}") for key, value in access.items() if value]:
         warn(f"{path} was trained with access that is not taken over. To grant it here, add {' '.join(flags)}")
-    acting.pop("rollout.ray", None)
     return acting
 
 

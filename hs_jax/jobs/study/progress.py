@@ -3,16 +3,16 @@
 from ml_collections import ConfigDict
 
 from hs_jax.core.config import settings_of
+from hs_jax.core.effects import Effect
 from hs_jax.core.errors import UserError
-from hs_jax.core.settings import Settings
+from hs_jax.core.settings import Settings, keys_with
 from hs_jax.jobs.setup.models import locate_model, with_pinned_wording
 from hs_jax.jobs.study.protocol import Run, Study, workdirs_of
 from hs_jax.workdir.results import is_worth_retrying, read_results
 from hs_jax.workdir.writer import Workdir
 
-# A single run may change these when it resumes. In a study, its seeds and arms would no longer compare.
-_TRAINING = ("train.steps", "sft.epochs", "sft.data", "tasks.train")
-_EVALUATION = ("harnesses.heldout", "eval.tasks", "eval.limit", "eval.runs", "judge.model")
+_TRAINING = [key for key in keys_with(Effect.FIXED_IN_STUDY) if key in keys_with(Effect.TRAINING)]
+_EVALUATION = [key for key in keys_with(Effect.FIXED_IN_STUDY) if key not in _TRAINING]
 
 
 def is_finished(path: str) -> bool:

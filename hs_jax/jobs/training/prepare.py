@@ -11,9 +11,10 @@ from hs_jax.acting.sglang.sizing import chips_to_launch
 from hs_jax.core.config import flatten
 from hs_jax.core.design.sets import differing_only_in_perturbations, parse_set
 from hs_jax.core.design.space import check_codes
+from hs_jax.core.effects import Effect
 from hs_jax.core.errors import UserError
 from hs_jax.core.plugins import load_plugin
-from hs_jax.core.settings import Settings
+from hs_jax.core.settings import Settings, keys_with
 from hs_jax.core.terminal import say, warn
 from hs_jax.jobs.evaluation.evaluator import Evaluator
 from hs_jax.jobs.setup.credentials import refuse_credentials
@@ -22,8 +23,6 @@ from hs_jax.jobs.setup.preflight import Arena, prepare_arena
 from hs_jax.jobs.training.examples import Examples, read_examples
 from hs_jax.learning.schedule.assignment import repeats_of
 from hs_jax.workdir.writer import RunRecord
-
-_ONLY_FOR_RL = {"loss.kl": 0, "loss.entropy": 0, "train.staleness": 0, "train.minibatches": 1, "train.epochs": 1}
 
 
 @dataclass(frozen=True)
@@ -101,11 +100,11 @@ def plan_rl(settings: Settings) -> Plan:
 
 def plan_sft(settings: Settings) -> Plan:
     settings, model = _with_model(settings)
-    values = flatten(dataclasses.asdict(settings))
-    for key, neutral in _ONLY_FOR_RL.items():
-        if values[key] != neutral:
+    values, defaults = flatten(dataclasses.asdict(settings)), flatten(dataclasses.asdict(Settings()))
+    for key in keys_with(Effect.RL):
+        if values[key] != defaults[key]:
             hint = " Passes over the data are sft.epochs." if key == "train.epochs" else ""
-            raise UserError(f"{key} has no meaning in SFT. Set it to {neutral}.{hint}")
+            raise UserError(f"{key} has no meaning in SFT. Set it to {defaults[key]:g}.{hint}")
     examples = read_examples(settings.sft)
     if settings.sft.epochs:
         steps = math.ceil(settings.sft.epochs * len(examples.calls) / settings.sft.batch_size)
