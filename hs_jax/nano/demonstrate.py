@@ -8,12 +8,11 @@ from hs_jax.acting.rollout.pool import LocalPool
 from hs_jax.core.config import load_config, settings_of
 from hs_jax.core.errors import UserError
 from hs_jax.core.files import logs
-from hs_jax.core.trajectory import store
 from hs_jax.jobs.evaluation.collect import collect
 from hs_jax.jobs.setup.preflight import prepare_arena
 from hs_jax.nano.teacher import FAMILIES, WORDING, Teacher
-from hs_jax.workdir.results import Cell
-from hs_jax.workdir.writer import RunRecord, Workdir
+from hs_jax.workdir.layout import EPISODE_LOG, RESULT_OF_EPISODE, Cell, RunRecord
+from hs_jax.workdir.writer import Workdir
 
 
 def demonstrate(folder: Path, count: int, harnesses: str = "train18", level: str = "", flawed: bool = True) -> None:
@@ -23,15 +22,14 @@ def demonstrate(folder: Path, count: int, harnesses: str = "train18", level: str
     arena, random = prepare_arena(settings, None, "tasks.train", suite, harnesses), Random(0)
     cells = [Cell(task, random.choice(arena.harnesses), 0) for task in arena.tasks]
     workdir = Workdir(folder)
-    run = RunRecord("demonstrate", settings, {"--count, --harnesses or --level": ascii((suite, harnesses, flawed))})
+    run = RunRecord.of("demonstrate", settings, {"--count, --harnesses or --level": ascii((suite, harnesses, flawed))})
     with workdir.lock():
         workdir.check_same_run(run)
         workdir.write_record(run)
         collect(cells, arena.environment, LocalPool(Teacher(flawed)), folder, seed=0, retries=2)
         # They were stored as they finished. A fixed order makes what is built from them repeatable.
-        (file,) = store.episode_files(folder)
-        lines = sorted(logs.whole_lines(file), key=lambda pair: pair[1]["task"])
-        logs.write_whole(file, [line for line, _ in lines])
+        lines = sorted(workdir.folder.lines(EPISODE_LOG, RESULT_OF_EPISODE), key=lambda pair: pair[1].task)
+        logs.write_whole(folder / EPISODE_LOG, [line for line, _ in lines])
 
 
 if __name__ == "__main__":

@@ -1,84 +1,64 @@
-"""Reads a workdir, here or in a bucket, while its run may be writing or may have crashed. It takes no lock."""
+"""Reads the records in a folder, here or in a bucket, while its run may be writing or may have crashed."""
 
-import io
 import json
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypeVar
-
-import pydantic
+from typing import TypeVar
 
 from hs_jax.core.errors import UserError
-from hs_jax.core.files.bucket import BucketPath, is_url
-from hs_jax.core.files.text import user_path
-from hs_jax.core.trajectory.store import check_version
+from hs_jax.core.files.bucket import BucketPath, names_in
+from hs_jax.core.files.formats import Format, NewerFormatError
+from hs_jax.core.files.logs import whole_lines
+from hs_jax.core.files.text import read_json
+from hs_jax.workdir.layout import step_of
 
-FORMAT_VERSION = 1  # Of each file that a report reads.
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Folder:
-    path: Path | BucketPath
-    damaged: Counter[str] = field(default_factory=Counter)  # Records left out, by file. Subfolders share it.
+    """A damaged record is an error. A reader that can do without it gives `damaged`, to note its line by file."""
 
-    @classmethod
-    def at(cls, location: str) -> "Folder":
-        return cls(BucketPath.parse(location) if is_url(location) else user_path(location).resolve())
+    path: Path | BucketPath
+    damaged: dict[str, set[int]] | None = None
 
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.path / name, self.damaged)
 
-    def names(self) -> list[str]:
-        if isinstance(self.path, BucketPath):
-            files, folders = self.path.listing()
-            return sorted([*files, *folders])
-        return sorted(path.name for path in self.path.glob("*"))
+    def has(self, name: str) -> bool:
+        path = self.path / name
+        return path.is_file() if isinstance(path, Path) else bool(path.stat())
 
-    def read(self, name: str) -> bytes:
-        """Empty if there is no such file."""
-        with self._open(name) as file:
-            return file.read()
+    def steps(self) -> dict[int, str]:
+        """The names that belong to a step, in order."""
+        return dict(sorted((step, name) for name in names_in(self.path) if (step := step_of(name)) is not None))
 
-    def record(self, name: str, kind: pydantic.TypeAdapter[T]) -> T | None:
-        data = self.read(name)
-        record = self._parse(data, name, kind) if data else None
-        if data and record is None:
-            self.damaged[str(self.path / name)] += 1
-        return record
-
-    def rows(self, name: str, kind: pydantic.TypeAdapter[T]) -> Iterator[T]:
-        """One at a time. A torn last line is passed over; other lines that cannot be read are counted."""
-        damaged = 0
-        with self._open(name) as file:
-            for line in file:
-                if (row := self._parse(line, name, kind)) is not None:
-                    yield row
-                elif not line.endswith(b"\n"):
-                    break  # The rest of it may have been written by now.
-                elif line.strip():
-                    damaged += 1
-        if damaged:
-            self.damaged[str(self.path / name)] = damaged
-
-    def _parse(self, data: bytes, name: str, kind: pydantic.TypeAdapter[T]) -> T | None:
+    def record(self, name: str, form: Format[T]) -> T | None:
+        path = self.path / name
         try:
-            value: Any = json.loads(data)
-            if value["format_version"] != FORMAT_VERSION:
-                check_version(value, FORMAT_VERSION, str(self.path / name))
-            return kind.validate_python(value)
-        except (ValueError, TypeError, KeyError, RecursionError):
+            return form.parse(read_json(path), str(path)) if self.has(name) else None
+        except UserError as error:
+            self._leave_out(path, 1, error)
             return None
 
-    def _open(self, name: str) -> IO[bytes]:
+    def rows(self, name: str, form: Format[T]) -> Iterator[T]:
+        return (row for _, row in self.lines(name, form))
+
+    def lines(self, name: str, form: Format[T]) -> Iterator[tuple[str, T]]:
+        """Each line of a log with its value, one at a time."""
         path = self.path / name
-        if isinstance(path, BucketPath):
-            return io.BytesIO(path.read_bytes() if path.stat() else b"")
-        try:
-            return path.open("rb")
-        except (FileNotFoundError, NotADirectoryError):
-            return io.BytesIO()
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        for number, line in enumerate(whole_lines(path), start=1):
+            where = f"{path}, line {number}"
+            try:
+                if line.strip():
+                    yield line.decode(), form.parse(json.loads(line), where)
+            except (ValueError, RecursionError):
+                self._leave_out(path, number, UserError(f"{where} is damaged. Repair or delete that line."))
+            except UserError as error:
+                self._leave_out(path, number, error)
+
+    def _leave_out(self, path: Path | BucketPath, line: int, error: UserError) -> None:
+        if self.damaged is None or isinstance(error, NewerFormatError):
+            raise error
+        self.damaged.setdefault(str(path), set()).add(line)

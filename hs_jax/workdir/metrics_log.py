@@ -1,7 +1,6 @@
 """Writes each step's metrics to `metrics.jsonl` and to TensorBoard."""
 
 import contextlib
-import json
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -13,17 +12,16 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
 from hs_jax.core.config import flatten
-from hs_jax.core.files.logs import append_line, explaining_a_full_disk, whole_lines, write_whole
-
-FORMAT_VERSION = 1
+from hs_jax.core.files.logs import append_line, explaining_a_full_disk, write_whole
+from hs_jax.workdir.folder import Folder
+from hs_jax.workdir.layout import METRICS_ROW
 
 
 class MetricsLog:
     def __init__(self, path: Path, tensorboard: Path, trained_steps: int) -> None:
         """Drops the rows after `trained_steps`, a torn last line among them: those steps are run again."""
-        kept = [(line, row) for line, row in whole_lines(path) if row["step"] <= trained_steps]
-        write_whole(path, (line for line, _ in kept))
-        self.rows: list[Mapping[str, Any]] = [row for _, row in kept]
+        self.rows = [row for row in Folder(path.parent).rows(path.name, METRICS_ROW) if row["step"] <= trained_steps]
+        write_whole(path, map(METRICS_ROW.line, self.rows))
         self.followers: list[Callable[[Mapping[str, Any]], None]] = []
         self._path, self._tensorboard = path, tensorboard
         tensorboard.mkdir(parents=True, exist_ok=True)
@@ -35,7 +33,7 @@ class MetricsLog:
     def write(self, row: Mapping[str, Any]) -> None:
         """On disk when this returns, so a checkpoint is never ahead of the log."""
         row = finite_or_none(row)
-        append_line(self._path, _line(row), durable=True)
+        append_line(self._path, METRICS_ROW.line(row), durable=True)
         self.rows.append(row)
         self._write_events(row)
 
@@ -43,7 +41,7 @@ class MetricsLog:
         """To the row of a step that is already written. Step 0 has only events."""
         if more:
             self.rows = [{**row, **more} if row["step"] == step else row for row in self.rows]
-            write_whole(self._path, map(_line, self.rows))
+            write_whole(self._path, map(METRICS_ROW.line, self.rows))
             self._write_events({"step": step, **more})
 
     def _write_events(self, row: Mapping[str, Any]) -> None:
@@ -64,7 +62,3 @@ class MetricsLog:
 
 def finite_or_none(row: Mapping[str, Any]) -> dict[str, Any]:
     return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-
-
-def _line(row: Mapping[str, Any]) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, **row}) + "\n"

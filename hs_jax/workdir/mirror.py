@@ -14,24 +14,24 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import BucketPath, OvertakenError
 from hs_jax.core.terminal import warn
-from hs_jax.workdir import lease
+from hs_jax.workdir import layout, lease
 
 SYNC_SECONDS = 30.0
-_WRITTEN_ONCE = "episodes/step_*"  # And never read back, so they need not fill the disk.
+_WRITTEN_ONCE = f"{layout.EPISODES}/step_*"  # And never read back, so they need not fill the disk.
 _STOP = signal.SIGUSR2  # Not SIGINT, which a shell's background jobs ignore.
 _Stamp = tuple[int, ...]
 
 
 class Mirror:
-    def __init__(self, remote: BucketPath, left_out: Collection[str]) -> None:
-        self.remote, self._left_out = remote, left_out
+    def __init__(self, remote: BucketPath) -> None:
+        self.remote = remote
         self.local = Path(tempfile.gettempdir(), f"hs_jax-{uuid.uuid4().hex}").resolve()
         self._generations: dict[str, int] = {}  # Of all files in the bucket.
         self._stamps: dict[str, _Stamp] = {}  # Of local files, when they last equalled the bucket's.
@@ -42,13 +42,13 @@ class Mirror:
         """Starts afresh from the bucket, with the JSON files at the top and the folder `model`."""
         shutil.rmtree(self.local, ignore_errors=True)
         files, folders = self.remote.listing()
-        for folder in set(folders).difference(self._left_out):
+        for folder in set(folders).difference([layout.CHECKPOINTS, layout.COMPILED]):  # Orbax and JAX use the bucket.
             files |= {f"{folder}/{name}": n for name, n in (self.remote / folder).listing(deep=True)[0].items()}
         self._generations, self._stamps = {name: n for name, n in files.items() if _is_plain(name)}, {}
         self.local.mkdir(mode=0o700)
         atexit.register(shutil.rmtree, self.local, ignore_errors=True)
         for name in self.names():
-            if name.startswith("model/") or ("/" not in name and name.endswith((".json", ".jsonl"))):
+            if name.startswith(f"{layout.MODEL}/") or ("/" not in name and name.endswith((".json", ".jsonl"))):
                 self.fetch(name)
 
     def names(self, under: str = "") -> list[str]:
@@ -74,7 +74,7 @@ class Mirror:
     def sync(self) -> None:
         """Raises, before it writes anything, if the lease is lost."""
         if not self._lease:
-            return  # A reader, or another host's copy.
+            return
         with self._mutex:
             self._lease.renew()
             present = self._local_stamps()
@@ -173,7 +173,7 @@ def _is_plain(name: str) -> bool:
 
 def _upload_order(name: str) -> tuple[bool, int, str]:
     """The config marks a workdir as ours. Then episodes come before the logs above them, which count them."""
-    return name != "config.json", -name.count("/"), name
+    return name != layout.CONFIG, -name.count("/"), name
 
 
 def _stamp(path: Path) -> _Stamp:

@@ -5,8 +5,9 @@ import json
 from hs_jax.core.trajectory.episode import Episode, Grade, Status
 from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec
 from hs_jax.core.trajectory.tree import Call
+from hs_jax.workdir.layout import RunRecord
 from hs_jax.workdir.results import ResultLog
-from hs_jax.workdir.writer import RunRecord, Workdir
+from hs_jax.workdir.writer import Workdir
 from tests.support.scripted import settings_with
 
 SHELL = ToolSpec("execute_bash", "Run bash.", {"type": "object", "properties": {"command": {"type": "string"}}})
@@ -37,7 +38,7 @@ def episode(task, harness, reward, run=0, step=0, outputs=("notes.txt",), answer
 
 def write_config(folder, command, overrides=None, trained_under=()):
     settings = settings_with({"model.path": "nano"} | (overrides or {}))
-    Workdir(folder).write_record(RunRecord(command, settings, {}, trained_under))
+    Workdir(folder).write_record(RunRecord.of(command, settings, {}, trained_under))
     return folder
 
 

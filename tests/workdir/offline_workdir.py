@@ -17,11 +17,12 @@ from hs_jax.core.settings import ModelSettings
 from hs_jax.jobs.setup.models import locate_model
 from hs_jax.workdir import lease, mirror
 from hs_jax.workdir.lease import EXPIRY_SECONDS, Lease
+from hs_jax.workdir.reader import StoredRun
 from hs_jax.workdir.writer import Workdir
 from tests.support.processes import wait_until
 
 RUN = "gs://bucket/run"
-CONFIG = b'{"format_version": 1}'
+CONFIG = b'{"format_version": 1, "command": "train", "config": {}}'
 
 
 @pytest.fixture(autouse=True)
@@ -112,7 +113,7 @@ def test_passing_failures_are_retried(gcs, fault):
     gcs.fault = lambda *request: fault if gcs.requests.count(request) == 1 else None
     workdir = Workdir(RUN)
     with workdir.lock():
-        workdir.config.write_bytes(CONFIG)
+        (workdir.path / "config.json").write_bytes(CONFIG)
     assert gcs.files("run") == {"config.json": CONFIG}
 
 
@@ -132,7 +133,7 @@ def test_lasting_failures_are_explained(gcs, monkeypatch, url, status, message):
 def test_missing_credentials_are_explained(gcs, monkeypatch):
     monkeypatch.delenv("STORAGE_EMULATOR_HOST")
     with pytest.raises(UserError, match="No credentials"):
-        Workdir(RUN).read_record()
+        StoredRun(RUN).read_record()
 
 
 def test_only_changes_are_uploaded_with_episodes_before_their_index(gcs):
@@ -144,11 +145,11 @@ def test_only_changes_are_uploaded_with_episodes_before_their_index(gcs):
         return [name.removeprefix("run/") for method, name in gcs.requests if method == "POST"]
 
     with workdir.lock():
-        for path in (workdir.results, workdir.episodes_of(1), workdir.config, workdir.model / "a"):
-            write_whole(path, ["1\n"])
+        for name in ("results.jsonl", "episodes/step_000001.jsonl", "config.json", "model/a"):
+            write_whole(workdir.path / name, ["1\n"])
         assert uploads() == [".lock", "config.json", "episodes/step_000001.jsonl", "model/a", "results.jsonl"]
         assert not workdir.episodes_of(1).exists()
-        with workdir.results.open("a") as file:
+        with (workdir.path / "results.jsonl").open("a") as file:
             file.write("2\nhalf a li")
         shutil.rmtree(workdir.model)
         assert uploads() == [".lock", "results.jsonl"]
@@ -159,9 +160,9 @@ def test_files_are_uploaded_in_the_background_and_after_ctrl_c(gcs, monkeypatch)
     monkeypatch.setattr(mirror, "SYNC_SECONDS", 0.01)
     workdir, large = Workdir(RUN), b"0123456789\n" * 10**6  # Over 8 MiB, the client uploads in another way.
     with pytest.raises(KeyboardInterrupt), workdir.lock():
-        workdir.config.write_bytes(CONFIG)
+        (workdir.path / "config.json").write_bytes(CONFIG)
         wait_until(lambda: gcs.files("run").get("config.json") == CONFIG)
-        workdir.results.write_bytes(large)
+        (workdir.path / "results.jsonl").write_bytes(large)
         raise KeyboardInterrupt
     assert gcs.files("run") == {"config.json": CONFIG, "results.jsonl": large}
 
@@ -206,7 +207,6 @@ def test_a_reader_finds_the_whole_checkpoints_without_a_lock(gcs):
         gcs.put(f"run/checkpoints/{name}", b"")
     model = locate_model(ModelSettings(path=f"{RUN}/"))
     assert pickle.loads(pickle.dumps(model.workdir)).kept_steps() == [2, 10]
-    model.workdir.sync()
     assert (model.folder / "a").read_bytes() == b"a"
     assert (model.step, model.workdir.kept_steps()) == (10, [2, 10])
     assert (str(model.workdir.checkpoints), model.workdir.compiled) == (f"{RUN}/checkpoints", f"{RUN}/compiled")

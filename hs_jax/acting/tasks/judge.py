@@ -18,12 +18,12 @@ from jsonschema import Draft202012Validator
 
 from hs_jax.acting.chat.endpoint import OpenAIEndpoint
 from hs_jax.core.errors import ContextOverflowError, EngineError, JudgeError, UserError
+from hs_jax.core.files.formats import VERSIONS, stamped
 from hs_jax.core.files.text import cache_folder
 from hs_jax.core.protocols import ReplyRequest
 from hs_jax.core.settings import JudgeSettings
 from hs_jax.core.trajectory.messages import Message
 
-FORMAT_VERSION = 1
 ATTEMPTS = 3  # At a valid verdict. Each request has `judge.retries` of its own.
 _MAX_NEW_TOKENS = 8192
 _FEWEST_CHARS = 2000
@@ -188,7 +188,7 @@ def _shortened(text: str, chars: int) -> str:
 def _cached(path: Path) -> Verdict | None:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads(path.read_bytes())
-        return stored["verdict"] if stored["format_version"] == FORMAT_VERSION else None
+        return stored["verdict"] if stored["format_version"] == VERSIONS["verdict"] else None
     return None
 
 
@@ -197,5 +197,5 @@ def _store(path: Path, verdict: Verdict) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump({"format_version": FORMAT_VERSION, "verdict": verdict}, file)
+            json.dump(stamped("verdict", {"verdict": verdict}), file)
         Path(file.name).replace(path)

@@ -9,10 +9,9 @@ import numpy as np
 from jaxtyping import Float
 
 from hs_jax.analysis.report.attribution import Design, Effects, interactions, main_effects
-from hs_jax.analysis.report.estimates import ROUNDING, Estimate, distance_sum, joint_means, mean_score
 from hs_jax.analysis.report.harnesses import FAMILIAR, HELD_OUT, UNPERTURBED, WHITE_BOX, parts_of, suffix
 from hs_jax.analysis.report.runs import Evaluation, Run, positions, suite_of
-from hs_jax.analysis.statistics import Cells, mean_of_known
+from hs_jax.analysis.statistics import ROUNDING, Cells, Estimate, distance_sum, joint_means, mean_of_known, mean_score
 from hs_jax.core.design.space import Levels, in_order
 
 Figures = Mapping[str, Estimate | None]
@@ -104,7 +103,7 @@ def comparisons(runs: Sequence[Run]) -> list[Comparison]:
 
 
 def compare(evaluation: Evaluation, reference: Evaluation) -> Comparison:
-    change = evaluation.cells - reference.cells_of(evaluation.tasks, evaluation.harnesses)
+    change = evaluation.less(reference)
     by_task = mean_of_known(change, axis=1)
     columns, letters, design = _design(evaluation.harnesses)
     return Comparison(

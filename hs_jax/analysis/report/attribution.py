@@ -12,8 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from hs_jax.analysis.report.estimates import MIN_TASKS, ROUNDING, Estimate, around, joint_margins
-from hs_jax.analysis.statistics import Cells
+from hs_jax.analysis.statistics import MIN_TASKS, ROUNDING, Cells, Estimate, around, joint_margins
 
 Design = Int[np.ndarray, "harnesses components"]
 Term = tuple[tuple[int, int], ...]  # Pairs of a component and its level: one for an effect, two for an interaction.

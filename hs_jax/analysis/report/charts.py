@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hs_jax.analysis.report.estimates import Estimate, mean_score
 from hs_jax.analysis.report.runs import Run
+from hs_jax.analysis.statistics import Estimate, mean_score
 
 _MOST_POINTS, _MOST_COLUMNS = 150, 10
 _CURVES = {  # A title, and what the values are multiplied by.

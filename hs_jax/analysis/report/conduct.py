@@ -1,22 +1,19 @@
-"""How a model behaved: counts read off its transcripts, and the scores that a judge gave them."""
+"""How a model behaved, as counts read off its transcripts."""
 
 import contextlib
 import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from jsonschema import Draft202012Validator
-from pydantic import BaseModel, FiniteFloat, TypeAdapter
 from referencing import Registry
 
 from hs_jax.analysis.report.harnesses import level_names, parts_of
 from hs_jax.core.design.space import PROGRESS_CHECK_EVERY
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.core.trajectory.messages import ToolCall, ToolSpec
-from hs_jax.workdir.folder import Folder
 
 Counts = Mapping[str, float]
 
@@ -147,31 +144,3 @@ def _workflow_duties(episode: Episode, plans: bool, checks: bool) -> Iterator[bo
             if (checks and turn % PROGRESS_CHECK_EVERY == 0) or (plans and turn == 0):
                 yield bool(message.content.strip())
             turn += 1
-
-
-class _Labels(BaseModel):
-    harness: str
-    judge: str
-    scores: dict[str, FiniteFloat]
-
-
-class Behaviours(NamedTuple):
-    """Means within each harness, then across harnesses, divided by 5."""
-
-    judges: list[str]
-    episodes: int
-    overall: Mapping[str, float]
-    harnesses: Mapping[str, Mapping[str, float]]
-
-
-def read_behaviours(folder: Folder) -> Behaviours | None:
-    scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    judges = Counter[str]()
-    for row in folder.rows("behaviours.jsonl", TypeAdapter(_Labels)):
-        judges[row.judge] += 1
-        for name, score in row.scores.items():
-            scores[row.harness][name].append(score / 5)
-    means = {harness: {name: fmean(values) for name, values in own.items()} for harness, own in scores.items()}
-    names = dict.fromkeys(name for own in means.values() for name in own)
-    overall = {name: fmean(own[name] for own in means.values() if name in own) for name in names}
-    return Behaviours(sorted(judges), judges.total(), overall, means) if judges else None

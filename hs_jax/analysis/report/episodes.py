@@ -8,19 +8,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from pydantic import TypeAdapter
 from tokenizers import Tokenizer
 
 from hs_jax.analysis.report.conduct import MARKS, Counts, count_conduct, total
 from hs_jax.analysis.report.harnesses import level_names, setting_of
-from hs_jax.analysis.report.runs import EPISODES, Evaluation, Run, numbered_steps, suite_of
+from hs_jax.analysis.report.runs import Evaluation, Run, suite_of
 from hs_jax.analysis.report.sample import Entry, Sample
 from hs_jax.analysis.report.transcript import pack
+from hs_jax.core.errors import UserError
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.trajectory.episode import Episode
+from hs_jax.core.trajectory.store import EPISODE
+from hs_jax.workdir.layout import EPISODE_LOG, EPISODES, MODEL
 
 MOST_STEPS = 12
-_EPISODE = TypeAdapter(Episode)
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Episodes:
 def read_evaluated(evaluation: Evaluation, featured: Collection[str], sample: Sample) -> Episodes:
     """Each `featured` task has its own share of the sample, as the page links to it."""
     episodes = Episodes(evaluation.name, sample)
-    for episode in evaluation.folder.rows(EPISODES, _EPISODE):
+    for episode in evaluation.folder.rows(EPISODE_LOG, EPISODE):
         counts = count_conduct(episode)
         episodes.conduct[episode.harness] = total([episodes.conduct.get(episode.harness, {}), counts])
         about = {"category": evaluation.category_of(episode.task), "untrained": ""}
@@ -45,13 +46,13 @@ def read_evaluated(evaluation: Evaluation, featured: Collection[str], sample: Sa
 
 def read_trained(run: Run, sample: Sample) -> Episodes:
     """From evenly spaced steps, so that a long run takes no longer than a short one."""
-    files = numbered_steps(run.folder / "episodes")
+    files = (run.folder / EPISODES).steps()
     spaced = np.linspace(len(files) - 1, 0, min(len(files), MOST_STEPS)).round().astype(int)[::-1]
     steps = [sorted(files)[index] for index in spaced]
     weights = {"main": 1.0} | {key: run.config.get(f"loss.{key}_weight", 0) for key in ("summary", "subagent", "dead")}
     tokenizer, metrics = _tokenizer(run) if steps else None, {row["step"]: row for row in run.metrics}
     for step in steps:
-        batch = list((run.folder / "episodes").rows(files[step], _EPISODE))
+        batch = list((run.folder / EPISODES).rows(files[step], EPISODE))
         rewards: dict[tuple[int, str, str], set[float | None]] = defaultdict(set)
         for episode in batch:
             rewards[episode.group] |= {episode.reward} - {None}
@@ -105,6 +106,7 @@ def _why_untrained(episode: Episode, config: Mapping[str, Any], row: Mapping[str
 
 
 def _tokenizer(run: Run) -> Tokenizer | None:
-    with contextlib.suppress(ValueError):  # Without it the page shows messages, but not single tokens.
-        return Tokenizer.from_buffer((run.folder / "model").read("tokenizer.json"))
+    """Without it the page shows messages, but not single tokens."""
+    with contextlib.suppress(ValueError, OSError, UserError):
+        return Tokenizer.from_buffer((run.folder.path / MODEL / "tokenizer.json").read_bytes())
     return None

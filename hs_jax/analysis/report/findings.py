@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hs_jax.analysis.behaviours import Behaviours, average
 from hs_jax.analysis.report.analysis import Analysis, Comparison, analyse, comparisons
-from hs_jax.analysis.report.conduct import Behaviours, Counts, read_behaviours, total
+from hs_jax.analysis.report.conduct import Counts, total
 from hs_jax.analysis.report.episodes import Episodes, read_evaluated, read_trained
 from hs_jax.analysis.report.runs import Run, read_runs
 from hs_jax.analysis.report.sample import Sample
+from hs_jax.workdir.layout import BEHAVIOURS, LABELS
 
 MOST_EPISODES, MOST_BYTES = 2000, 8_000_000  # In one page.
 
@@ -47,7 +49,8 @@ def gather(locations: Sequence[str]) -> Findings:
     def examine(analysis: Analysis) -> Examined:
         featured = analysis.consistency.most_uneven if analysis.consistency else []
         episodes = read_evaluated(analysis.evaluation, featured, sample())
-        return Examined(analysis, episodes, read_behaviours(analysis.evaluation.folder))
+        labelled = list(analysis.evaluation.folder.rows(BEHAVIOURS, LABELS))
+        return Examined(analysis, episodes, average(labelled) if labelled else None)
 
     trained = [read_trained(run, sample()) for run in sampling]
     return Findings(runs, list(map(examine, analyses)), comparisons(runs), trained)

@@ -11,10 +11,9 @@ import numpy as np
 
 from hs_jax.analysis.report import charts, conduct, harnesses, transcript, words
 from hs_jax.analysis.report.analysis import Analysis
-from hs_jax.analysis.report.estimates import MIN_TASKS
 from hs_jax.analysis.report.findings import Findings
 from hs_jax.analysis.report.runs import Run, positions
-from hs_jax.analysis.statistics import mean_of_known
+from hs_jax.analysis.statistics import MIN_TASKS, mean_of_known
 
 _MOST_CATEGORIES, _MOST_COLUMNS = 12, 9
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from hs_jax.analysis.report.analysis import Comparison, Figures
 from hs_jax.analysis.report.conduct import RATES, STYLES, ratio
-from hs_jax.analysis.report.estimates import Estimate, mean_score
 from hs_jax.analysis.report.findings import Examined, Findings
+from hs_jax.analysis.statistics import Estimate, mean_score
 from hs_jax.core.config import flatten
 
 COLUMNS = ("source", "table", "row", "column", "value", "low", "high", "tasks")

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from hs_jax.analysis.report.analysis import Analysis, Comparison
-from hs_jax.analysis.report.estimates import MIN_TASKS, Estimate
 from hs_jax.analysis.report.findings import Findings
 from hs_jax.analysis.report.harnesses import FAMILIAR, HELD_OUT, LEVEL_NAMES, UNPERTURBED, WHITE_BOX
 from hs_jax.analysis.report.runs import Run
+from hs_jax.analysis.statistics import MIN_TASKS, Estimate
 from hs_jax.core.design.perturbations import PERTURBATIONS
 
 _MOST_GAPS = 3

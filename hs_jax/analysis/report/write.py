@@ -11,16 +11,16 @@ from hs_jax.core.files.bucket import is_url
 from hs_jax.core.files.logs import write_whole
 from hs_jax.core.files.text import user_path
 from hs_jax.core.terminal import say, warn
+from hs_jax.workdir.layout import REPORT
 from hs_jax.workdir.writer import Workdir
 
-NAME = "report.html"
 _FORMATS = {".html": render_page, ".htm": render_page, ".csv": render_csv}
 
 
 def write_report(workdirs: Sequence[str], out: str | None = None) -> Path:
     """Without `out`, into the workdir if there is one and it is local, and otherwise into the current folder."""
     home = workdirs[0] if len(workdirs) == 1 and not is_url(workdirs[0]) else "."
-    path = user_path(home) / NAME if out is None else user_path(out)
+    path = user_path(home) / REPORT if out is None else user_path(out)
     if is_url(out or "") or path.suffix.lower() not in _FORMATS:
         raise UserError(f"--out={out} must name a local file that ends in .html or .csv.")
     text = _FORMATS[path.suffix.lower()](gather(workdirs))
@@ -35,8 +35,8 @@ def leave_report(workdir: Workdir) -> None:
     """At the end of a run, whose results are all stored by now: whatever goes wrong here is only a warning."""
     try:
         workdir.sync()  # A bucket's mirror keeps no old episodes, so the report reads the bucket.
-        write_report([str(workdir)], str(workdir.path / NAME))
+        write_report([str(workdir)], str(workdir.path / REPORT))
     except Exception as error:
         warn(f"The report was not written: {error}\nNothing else is lost. `hs-jax report {workdir}` tries again.")
     else:
-        say(f"Report: {workdir}/{NAME}")
+        say(f"Report: {workdir}/{REPORT}")

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import io
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import IO, Any, Literal
 
 from hs_jax.core.errors import UserError
 
@@ -68,6 +70,12 @@ class BucketPath:
         with self._explained():
             return self._blob().download_as_bytes(retry=_retry())
 
+    def open(self, mode: Literal["rb"]) -> IO[bytes]:
+        """As a local path's does."""
+        if not self.stat():
+            raise FileNotFoundError(str(self))
+        return io.BytesIO(self.read_bytes())
+
     def write(self, data: bytes, writer: str, generation: int | None = None) -> Any:
         """With `generation`, replaces only that one, or else what `writer` wrote last. Returns the new `stat`."""
         blob = self._blob()
@@ -112,6 +120,14 @@ class BucketPath:
             raise UserError(f"No credentials for {self}. {advice}\n{error}") from error
         except (exceptions.GoogleAPIError, OSError) as error:
             raise UserError(f"Cannot reach {self}. Check the network, and run again to resume.\n{error}") from error
+
+
+def names_in(folder: Path | BucketPath) -> list[str]:
+    """Of its files and folders, in order. None if it is no folder."""
+    if isinstance(folder, Path):
+        return sorted(path.name for path in folder.glob("*"))
+    files, folders = folder.listing()
+    return sorted([*files, *folders])
 
 
 def writer_of(stat: Any) -> str:

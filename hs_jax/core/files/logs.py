@@ -1,15 +1,15 @@
-"""Writes files so that neither a crash nor a full disk costs what was stored before."""
+"""Writes files, and reads logs, so that neither a crash nor a full disk costs what was stored before."""
 
 import contextlib
 import errno
 import json
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from hs_jax.core.errors import UserError
+from hs_jax.core.files.bucket import BucketPath
 
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT)))
 
@@ -75,37 +75,29 @@ def append_line(path: Path, line: str, *, durable: bool = False) -> None:
 
 def mend_log(path: Path) -> None:
     """Makes a log, or cuts a torn last line off it. In place, as the disk may have no room for a copy."""
+    whole = sum(map(len, whole_lines(path)))
     with explaining_a_full_disk(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+b") as file:
-            file.seek(0)
-            last = b"".join(deque(file, maxlen=1))
-            if is_torn(last):
-                file.truncate(file.tell() - len(last))
-            elif last and not last.endswith(b"\n"):
+        with path.open("ab") as file:
+            if whole > file.tell():  # The last line lost only its end.
                 file.write(b"\n")
+            elif whole < file.tell():
+                file.truncate(whole)
 
 
-def is_torn(last_line: bytes) -> bool:
-    if not last_line or last_line.endswith(b"\n"):
-        return False
+def whole_lines(path: Path | BucketPath) -> Iterator[bytes]:
+    """The lines of a log, if there is one, without a last line that a crash tore or that is still being written."""
     try:
-        json.loads(last_line)
-    except ValueError:
-        return True
-    return False
-
-
-def whole_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each line of a log that we append to, with its value. A last line that a crash tore is left out."""
-    if not path.exists():
-        return
-    with path.open(encoding="utf-8", errors="replace", newline="\n") as file:
-        for number, line in enumerate(file, start=1):
-            try:
-                if line.strip():
-                    yield line.rstrip("\n") + "\n", json.loads(line)
-            except ValueError as error:
-                if line.endswith("\n"):
-                    raise UserError(f"{path}, line {number} is damaged. Repair or delete that line.") from error
+        with path.open("rb") as file:
+            for line in file:
+                if line.endswith(b"\n"):
+                    yield line
+                    continue
+                with contextlib.suppress(ValueError, RecursionError):
+                    json.loads(line)
+                    yield line + b"\n"
                 return  # The rest of it may have been written by now, and is no line of its own.
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error

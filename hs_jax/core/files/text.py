@@ -72,12 +72,12 @@ def raise_unreadable(error: OSError) -> NoReturn:
     raise UserError(f"Cannot read {error.filename or 'a file'}: {error.strerror or error}.") from error
 
 
-def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+def read_text(path: Readable, max_bytes: int = MAX_BYTES) -> str:
     _check_size(path, max_bytes)
     return "".join(_lines(path))
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Readable) -> Any:
     return _parse(read_text(path), path)
 
 

@@ -2,23 +2,23 @@
 
 import asyncio
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from hs_jax.acting.tasks.judge import Judge, Question, number_from, object_of
 from hs_jax.acting.tasks.transcripts import call_as_text
-from hs_jax.analysis.summary import Scores
+from hs_jax.analysis.behaviours import average
 from hs_jax.core.errors import JudgeError
 from hs_jax.core.files import logs
 from hs_jax.core.settings import JudgeSettings
 from hs_jax.core.terminal import progress_bar, warn
-from hs_jax.core.trajectory import store
 from hs_jax.core.trajectory.episode import Episode
-from hs_jax.workdir.results import Cell, cell_of, episode_log
+from hs_jax.core.trajectory.store import EPISODE
+from hs_jax.workdir import layout
+from hs_jax.workdir.folder import Folder
+from hs_jax.workdir.layout import Cell, Labels, Result
 
-FORMAT_VERSION = 1
 MAX_FAILURES_IN_A_ROW = 25
 BEHAVIOURS = {
     "instruction_following": "it does what the task asks, within the task's constraints",
@@ -37,18 +37,14 @@ _INSTRUCTIONS = "\n".join(
 )
 _SCHEMA = object_of(**dict.fromkeys(BEHAVIOURS, number_from(1, 5, "integer")))
 
-Row = dict[str, Any]
 
-
-def label_behaviours(scores: Scores, folder: Path, judge: Judge, settings: JudgeSettings) -> dict[str, Any]:
+def label_behaviours(results: Iterable[Result], folder: Path, judge: Judge, settings: JudgeSettings) -> dict[str, Any]:
     """Completes `behaviours.jsonl` for the scored episodes, and returns its part of the summary."""
-    path, rows = folder / "behaviours.jsonl", dict[Cell, Row]()
-    for _, row in logs.whole_lines(path):
-        store.check_version(row, FORMAT_VERSION, str(path))
-        if row["judge"] == settings.model:  # Two judges' scales do not mix.
-            rows[Cell(row["task"], row["harness"], row["run"])] = row
-    logs.write_whole(path, (f"{json.dumps(row)}\n" for row in rows.values()))
-    scored = [cell for cell in scores.cells if cell in scores.results and scores.results[cell].reward is not None]
+    path, stored = folder / layout.BEHAVIOURS, Folder(folder).rows(layout.BEHAVIOURS, layout.LABELS)
+    # Two judges' scales do not mix.
+    rows = {Cell(row.task, row.harness, row.run): row for row in stored if row.judge == settings.model}
+    logs.write_whole(path, map(layout.LABELS.line, rows.values()))
+    scored = [result.cell for result in results if result.reward is not None]
     missing = set(scored) - set(rows)
     waiting, failures, in_a_row = _episodes(folder, missing), list[JudgeError](), 0
 
@@ -62,9 +58,8 @@ def label_behaviours(scores: Scores, folder: Path, judge: Judge, settings: Judge
                 in_a_row += 1
                 continue
             cell = Cell(episode.task, episode.harness, episode.rollout)
-            labels = {"judge": settings.model, "scores": {name: int(verdict[name]) for name in BEHAVIOURS}}
-            rows[cell] = {"format_version": FORMAT_VERSION, **cell._asdict(), **labels}
-            logs.append_line(path, f"{json.dumps(rows[cell])}\n")
+            rows[cell] = Labels(*cell, settings.model, {name: int(verdict[name]) for name in BEHAVIOURS})
+            logs.append_line(path, layout.LABELS.line(rows[cell]))
             bar.advance(bar_task)
 
     async def label_all() -> None:
@@ -75,28 +70,21 @@ def label_behaviours(scores: Scores, folder: Path, judge: Judge, settings: Judge
         asyncio.run(label_all())
     if failures:
         warn(f"The judge failed to label {len(failures)} episodes. The first: {failures[0]}")
-    labelled = [rows[cell] for cell in scored if cell in rows]
-    counts = {"episodes": len(labelled), "unlabelled": len(scored) - len(labelled)}
-    return {"labels": "model-labelled", "judge": settings.model, **counts, **_means(labelled, scores.harnesses)}
-
-
-def _means(rows: Sequence[Row], harnesses: Sequence[str]) -> dict[str, Any]:
-    """As in the paper: within a harness, then across harnesses, as a share of 5."""
-
-    def mean(of: Collection[Mapping[str, float]], scale: int) -> dict[str, float | None]:
-        return {name: fmean(scores[name] for scores in of) / scale if of else None for name in BEHAVIOURS}
-
-    groups = {name: [row["scores"] for row in rows if row["harness"] == name] for name in harnesses}
-    by_harness: dict[str, Any] = {name: mean(group, 5) for name, group in groups.items() if group}
-    return {"scores": mean(by_harness.values(), 1), "harnesses": by_harness}
+    means = average([rows[cell] for cell in scored if cell in rows])
+    return {
+        "labels": "model-labelled",
+        "judge": settings.model,
+        "episodes": means.episodes,
+        "unlabelled": len(scored) - means.episodes,
+        "scores": {name: means.overall.get(name) for name in BEHAVIOURS},
+        "harnesses": means.harnesses,
+    }
 
 
 def _episodes(folder: Path, wanted: Collection[Cell]) -> Iterator[Episode]:
     """One at a time, as they may not all fit in memory."""
-    path = episode_log(folder)
-    for _, row in logs.whole_lines(path) if wanted else ():
-        if cell_of(row) in wanted:
-            yield store.episode_from_json(row, str(path))
+    stored = Folder(folder).rows(layout.EPISODE_LOG, EPISODE) if wanted else ()
+    return (episode for episode in stored if Cell(episode.task, episode.harness, episode.rollout) in wanted)
 
 
 def _question(episode: Episode) -> Question:

@@ -14,7 +14,8 @@ from hs_jax.acting.rollout.pool import Pool, map_concurrently
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.terminal import progress_bar, say, warn
 from hs_jax.core.trajectory.episode import Episode
-from hs_jax.workdir.results import Cell, ResultLog, is_worth_retrying
+from hs_jax.workdir.layout import Cell
+from hs_jax.workdir.results import ResultLog, is_worth_retrying
 
 MAX_FAILURES, AMONG_THE_LAST = 25, 40
 _LOG_SECONDS = 60

@@ -1,7 +1,7 @@
 """One evaluation protocol, which can be run in any pool and into any folder."""
 
 import asyncio
-import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,11 @@ from hs_jax.acting.sandbox.inventory import take_inventory
 from hs_jax.acting.tasks.catalog import open_catalog
 from hs_jax.acting.tasks.coverage import coverage
 from hs_jax.acting.tasks.judge import judge_of
-from hs_jax.analysis.summary import FORMAT_VERSION, Scores, summarise
+from hs_jax.analysis.scores import Scores
+from hs_jax.analysis.statistics import as_json, mean_score
+from hs_jax.analysis.summary import summarise
 from hs_jax.core.errors import UserError
+from hs_jax.core.files.formats import check_version, stamped
 from hs_jax.core.files.logs import write_json
 from hs_jax.core.files.text import read_json
 from hs_jax.core.settings import Settings
@@ -20,13 +23,20 @@ from hs_jax.jobs.evaluation.behaviours import label_behaviours
 from hs_jax.jobs.evaluation.collect import collect
 from hs_jax.jobs.setup.models import Model
 from hs_jax.jobs.setup.preflight import prepare_arena
-from hs_jax.workdir.results import read_results
+from hs_jax.workdir import layout
+from hs_jax.workdir.layout import Cell, Result
+from hs_jax.workdir.results import is_worth_retrying, read_results
+
+_SUITE_FIGURES = ("pass_at_1", "pass_at_k", "pass_hat_k", "failures")
 
 
 class Evaluator:
     def __init__(self, settings: Settings, model: Model | None) -> None:
         self.arena = prepare_arena(settings, model, "eval.tasks", settings.eval.tasks, settings.harnesses.heldout)
         self.tasks = self.arena.tasks[: settings.eval.limit or None]
+        # A whole run comes before the next, and rollouts that share a prompt's start stay close.
+        runs, harnesses = range(settings.eval.runs), self.arena.harnesses
+        self._cells = [Cell(task, name, run) for run in runs for task in self.tasks for name in harnesses]
         self._settings = settings
         self._inventory = asyncio.run(take_inventory(settings.sandbox))
         self._catalog = open_catalog(settings.eval.tasks, settings.tasks)
@@ -37,45 +47,57 @@ class Evaluator:
         elif settings.eval.behaviours:
             raise UserError("eval.behaviours needs a judge. Set judge.url and judge.model.")
 
-    def scores_in(self, folder: Path) -> Scores:
-        return Scores(self.tasks, self.arena.harnesses, self._settings.eval.runs, read_results(folder))
+    def results_in(self, folder: Path) -> list[Result]:
+        """Without those of an earlier, larger protocol."""
+        stored = read_results(folder)
+        return [stored[cell] for cell in self._cells if cell in stored]
+
+    def lacks_episodes(self, folder: Path) -> bool:
+        """As after a stop, a failure or a change of the protocol."""
+        results = self.results_in(folder)
+        return len(results) < len(self._cells) or any(map(is_worth_retrying, results))
+
+    def summarise(self, results: Sequence[Result]) -> dict[str, Any]:
+        protocol = self._settings.eval
+        return summarise(results, self.tasks, self.arena.harnesses, protocol.runs, protocol.pass_score)
+
+    def change(self, before: Sequence[Result], after: Sequence[Result]) -> dict[str, Any]:
+        """In Pass@1."""
+        return as_json(mean_score(Scores(after, self.tasks, self.arena.harnesses).less(Scores(before))))
 
     def run(self, pool: Pool, folder: Path, step: int = 0) -> dict[str, Any]:
         """Completes the evaluation in `folder`, and writes and returns its summary."""
-        settings = self._settings
-        self._record_sandbox(folder / "sandbox.json")
-        self._record_tasks(folder / "tasks.json")
-        cells = self.scores_in(folder).cells
-        (folder / "summary.json").unlink(missing_ok=True)  # It marks an evaluation as finished.
-        collect(
-            cells, self.arena.environment, pool, folder, seed=settings.seed, retries=settings.eval.retries, step=step
-        )
-        scores = self.scores_in(folder)
-        summary = summarise(scores, settings.eval.pass_score)
-        summary |= {"suites": self._by_suite(scores), "skipped": self.arena.skipped}
-        write_json(folder / "summary.json", summary)  # Labelling may take long.
+        settings, path, environment = self._settings, folder / layout.SUMMARY, self.arena.environment
+        self._record_sandbox(folder / layout.SANDBOX)
+        self._record_tasks(folder / layout.TASKS)
+        path.unlink(missing_ok=True)
+        collect(self._cells, environment, pool, folder, seed=settings.seed, retries=settings.eval.retries, step=step)
+        results = self.results_in(folder)
+        summary = stamped("summary", self.summarise(results))
+        summary |= {"suites": self._by_suite(results), "skipped": self.arena.skipped}
+        write_json(path, summary)  # Labelling may take long.
         if self._labeller:
-            summary["behaviours"] = label_behaviours(scores, folder, self._labeller, settings.judge)
-            write_json(folder / "summary.json", summary)
-        return read_json(folder / "summary.json")
+            summary["behaviours"] = label_behaviours(results, folder, self._labeller, settings.judge)
+            write_json(path, summary)
+        return read_json(path)
 
-    def _by_suite(self, scores: Scores) -> dict[str, Any]:
+    def _by_suite(self, results: Sequence[Result]) -> dict[str, Any]:
         suites = {}
         for name, covered in self.suites.items():
-            tasks = [key for key in self.tasks if self._catalog.entries[key][0].name == name]
-            own = summarise(dataclasses.replace(scores, tasks=tasks), self._settings.eval.pass_score) if tasks else {}
-            figures = {key: own[key] for key in ("pass_at_1", "pass_at_k", "pass_hat_k", "failures") if own}
-            suites[name] = covered | figures
+            own = [result for result in results if self._catalog.entries[result.task][0].name == name]
+            figures = self.summarise(own)
+            suites[name] = covered | {key: figures[key] for key in _SUITE_FIGURES if own}
         return suites
 
     def _record_tasks(self, path: Path) -> None:
         categories = {key: category for key in self.tasks if (category := self._catalog.categories[key])}
-        record = {"suites": self.suites, "categories": categories, "skipped": self.arena.skipped}
-        write_json(path, {"format_version": FORMAT_VERSION, **record})
+        record = {"suites": self.suites, "categories": categories, "skipped": self.arena.skipped, "order": self.tasks}
+        write_json(path, stamped("tasks", record))
 
     def _record_sandbox(self, path: Path) -> None:
-        seen = read_json(path)["seen"] if path.exists() else []
-        if self._inventory not in seen:
+        record = read_json(path) if path.exists() else stamped("sandbox", {"seen": []})
+        check_version("sandbox", record, str(path))
+        if self._inventory not in (seen := record["seen"]):
             if seen:
                 warn(f"The sandbox's Python or tools have changed since this evaluation began. {path} lists both.")
-            write_json(path, {"format_version": FORMAT_VERSION, "seen": [*seen, self._inventory]})
+            write_json(path, stamped("sandbox", {"seen": [*seen, self._inventory]}))

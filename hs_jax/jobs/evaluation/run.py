@@ -15,7 +15,8 @@ from hs_jax.jobs.setup.models import Model, with_pinned_wording
 from hs_jax.jobs.setup.policy import locate_policy, open_engine
 from hs_jax.jobs.setup.pools import open_pool
 from hs_jax.jobs.setup.precision import with_chosen_dtype
-from hs_jax.workdir.writer import RunRecord, Workdir
+from hs_jax.workdir.layout import RunRecord
+from hs_jax.workdir.writer import Workdir
 
 
 def plan_evaluation(settings: Settings) -> tuple[Settings, Model | None, Evaluator]:
@@ -30,11 +31,8 @@ def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, A
     forget_inputs()
     folder = Workdir(workdir)
     settings, model, evaluator = plan_evaluation(settings_of(config))
-    run = RunRecord(
-        "eval", settings, evaluator.arena.fingerprints | ({"model.path": model.fingerprint()} if model else {})
-    )
-    if model and model.workdir:
-        run = run._replace(trained_under=model.workdir.read_record().get("trained_under", []))
+    fingerprints = evaluator.arena.fingerprints | ({"model.path": model.fingerprint()} if model else {})
+    run = RunRecord.of("eval", settings, fingerprints, model.trained_under if model else ())
     with folder.lock():
         folder.check_same_run(run)
         settings = with_chosen_dtype(settings, model, folder)

@@ -22,6 +22,8 @@ from hs_jax.core.terminal import warn
 from hs_jax.core.trajectory import store
 from hs_jax.core.trajectory.episode import Episode, Grade, Status
 from hs_jax.core.trajectory.pruning import count_dead_leaves, main_transcript, prune
+from hs_jax.workdir.folder import Folder
+from hs_jax.workdir.layout import RESULT_OF_EPISODE
 
 MAX_OPEN_EPISODES = 10_000
 
@@ -50,7 +52,7 @@ class Recorder:
         self._engine, self._template, self._settings, self._on_stored = engine, template, settings, on_stored
         self._file = folder / store.EPISODE_LOG
         logs.mend_log(self._file)
-        self._stored = self._stored_before = sum(1 for _ in logs.whole_lines(self._file))
+        self._stored = self._stored_before = sum(1 for _ in Folder(folder).rows(store.EPISODE_LOG, RESULT_OF_EPISODE))
         self._openings = itertools.count()
         self._open: dict[str, _Open] = {}
 

@@ -14,7 +14,8 @@ from hs_jax.core.trajectory.episode import Episode
 from hs_jax.jobs.serving.recorder import Recorder
 from hs_jax.jobs.setup.policy import locate_policy, open_engine
 from hs_jax.jobs.setup.precision import with_chosen_dtype
-from hs_jax.workdir.writer import RunRecord, Workdir
+from hs_jax.workdir.layout import EPISODES, RunRecord
+from hs_jax.workdir.writer import Workdir
 
 REWARD_ROUTE = "/v1/reward"
 
@@ -25,13 +26,13 @@ def serve(settings: Settings, workdir: str, port: int) -> None:
     template = load_template(model.folder, settings.model.thinking) if model else None
     if settings.rollout.chat:
         load_plugin(settings.rollout.chat)
-    run = RunRecord("serve", settings, {"model.path": model.fingerprint()} if model else {})
+    run = RunRecord.of("serve", settings, {"model.path": model.fingerprint()} if model else {})
     with _bind(port) as listener, folder.lock():
         folder.check_same_run(run)
         settings = with_chosen_dtype(settings, model, folder)
         with open_engine(settings, model, folder) as engine:
             folder.write_record(run, settings.model.dtype)
-            recorder = Recorder(engine, template, settings, folder.episodes, _announce)
+            recorder = Recorder(engine, template, settings, folder.path / EPISODES, _announce)
             try:
                 asyncio.run(_serve_until_stopped(listener, recorder))
             finally:

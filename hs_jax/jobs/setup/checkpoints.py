@@ -12,12 +12,11 @@ import orbax.checkpoint as ocp
 
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import is_url
+from hs_jax.core.files.formats import check_version, stamped
 from hs_jax.core.files.logs import DiskFullError, explaining_a_full_disk, lack_of_room
 from hs_jax.core.settings import CheckpointSettings
-from hs_jax.core.trajectory.store import check_version
 from hs_jax.learning.update.state import TrainState, from_named, to_named
 
-FORMAT_VERSION = 1
 _NO_DAMAGE = (MemoryError, jax.errors.JaxRuntimeError)
 _PREFIX = {"policy": "", "critic": "critic_"}
 
@@ -42,7 +41,7 @@ class Checkpoints:
     def save(self, step: int, states: Mapping[str, TrainState], scheduler_state: Any) -> None:
         """Returns once the arrays are on the host, so the next update may consume `states`."""
         items = {name: ocp.args.StandardSave(tree) for name, tree in _items(states).items()}
-        progress = {"format_version": FORMAT_VERSION, "step": step, "scheduler": scheduler_state}
+        progress = stamped("checkpoint", {"step": step, "scheduler": scheduler_state})
         with self._saving():
             self._manager.save(step, args=ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items), force=True)
 
@@ -80,7 +79,7 @@ class Checkpoints:
         items = {name: ocp.args.StandardRestore(tree) for name, tree in trees.items()}
         with _explaining_damage(self._folder / str(step)):
             progress = self._manager.restore(step, args=ocp.args.Composite(progress=ocp.args.JsonRestore()))["progress"]
-            check_version(progress, FORMAT_VERSION, str(self._folder / str(step)))
+            check_version("checkpoint", progress, str(self._folder / str(step)))
             restored = self._manager.restore(step, args=ocp.args.Composite(**items))
         return {"progress": progress} | {name: restored[name] for name in trees}
 

@@ -34,6 +34,7 @@ from hs_jax.learning.model.huggingface import load_decoder, save_model
 from hs_jax.learning.model.sharding import make_mesh
 from hs_jax.learning.sampler.engine import JaxEngine
 from hs_jax.learning.update.state import abstract_state
+from hs_jax.workdir.reader import StoredRun
 from hs_jax.workdir.writer import Workdir
 
 
@@ -48,7 +49,7 @@ def load_weights(model: Model, mesh: Mesh, dtype: jnp.dtype | type = jnp.float32
     """Plain weights: a run's adapters are merged."""
     if model.workdir is None:
         return load_decoder(find_model(model.path, weights=True), mesh, dtype)
-    lora = LoraSettings(**model.workdir.read_record()["config"].get("lora", {}))
+    lora = LoraSettings(**model.workdir.read_record().config.get("lora", {}))
     architecture = with_lora(read_architecture(model.folder), lora)
     with contextlib.closing(Checkpoints(model.workdir.checkpoints)) as checkpoints:
         weights = checkpoints.restore_weights(model.step, abstract_state(architecture, mesh))
@@ -64,7 +65,7 @@ def choose_kernels(settings: ModelSettings, model: Model) -> Kernels:
     return kernels
 
 
-def use_compile_cache(workdir: Workdir) -> None:
+def use_compile_cache(workdir: StoredRun) -> None:
     """So that a resume compiles nothing again. JAX's own variable comes first."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         compilation_cache.set_cache_dir(workdir.compiled)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from hs_jax.core.files.models import DESCRIPTION_FILES, find_model
 from hs_jax.core.files.text import read_json, user_path
 from hs_jax.core.settings import ModelSettings, Settings
 from hs_jax.core.terminal import warn
-from hs_jax.workdir.writer import Workdir
+from hs_jax.workdir.reader import StoredRun
 
 WORDING_KEY = "hs_jax_wording"  # In a config.json: the name and digest of the only wording that the model knows.
 _SAMPLE_BYTES = 1 << 20
@@ -22,8 +23,12 @@ _SAMPLE_BYTES = 1 << 20
 class Model:
     path: str
     folder: Path  # Of the config and tokenizer.
-    workdir: Workdir | None = None
+    workdir: StoredRun | None = None
     step: int = 0
+
+    @property
+    def trained_under(self) -> Sequence[str]:
+        return self.workdir.read_record().trained_under if self.workdir else ()
 
     def fingerprint(self) -> str:
         """Of the config and tokenizer, and enough of local weights to tell one training from another."""
@@ -46,7 +51,7 @@ class Model:
 def locate_model(settings: ModelSettings) -> Model:
     if not settings.path:
         raise UserError("model.path is not set. Add --config.model.path=...")
-    if workdir := Workdir.holding_a_run(settings.path):
+    if workdir := StoredRun.at(settings.path):
         return Model(settings.path, workdir.model, workdir, workdir.kept_step(settings.step or None))
     if is_url(settings.path):
         raise UserError(f"model.path: {settings.path} is not a workdir. Copy any other model to a local folder.")

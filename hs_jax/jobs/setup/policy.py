@@ -17,6 +17,7 @@ from hs_jax.core.terminal import warn
 from hs_jax.core.trajectory.messages import Message, ToolSpec
 from hs_jax.jobs.setup.credentials import refuse_credentials
 from hs_jax.jobs.setup.models import Model, locate_model
+from hs_jax.workdir.reader import StoredRun
 from hs_jax.workdir.writer import Workdir
 
 
@@ -43,8 +44,8 @@ def acting_config_of(path: str, given: Container[str] = ()) -> dict[str, Any]:
 
     The workdir may be somebody else's, so it cannot give a model the network or this machine's files.
     """
-    workdir = Workdir.holding_a_run(path)
-    stored = flatten(workdir.read_record()["config"]) if workdir else {}
+    workdir = StoredRun.at(path)
+    stored = flatten(workdir.read_record().config) if workdir else {}
     inherited = set(keys_with(Effect.EPISODES)).difference(keys_with(Effect.CLUSTER))
     acting = {key: value for key, value in stored.items() if key in inherited and key not in given}
     access = {key: acting.pop(key, "") for key in keys_with(Effect.ACCESS)}

@@ -24,7 +24,9 @@ def with_chosen_dtype(settings: Settings, model: Model | None, workdir: Workdir)
     if jax.default_backend() == "cpu":
         # A plugin's engine is handed the weights, and may not expect bfloat16.
         faster = not settings.engine.plugin and bfloat16_is_faster(read_architecture(model.folder).width)
-        dtype = workdir.stored_dtype() or ("bfloat16" if faster else "float32")
+        dtype = "bfloat16" if faster else "float32"
+        if workdir.has_progress():  # A release that did not record the dtype always computed in float32 here.
+            dtype = "bfloat16" if workdir.read_record().dtype == "bfloat16" else "float32"
         if dtype == "bfloat16":
             say("Computing in bfloat16. To start a run in float32, add --config.model.dtype=float32.")
     return dataclasses.replace(settings, model=dataclasses.replace(settings.model, dtype=dtype))  # type: ignore[arg-type]

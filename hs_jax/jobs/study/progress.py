@@ -1,39 +1,32 @@
 """How far a study's workdirs are, and whether they still follow its protocol."""
 
-from ml_collections import ConfigDict
-
-from hs_jax.core.config import settings_of
 from hs_jax.core.effects import Effect
 from hs_jax.core.errors import UserError
-from hs_jax.core.settings import Settings, keys_with
+from hs_jax.core.settings import keys_with
 from hs_jax.jobs.setup.models import locate_model, with_pinned_wording
 from hs_jax.jobs.study.protocol import Run, Study, workdirs_of
-from hs_jax.workdir.results import is_worth_retrying, read_results
-from hs_jax.workdir.writer import Workdir
-
-_TRAINING = [key for key in keys_with(Effect.FIXED_IN_STUDY) if key in keys_with(Effect.TRAINING)]
-_EVALUATION = [key for key in keys_with(Effect.FIXED_IN_STUDY) if key not in _TRAINING]
+from hs_jax.workdir.layout import RESULT, RESULTS, SUMMARY, RunRecord
+from hs_jax.workdir.reader import StoredRun
+from hs_jax.workdir.results import is_worth_retrying
 
 
 def is_finished(path: str) -> bool:
-    if not (workdir := Workdir.holding_a_run(path)):
+    if not (workdir := StoredRun.at(path)):
         return False
-    if (record := workdir.read_record())["command"] != "eval":
-        return record["config"]["train"]["steps"] in workdir.kept_steps()
-    return (workdir.path / "summary.json").exists() and not any(
-        map(is_worth_retrying, read_results(workdir.path).values())
-    )
+    if (record := workdir.read_record()).command != "eval":
+        return record.config["train"]["steps"] in workdir.kept_steps()
+    return workdir.folder.has(SUMMARY) and not any(map(is_worth_retrying, workdir.folder.rows(RESULTS, RESULT)))
 
 
 def check_protocol(run: Run) -> None:
     folder = run.evaluation.workdir.rpartition("/")[0]
     for stage in run.stages:
-        if not (workdir := Workdir.holding_a_run(stage.workdir)):
+        if not (workdir := StoredRun.at(stage.workdir)):
             continue
         scores, settings = stage.command == "eval", stage.settings
         if not settings.endpoint.url:
             settings = with_pinned_wording(settings, locate_model(run.settings.model))
-        changes = workdir.changes_to(stage.command, settings, also=_EVALUATION if scores else _TRAINING)
+        changes = workdir.changes_to(RunRecord.of(stage.command, settings, {}), also=_fixed_keys(stage.command))
         # What a run fills in by itself, and what only names the training that was checked first.
         derived = {
             "train.steps": stage.command == "sft" and settings.sft.epochs,
@@ -49,25 +42,27 @@ def check_protocol(run: Run) -> None:
 
 def unplanned_differences(study: Study, root: str) -> list[str]:
     """The keys in which runs of one config differ although no arm sets them, as after calls with different flags."""
-    firsts: dict[tuple[str, str], Settings] = {}
+    firsts: dict[tuple[str, str], RunRecord] = {}
     keys: set[str] = set()
     for name, arm in study.arms.items():
         paths = [path for seed in study.seeds for path in workdirs_of(root, name, seed)]
-        for workdir in filter(None, map(Workdir.holding_a_run, paths)):
+        for workdir in filter(None, map(StoredRun.at, paths)):
             record = workdir.read_record()
-            command = record["command"]
-            first = firsts.setdefault((arm.config, command), settings_of(ConfigDict(record["config"])))
-            if command == "eval":
-                keys |= workdir.changes_to(command, first, also=_EVALUATION).keys() - {"model.path", "model.step"}
-            else:
-                keys |= workdir.changes_to(command, first, also=_TRAINING).keys()
+            first = firsts.setdefault((arm.config, record.command), record)
+            own = {"model.path", "model.step"} if record.command == "eval" else set()
+            keys |= workdir.changes_to(first, also=_fixed_keys(record.command)).keys() - own
     return sorted(keys.difference(["seed"], *(arm.overrides for arm in study.arms.values())))
 
 
+def _fixed_keys(command: str) -> list[str]:
+    training = keys_with(Effect.TRAINING)
+    return [key for key in keys_with(Effect.FIXED_IN_STUDY) if (key in training) != (command == "eval")]
+
+
 def _scores_other_weights(run: Run) -> bool:
-    if not (run.training and (scored := Workdir.holding_a_run(run.evaluation.workdir))):
+    if not (run.training and (scored := StoredRun.at(run.evaluation.workdir))):
         return False
     if not is_finished(run.training.workdir):
         return True
     trained = locate_model(run.evaluation.settings.model)
-    return scored.read_record()["fingerprints"].get("model.path") != trained.fingerprint()
+    return scored.read_record().fingerprints.get("model.path") != trained.fingerprint()

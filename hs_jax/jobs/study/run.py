@@ -26,7 +26,7 @@ from hs_jax.jobs.study.table import study_table
 from hs_jax.jobs.training.hosts.cluster import read_cluster
 from hs_jax.jobs.training.prepare import plan_rl, plan_sft
 from hs_jax.jobs.training.run import sft, train
-from hs_jax.workdir.writer import Workdir
+from hs_jax.workdir.reader import StoredRun
 
 _COMMANDS = {"train": train, "sft": sft, "eval": evaluate}
 
@@ -35,7 +35,7 @@ def run_study(study: Study, runs: Sequence[Run], root: str) -> bool:
     """Whether all of `runs` are finished. One that fails does not hold up the others."""
     if read_cluster():
         raise UserError("A study runs on one host. For several, launch the commands that --dry-run prints.")
-    if Workdir.holding_a_run(root):
+    if StoredRun.at(root):
         raise UserError(f"{root} is the workdir of a single run. Choose another --workdir.")
     for run in runs:
         check_protocol(run)

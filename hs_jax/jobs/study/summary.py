@@ -1,32 +1,21 @@
 """From a study's workdirs to its figures. The seed is the unit: every interval is across seeds."""
 
 import math
-from collections.abc import Mapping, Sequence
-from statistics import fmean, stdev
+from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
-
-from scipy.special import stdtrit
 
 from hs_jax.analysis.report.harnesses import setting_of
 from hs_jax.analysis.report.runs import Evaluation, positions, read_runs, suite_of
-from hs_jax.analysis.statistics import mean_of_known
+from hs_jax.analysis.statistics import across_seeds, as_json, mean_of_known
+from hs_jax.core.files.formats import stamped
 from hs_jax.jobs.study.progress import unplanned_differences
 from hs_jax.jobs.study.protocol import Arm, Study, workdirs_of
-from hs_jax.workdir.writer import Workdir
+from hs_jax.workdir.reader import StoredRun
 
-FORMAT_VERSION = 1
 SPENT = ("updates", "tokens", "seconds")
 
 Seed = dict[str, Any]
-
-
-def across_seeds(values: Sequence[float]) -> dict[str, Any]:
-    """The mean with Student's 95% interval, which one seed does not have."""
-    mean, count = fmean(values), len(values)
-    if count < 2:
-        return {"value": mean, "interval": None}
-    margin = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count)
-    return {"value": mean, "interval": [mean - margin, mean + margin]}
 
 
 def summarise_study(study: Study, root: str) -> dict[str, Any]:
@@ -44,12 +33,8 @@ def summarise_study(study: Study, root: str) -> dict[str, Any]:
     notes = _notes(scored)
     if keys := unplanned_differences(study, root):
         notes.append(f"The runs differ in {', '.join(keys)}, which no arm sets, so they may NOT COMPARE.")
-    return {
-        "format_version": FORMAT_VERSION,
-        "paper": study.paper,
-        "arms": {name: _arm(study.arms[name], own, seeds) for name, own in seeds.items()},
-        "notes": notes,
-    }
+    arms = {name: _arm(study.arms[name], own, seeds) for name, own in seeds.items()}
+    return stamped("study", {"paper": study.paper, "arms": arms, "notes": notes})
 
 
 def _arm(arm: Arm, seeds: Mapping[int, Seed], all_arms: Mapping[str, Mapping[int, Seed]]) -> dict[str, Any]:
@@ -58,10 +43,12 @@ def _arm(arm: Arm, seeds: Mapping[int, Seed], all_arms: Mapping[str, Mapping[int
     differences = [run["score"] - other[seed]["score"] for seed, run in seeds.items() if seed in other]
     cells = dict.fromkeys(cell for run in runs for cell in run["cells"])
     return {
-        "score": across_seeds([run["score"] for run in runs]),
-        "cells": {cell: across_seeds([run["cells"][cell] for run in runs if cell in run["cells"]]) for cell in cells},
+        "score": as_json(across_seeds([run["score"] for run in runs])),
+        "cells": {
+            cell: as_json(across_seeds([run["cells"][cell] for run in runs if cell in run["cells"]])) for cell in cells
+        },
         "against": arm.against,
-        "difference": across_seeds(differences) if differences else None,
+        "difference": as_json(across_seeds(differences)) if differences else None,
         **{key: fmean(run[key] for run in runs) for key in SPENT},
         "paper": arm.paper,
         "seeds": seeds,
@@ -69,7 +56,7 @@ def _arm(arm: Arm, seeds: Mapping[int, Seed], all_arms: Mapping[str, Mapping[int
 
 
 def _evaluation_in(workdir: str) -> Evaluation | None:
-    found = read_runs([workdir])[0].evaluations if Workdir.holding_a_run(workdir) else []
+    found = read_runs([workdir])[0].evaluations if StoredRun.at(workdir) else []
     return next((evaluation for evaluation in found if evaluation.is_finished and evaluation.scored), None)
 
 
@@ -85,14 +72,14 @@ def _scores(evaluation: Evaluation) -> Seed:
 
 
 def _spent_in(workdir: str) -> dict[str, float]:
-    if not Workdir.holding_a_run(workdir):
+    if not (run := StoredRun.at(workdir)):
         return dict.fromkeys(SPENT, 0)
-    run = read_runs([workdir])[0]
-    updated = [row for row in run.metrics if row["gradient_norm"] is not None and not row["update_skipped"]]
+    train, metrics = run.read_record().config["train"], run.read_metrics()
+    updated = [row for row in metrics if row["gradient_norm"] is not None and not row["update_skipped"]]
     return {
-        "updates": len(updated) * run.config["train.minibatches"] * run.config["train.epochs"],
-        "tokens": sum(row["tokens_trained"] for row in run.metrics),
-        "seconds": sum(sum(row["seconds"].values()) for row in run.metrics),
+        "updates": len(updated) * train["minibatches"] * train["epochs"],
+        "tokens": sum(row["tokens_trained"] for row in metrics),
+        "seconds": sum(sum(row["seconds"].values()) for row in metrics),
     }
 
 
@@ -102,7 +89,7 @@ def _notes(scored: Mapping[tuple[str, int], Evaluation]) -> list[str]:
     for (arm, seed), one in scored.items():
         if seen := set(one.harnesses) & set(one.trained_under):
             notes.append(f"{arm} trained under {len(seen)} of the {len(one.harnesses)} harnesses that score it.")
-        if failed := sum(one.failures.values()):
+        if failed := one.failures.total():
             notes.append(f"{arm}, seed {seed}: {failed} episode(s) have no score.")
         if one.notes.skipped:
             notes.append(f"{len(one.notes.skipped)} task(s) were skipped.")

@@ -9,7 +9,7 @@ from hs_jax.acting.chat.chat_files import read_chat, read_tools
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import read_rows, user_path
 from hs_jax.core.settings import SftSettings, split_list
-from hs_jax.core.trajectory.store import episode_files_at, episode_from_json
+from hs_jax.core.trajectory.store import EPISODE, episode_files_at
 from hs_jax.core.trajectory.tree import Call
 
 
@@ -34,7 +34,7 @@ def read_examples(settings: SftSettings) -> Examples:
             raise UserError(f"sft.data: {source} holds no .jsonl file.")
         for where, row in itertools.chain.from_iterable(map(read_rows, files)):
             if isinstance(row, dict) and "format_version" in row:
-                episode = episode_from_json(row, where)
+                episode = EPISODE.parse(row, where)
                 calls = tuple(dataclasses.replace(call, tokens=None) for call in episode.calls)
                 good = episode.reward is not None and episode.reward >= settings.min_reward
                 if keep := good and bool(calls) and not episode.dropped:

@@ -12,7 +12,7 @@ from hs_jax.core.files.text import user_path
 from hs_jax.jobs.setup.loading import load_on_host
 from hs_jax.jobs.setup.models import Model
 from hs_jax.learning.model.huggingface import save_model
-from hs_jax.workdir.writer import Workdir
+from hs_jax.workdir.reader import StoredRun
 
 
 def export(
@@ -26,11 +26,11 @@ def export(
         raise UserError(f"Cannot export as {dtype!r}. Choose float32 or bfloat16.")
     if is_url(out):
         raise UserError(f"Cannot export to {out}. Name a local folder, and copy that.")
-    run, target = Workdir(workdir), user_path(out).resolve()
-    model = Model(str(workdir), run.model, run, run.kept_step(step))
+    run, target = StoredRun(workdir), user_path(out).resolve()
+    step = run.kept_step(step)
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not empty. Name a new folder.")
-    weights = load_on_host(model).named_weights()
+    weights = load_on_host(Model(str(workdir), run.model, run, step)).named_weights()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as partial:
@@ -38,4 +38,4 @@ def export(
             Path(partial, "model").replace(target)
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror}.") from error
-    return model.step
+    return step

@@ -4,11 +4,9 @@ import time
 from typing import Any
 
 from hs_jax.acting.rollout.pool import Pool
-from hs_jax.analysis.summary import change_between, summarise
 from hs_jax.core.terminal import printable, say
 from hs_jax.jobs.evaluation.tables import before_and_after, headline, suite_lines
 from hs_jax.jobs.training.prepare import Plan
-from hs_jax.workdir.results import is_worth_retrying
 from hs_jax.workdir.writer import Workdir
 
 
@@ -34,20 +32,16 @@ def evaluate_if_due(plan: Plan, workdir: Workdir, pool: Pool | None, step: int) 
 
 
 def lacks_episodes(plan: Plan, workdir: Workdir, step: int) -> bool:
-    """As after a stop, a failure or a change of the protocol."""
-    if not plan.evaluator:
-        return False
-    scores = plan.evaluator.scores_in(workdir.evaluation_of(step))
-    return any(cell not in scores.results or is_worth_retrying(scores.results[cell]) for cell in scores.cells)
+    return bool(plan.evaluator and plan.evaluator.lacks_episodes(workdir.evaluation_of(step)))
 
 
 def print_before_and_after(plan: Plan, workdir: Workdir) -> None:
     if not plan.evaluator:
         return
     settings, last = plan.settings, plan.settings.train.steps
-    before, after = (plan.evaluator.scores_in(workdir.evaluation_of(step)) for step in (0, last))
+    before, after = (plan.evaluator.results_in(workdir.evaluation_of(step)) for step in (0, last))
     title = f"{settings.eval.tasks} under {settings.harnesses.heldout}"
-    first, second = (summarise(scores, settings.eval.pass_score) for scores in (before, after))
-    print(before_and_after(title, first, second, change_between(before, after), last))
+    first, second = map(plan.evaluator.summarise, (before, after))
+    print(before_and_after(title, first, second, plan.evaluator.change(before, after), last))
     if unofficial := {name: suite for name, suite in plan.evaluator.suites.items() if not suite["official"]}:
         print(printable("\n".join(suite_lines(unofficial))))

@@ -27,7 +27,7 @@ from hs_jax.learning.update.packing import bucket_sizes
 from hs_jax.learning.update.rows import Rows, padding_rows
 from hs_jax.learning.update.state import TrainState, initial_state, zeros_like
 from hs_jax.learning.update.step import compile_ahead, critic_step, idle_step, policy_step, score, sequence_logprobs
-from hs_jax.workdir.writer import Workdir
+from hs_jax.workdir.reader import StoredRun
 
 
 class Learner:
@@ -41,7 +41,7 @@ class Learner:
 
     @on_every_host
     def prepare(
-        self, settings: Settings, workdir: Workdir, kernels: Kernels, supervised: bool, free_bytes: int = 0
+        self, settings: Settings, workdir: StoredRun, kernels: Kernels, supervised: bool, free_bytes: int = 0
     ) -> None:
         """The leader measures `free_bytes`, so that every host compiles the same programs."""
         use_compile_cache(workdir)

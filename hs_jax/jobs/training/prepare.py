@@ -22,7 +22,7 @@ from hs_jax.jobs.setup.models import Model, locate_model, with_pinned_wording
 from hs_jax.jobs.setup.preflight import Arena, prepare_arena
 from hs_jax.jobs.training.examples import Examples, read_examples
 from hs_jax.learning.schedule.assignment import repeats_of
-from hs_jax.workdir.writer import RunRecord
+from hs_jax.workdir.layout import RunRecord
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,14 @@ class Plan:
 
     @property
     def trained_under(self) -> list[str]:
-        earlier = self.model.workdir.read_record().get("trained_under", []) if self.model.workdir else []
-        return sorted({*earlier, *self.source.harnesses})
+        return sorted({*self.model.trained_under, *self.source.harnesses})
 
     @property
     def record(self) -> RunRecord:
         fingerprints = {"model.path": self.model.fingerprint(), **self.source.fingerprints}
         fingerprints |= self.evaluator.arena.fingerprints if self.evaluator else {}
         command = "train" if isinstance(self.source, Arena) else "sft"
-        return RunRecord(command, self.settings, fingerprints, self.trained_under)
+        return RunRecord.of(command, self.settings, fingerprints, self.trained_under)
 
 
 def longest_row(settings: Settings, context_tokens: int) -> int:

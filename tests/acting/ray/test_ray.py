@@ -8,7 +8,8 @@ from hs_jax.acting.ray.connection import check_address
 from hs_jax.acting.ray.parcels import Depot, Packer
 from hs_jax.core.errors import UserError
 from hs_jax.jobs.setup.policy import acting_config_of
-from hs_jax.workdir.writer import RunRecord, Workdir
+from hs_jax.workdir.layout import RunRecord
+from hs_jax.workdir.writer import Workdir
 from tests.support.offline import run_offline
 from tests.support.scripted import settings_with
 
@@ -40,9 +41,9 @@ def test_beyond_loopback_a_token_is_needed(monkeypatch):
 
 def test_the_address_may_change_and_is_not_inherited(tmp_path):
     workdir = Workdir(tmp_path)
-    workdir.write_record(RunRecord("train", settings_with({"rollout.ray": "127.0.0.1:6379"}), {}))
+    workdir.write_record(RunRecord.of("train", settings_with({"rollout.ray": "127.0.0.1:6379"}), {}))
     workdir.metrics.write_text('{"step": 1}\n')
-    workdir.check_same_run(RunRecord("train", settings_with({}), {}))
+    workdir.check_same_run(RunRecord.of("train", settings_with({}), {}))
     assert {"rollout.ray", "rollout.max_turns"} & acting_config_of(str(tmp_path)).keys() == {"rollout.max_turns"}
 
 

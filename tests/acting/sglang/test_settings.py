@@ -6,7 +6,8 @@ from hs_jax.core.errors import UserError
 from hs_jax.jobs.setup.loading import load_on_host, make_engine
 from hs_jax.jobs.setup.models import locate_model
 from hs_jax.jobs.setup.policy import acting_config_of
-from hs_jax.workdir.writer import RunRecord, Workdir
+from hs_jax.workdir.layout import RunRecord
+from hs_jax.workdir.writer import Workdir
 from tests.support.scripted import settings_with
 
 LOCAL = {"model.path": "nano", "sglang.servers": "http://127.0.0.1:30000"}
@@ -41,9 +42,9 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
 
 def test_servers_may_change_on_resume_and_an_evaluation_does_not_inherit_them(tmp_path):
     workdir = Workdir(tmp_path)
-    workdir.write_record(RunRecord("train", settings_with(LOCAL), {}))
+    workdir.write_record(RunRecord.of("train", settings_with(LOCAL), {}))
     workdir.metrics.write_text('{"step": 1}\n')
-    workdir.check_same_run(RunRecord("train", settings_with({"model.path": "nano"}), {}))
+    workdir.check_same_run(RunRecord.of("train", settings_with({"model.path": "nano"}), {}))
     inherited = acting_config_of(str(tmp_path))
     assert "engine.max_batch" in inherited
     assert not any(key.startswith("sglang.") for key in inherited)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hs_jax.analysis.report.attribution import interactions, main_effects
-from hs_jax.analysis.report.estimates import MIN_TASKS, distance_sum, joint_means
+from hs_jax.analysis.statistics import MIN_TASKS, distance_sum, joint_means
 from hs_jax.core.design.sets import SETS
 from hs_jax.core.design.space import levels_of
 

@@ -216,7 +216,8 @@ def test_consistency_tells_harnesses_from_sampling(tmp_path):
 def test_a_judges_marks_are_averaged_within_harnesses_first(tmp_path):
     run = write_evaluation(tmp_path / "run", [episode("s/a", BASE, 1)])
     marks = [(BASE, 5), (BASE, 5), (BASE, 5), (OTHER, 1)]
-    rows = [{"harness": name, "judge": "j-1", "scores": {"state_tracking": mark}} for name, mark in marks]
+    same = {"task": "s/a", "run": 0, "judge": "j-1"}
+    rows = [same | {"harness": name, "scores": {"state_tracking": mark}} for name, mark in marks]
     write_rows(run / "behaviours.jsonl", *rows)
     assert values(rows_of(run), "model-labelled behaviours")["", "state_tracking"] == pytest.approx(0.6)
     assert "Model-labelled by j-1 on 4 episodes" in words(page_of(run), "#effects")

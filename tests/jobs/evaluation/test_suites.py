@@ -41,6 +41,7 @@ def test_what_cannot_run_is_listed_and_a_failed_judge_is_no_zero(evaluate, tmp_p
         "news": "network",
     }
     assert record["categories"] == {"pinchbench/task_code": "memory", "pinchbench/task_sessions": "memory"}
+    assert record["order"] == [*record["categories"], "own/a"]
     assert record["suites"]["own"] == {"tasks": 1, "official": True, "deviations": []}
     assert "on 2 task(s), NOT by the official protocol.\n  It covers 2 tasks, and the suite has 147." in table
     assert "Skipped, as it needs the network (set sandbox.network): pinchbench/task_news" in table

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from hs_jax.core.files.logs import whole_lines
 from hs_jax.core.terminal import say
 from hs_jax.jobs.setup.preflight import Arena
 from hs_jax.jobs.training.prepare import Plan
@@ -15,7 +14,7 @@ def print_exposure(plan: Plan, workdir: Workdir) -> None:
     if not isinstance(plan.source, Arena):
         return
     episodes = Counter(dict.fromkeys(plan.source.harnesses, 0))
-    for _, row in whole_lines(workdir.metrics):
+    for row in workdir.read_metrics():
         episodes.update({name: own["episodes"] for name, own in row["harnesses"].items()})
     width = len(str(max(episodes.values())))
     cells = [f"{name} {count:{width}}" for name, count in episodes.items()]

@@ -1,0 +1,110 @@
+"""What lies where in a workdir, and what its records hold. `docs/workdir.md` says the same for users."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, AliasChoices, Field, FiniteFloat
+
+from hs_jax.core.files.formats import Format
+from hs_jax.core.settings import Settings
+from hs_jax.core.trajectory import store
+
+CONFIG, METRICS, REPORT = "config.json", "metrics.jsonl", "report.html"
+CHECKPOINTS, COMPILED, TENSORBOARD = "checkpoints", "compiled", "tensorboard"
+MODEL = "model"  # The config and tokenizer, so that an export needs nothing else.
+EPISODES, EVALUATIONS = (
+    "episodes",
+    "eval",
+)  # In training, each has an entry for a step.
+
+# The files of one evaluation. `hs-jax eval` has them at the top.
+EPISODE_LOG = f"{EPISODES}/{store.EPISODE_LOG}"
+RESULTS, BEHAVIOURS, TASKS, SANDBOX = "results.jsonl", "behaviours.jsonl", "tasks.json", "sandbox.json"
+SUMMARY = "summary.json"  # It marks the evaluation as finished.
+
+
+def step_name(step: int) -> str:
+    return f"step_{step:06d}"
+
+
+def step_of(name: str) -> int | None:
+    match = re.fullmatch(r"step_(\d+)(\.jsonl)?", name)
+    return int(match[1]) if match else None
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    command: str  # Such as train or eval.
+    config: dict[str, Any]
+    fingerprints: dict[str, str] = field(default_factory=dict)  # Of what the config only points at.
+    trained_under: Sequence[str] = ()  # Harnesses, of this run and of those that it starts from.
+    dtype: str = "auto"  # The one chosen, if the run computes anything here.
+
+    @classmethod
+    def of(
+        cls, command: str, settings: Settings, fingerprints: Mapping[str, str], trained_under: Sequence[str] = ()
+    ) -> "RunRecord":
+        return cls(command, dataclasses.asdict(settings), dict(fingerprints), trained_under)
+
+
+class Cell(NamedTuple):
+    """Names one episode of an evaluation."""
+
+    task: str
+    harness: str
+    run: int
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    task: str
+    harness: str
+    run: Annotated[int, Field(validation_alias=AliasChoices("run", "rollout"))]
+    status: str
+    reward: FiniteFloat | None
+
+    @property
+    def cell(self) -> Cell:
+        return Cell(self.task, self.harness, self.run)
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A judge's marks for one episode, from 1 to 5."""
+
+    task: str
+    harness: str
+    run: int
+    judge: str
+    scores: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    official: bool
+    deviations: Sequence[str] = ()  # From the protocol of the suite's owners.
+
+
+@dataclass(frozen=True)
+class TaskNotes:
+    suites: dict[str, Coverage] = field(default_factory=dict)
+    categories: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    order: Sequence[str] = ()  # Of the tasks. Where it is missing, that of `categories` is the same.
+
+
+def _with_a_step(row: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(row.get("step"), int):
+        raise ValueError("it has no step")
+    return row
+
+
+RUN_RECORD = Format[RunRecord]("run", RunRecord)
+METRICS_ROW = Format[dict[str, Any]]("metrics", Annotated[dict[str, Any], AfterValidator(_with_a_step)])
+RESULT = Format[Result]("result", Result)
+RESULT_OF_EPISODE = Format[Result]("episode", Result)
+LABELS = Format[Labels]("behaviours", Labels)
+TASK_NOTES = Format[TaskNotes]("tasks", TaskNotes)
