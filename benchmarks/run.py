@@ -20,18 +20,16 @@ from typing import Any, NamedTuple
 from peers import rates, rollout, sandbox, step, update
 from peers.cases import Case, Figures, excuse, run_cases
 from peers.duel import OURS, Setup, Side, at_their_fastest, duel, in_a_process
-from peers.llama_cpp import llama_cpp
 from peers.model import SIZES, write_model
 from peers.processor import cpu_name, has_bfloat16_units
 from peers.profiling import profile_round
-from peers.tunix_step import tunix
 
 from hs_jax.core.files.models import find_model
 from hs_jax.learning.kernels.gpu_memory import ask_for_gpu_memory
 
 
 class Benchmark(NamedTuple):
-    sides: Mapping[str, Side]  # Ours, the peer that `speedup` is about, and any others.
+    sides: Mapping[str, Side]  # Ours, then the peer.
     difference: Callable[[Any, Any, Setup], float]
     tolerance: Mapping[str, float]  # By dtype. docs/accelerator.md says where those for bfloat16 come from.
     work: Callable[[Setup], rates.Work]
@@ -48,13 +46,13 @@ BENCHMARKS = {
     "update-flat": _update(update.Shape(0, 2048, 2048)),
     "update-40k": _update(update.Shape(4096, 18_432, 40_960, rollouts=2, recomputes=True)),
     "rollout": Benchmark(
-        {OURS: rollout.ours, "transformers": rollout.pytorch, "llama.cpp": llama_cpp},
+        {OURS: rollout.ours, "transformers": rollout.pytorch},
         rollout.difference,
         {"float32": 1e-2, "bfloat16": 0.3},
         rollout.work,
     ),
     "step": Benchmark(
-        {OURS: step.ours, "trl": step.trl, "tunix": tunix},
+        {OURS: step.ours, "trl": step.trl},
         step.difference,
         {"float32": 0.15, "bfloat16": 0.15},
         step.work,
@@ -111,7 +109,7 @@ class Bench:
             self.matmul_gflops = {side: in_a_process(probe, setup) for side, probe in probes.items()}
         figures["matmul_gflops"] = self.matmul_gflops
         if self.platform == "cpu" and not self.arguments.dtype and "seconds" in peer:
-            faster = self.in_faster_dtypes(name, dict(list(sides.items())[:2]))
+            faster = self.in_faster_dtypes(name, sides)
             figures |= faster if "failed" in faster else {"faster_dtypes": faster}
         if failed := [side for side in sides if "failed" in sides[side]]:
             figures["failed"] = f"There is no figure for {', '.join(failed)}."
@@ -123,10 +121,11 @@ class Bench:
         """bfloat16 is tried only on a CPU with units for it. On another, PyTorch would take hours."""
         tried, benchmark = {"float32": in_float32}, BENCHMARKS[name]
         if has_bfloat16_units():
-            sides, setup = {side: benchmark.sides[side] for side in in_float32}, self.setup(name)
-            setup, tolerance = dataclasses.replace(setup, dtype="bfloat16"), benchmark.tolerance["bfloat16"]
+            setup, tolerance = dataclasses.replace(self.setup(name), dtype="bfloat16"), benchmark.tolerance["bfloat16"]
             try:
-                tried["bfloat16"] = duel(sides, benchmark.difference, tolerance, setup, self.arguments.repeats)
+                tried["bfloat16"] = duel(
+                    benchmark.sides, benchmark.difference, tolerance, setup, self.arguments.repeats
+                )
             except Exception as error:  # The figures in float32 still hold.
                 return excuse(error)
         return at_their_fastest(tried)

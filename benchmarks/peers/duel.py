@@ -19,7 +19,6 @@ from typing import Any
 from peers.cases import Figures, UnavailableError, excuse
 
 OURS = "hs_jax"
-_USE_JAX = (OURS, "tunix")
 
 
 @dataclass(frozen=True)
@@ -60,9 +59,7 @@ def duel(
             for name in together:
                 worker = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
                 try:
-                    results[name], figures[name] = worker.submit(
-                        _warm_up, sides[name], setup, name in _USE_JAX
-                    ).result()
+                    results[name], figures[name] = worker.submit(_warm_up, sides[name], setup, name == OURS).result()
                     workers[name] = worker
                 except Exception as error:
                     if name == OURS:
@@ -78,7 +75,7 @@ def duel(
             times |= dict(zip(workers, zip(*rounds, strict=True), strict=True))
             for name, worker in workers.items():
                 figures[name] |= {"seconds": statistics.median(times[name])}
-                figures[name] |= worker.submit(_finish, name in _USE_JAX).result()
+                figures[name] |= worker.submit(_finish, name == OURS).result()
         if setup.apart and together == [OURS]:
             on_ours(figures[OURS])
     for name, seconds in times.items():
@@ -157,6 +154,4 @@ def _peak_bytes(uses_jax: bool) -> int:
         return torch.cuda.max_memory_allocated()
     if uses_jax and (stats := sys.modules["jax"].local_devices()[0].memory_stats()):
         return stats["peak_bytes_in_use"]
-    # A side that is only a client has the size of its server.
-    usage = resource.getrusage(resource.RUSAGE_SELF if torch or uses_jax else resource.RUSAGE_CHILDREN)
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
