@@ -14,6 +14,7 @@ from hs_jax.acting.chat.template import load_template
 from hs_jax.acting.chat.tokenise import tokenise_calls
 from hs_jax.acting.harness.wording import load_wording
 from hs_jax.acting.tasks.builtin.words import FOLDERS, KEYS, STEMS, WORDS
+from hs_jax.core.files.models import NANO
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.core.trajectory.tree import tokens_of
 from hs_jax.jobs.setup.models import WORDING_KEY
@@ -87,7 +88,7 @@ def _fit_tokenizer(texts: Iterable[str]) -> Tokenizer:
 def _describe(folder: Path, tokenizer: Tokenizer) -> Path:
     folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    shutil.copyfile(Path(__file__).with_name("chat_template.jinja"), folder / "chat_template.jinja")
+    shutil.copyfile(NANO / "chat_template.jinja", folder / "chat_template.jinja")
     pin = {"name": WORDING, "sha256": load_wording(WORDING).digest}
     files = {
         "config.json": _CONFIG | {"eos_token_id": tokenizer.token_to_id("<|im_end|>"), WORDING_KEY: pin},

@@ -11,14 +11,12 @@ from hs_jax.acting.harness.external.install import folder_of
 from hs_jax.acting.harness.tools.catalog import corpus_of
 from hs_jax.acting.rollout.episode import Environment
 from hs_jax.acting.sandbox.layout import parse_mounts
-from hs_jax.acting.tasks.benchmark import Benchmark
 from hs_jax.acting.tasks.catalog import FORMATS, open_catalog, split_spec
-from hs_jax.acting.tasks.clawgym_folder import ENTRY, task_folders
 from hs_jax.acting.tasks.hub import locate
+from hs_jax.acting.tasks.suite import TaskSuite
 from hs_jax.core.design.sets import is_agent
 from hs_jax.core.files.models import DESCRIPTION_FILES
 from hs_jax.core.files.text import user_path
-from hs_jax.core.protocols import Suite
 from hs_jax.core.settings import split_list
 
 MAX_NEIGHBOUR_BYTES = 16 << 20
@@ -59,21 +57,13 @@ def harness_inputs(name: str) -> Iterator[Path]:
         yield from _plugin_inputs(name)
 
 
-def _suite_inputs(spec: str, suite: Suite | Benchmark) -> Iterator[Path]:
+def _suite_inputs(spec: str, suite: TaskSuite) -> Iterator[Path]:
     kind, rest = split_spec(spec)
     if kind in FORMATS:
         found, marks = locate(rest)
         yield from marks
         path = found if marks else user_path(rest)  # As written, for the links on the way.
-        if isinstance(suite, Benchmark):
-            yield from (
-                path / part.relative_to(found) if part.is_relative_to(found) else part for part in suite.inputs()
-            )
-            return
-        path_of_task = found.parent if found.name == ENTRY else path
-        is_split = path_of_task.is_dir() and not (path_of_task / ENTRY).is_file()
-        for task in (is_split and task_folders(path)) or [path_of_task, path]:
-            yield from (task, task / ENTRY)  # Either may be a link.
+        yield from (path / part.relative_to(found) if part.is_relative_to(found) else part for part in suite.inputs())
     elif kind != "builtin":
         name, _, argument = rest.partition(":")
         yield from _plugin_inputs(f"{kind}:{name}")

@@ -10,7 +10,6 @@ from pathlib import Path
 from hs_jax.acting.sandbox.factory import with_task_image
 from hs_jax.acting.tasks import needs
 from hs_jax.acting.tasks.backstage import Backstage
-from hs_jax.acting.tasks.benchmark import Benchmark
 from hs_jax.acting.tasks.builtin.suite import BuiltinSuite
 from hs_jax.acting.tasks.checker import CheckerGrader
 from hs_jax.acting.tasks.clawgym_folder import ENTRY, ClawGymFolder, task_folders
@@ -18,6 +17,7 @@ from hs_jax.acting.tasks.clawgym_jsonl import ClawGymJsonl
 from hs_jax.acting.tasks.grader_limit import with_grader_time_limit
 from hs_jax.acting.tasks.hub import locate
 from hs_jax.acting.tasks.reply_hash import reply_hash
+from hs_jax.acting.tasks.suite import PluginSuite, TaskSuite
 from hs_jax.acting.tasks.suites.claw_eval import ClawEval
 from hs_jax.acting.tasks.suites.clawgym_bench import ClawGymBench
 from hs_jax.acting.tasks.suites.jobbench import JobBench
@@ -26,11 +26,11 @@ from hs_jax.acting.tasks.suites.pinchbench import PinchBench
 from hs_jax.core.errors import UserError, did_you_mean
 from hs_jax.core.files.text import copy_of, raise_unreadable, user_path
 from hs_jax.core.plugins import call_plugin, load_plugin
-from hs_jax.core.protocols import Grader, Suite, Task
+from hs_jax.core.protocols import Grader, Task
 from hs_jax.core.settings import SandboxSettings, TaskSettings, split_list
 
 # In the order in which a bare path is tried.
-_BENCHMARKS: dict[str, type[Benchmark]] = {
+_BENCHMARKS: dict[str, type[ClawGymBench | ClawEval | OfficeQA | PinchBench | JobBench]] = {
     "clawgym-bench": ClawGymBench,
     "claw-eval": ClawEval,
     "officeqa": OfficeQA,
@@ -45,7 +45,7 @@ class Catalog:
     def __init__(self, specs: str, settings: TaskSettings) -> None:
         self._grader = _grader_named(settings.grader) if settings.grader else None
         self._grader_seconds = settings.grader_seconds
-        self.entries: dict[str, tuple[Suite | Benchmark, str]] = {}
+        self.entries: dict[str, tuple[TaskSuite, str]] = {}
         if "," in specs and os.path.exists(user_path(specs)):  # noqa: PTH110
             raise UserError(f"{specs} has a comma in its path, and commas separate specs. Rename it.")
         try:
@@ -68,22 +68,17 @@ class Catalog:
         """A benchmark's task needs its episode's `backstage` to be run, but not to be looked at."""
         suite, task_id = self.entries[key]
         try:
-            if isinstance(suite, Benchmark):
-                task = suite.load(task_id, backstage or Backstage(SandboxSettings()))
-            else:
-                task = suite.load(task_id)
+            task = suite.load(task_id, backstage or Backstage(SandboxSettings()))
         except OSError as error:
             raise_unreadable(error)
-        if self._grader:
-            left = tuple(need for need in task.needs if need not in _ONLY_FOR_GRADERS)
-            task = dataclasses.replace(task, grader=self._grader, needs=left)
-        elif isinstance(suite, Benchmark):  # Its grader limits each of its commands, and may wait for the judge.
+        if not self._grader:
             return task
-        return with_grader_time_limit(task, self._grader_seconds)
+        left = tuple(need for need in task.needs if need not in _ONLY_FOR_GRADERS)
+        return with_grader_time_limit(dataclasses.replace(task, grader=self._grader, needs=left), self._grader_seconds)
 
     def sandbox_for(self, key: str, task: Task, settings: SandboxSettings) -> SandboxSettings:
         suite, _ = self.entries[key]
-        if isinstance(suite, Benchmark) and suite.mounts:
+        if suite.mounts:
             settings = dataclasses.replace(settings, mounts=",".join([settings.mounts, *suite.mounts]))
         return with_task_image(settings, task.image)
 
@@ -117,7 +112,7 @@ def split_spec(spec: str) -> tuple[str, str]:
     return (kind, rest) if colon and not user_path(spec).exists() else ("", spec)
 
 
-def _open_suite(spec: str, settings: TaskSettings) -> Suite | Benchmark:
+def _open_suite(spec: str, settings: TaskSettings) -> TaskSuite:
     kind, rest = split_spec(spec)
     if kind == "builtin":
         return BuiltinSuite(rest, settings)
@@ -131,10 +126,10 @@ def _open_suite(spec: str, settings: TaskSettings) -> Suite | Benchmark:
         hint = did_you_mean(kind, ["builtin", *FORMATS])
         raise UserError(f"{spec}: no suite is named {kind}.{hint} Write a path, builtin:train or FILE.py:NAME.")
     name, _, argument = rest.partition(":")
-    return call_plugin(f"{kind}:{name}", copy_of(argument), needs=("name", "ids", "load"))
+    return PluginSuite(call_plugin(f"{kind}:{name}", copy_of(argument), needs=("name", "ids", "load")), settings)
 
 
-def _open_clawgym(path: Path, location: str, settings: TaskSettings) -> Suite:
+def _open_clawgym(path: Path, location: str, settings: TaskSettings) -> TaskSuite:
     if path.is_file():
         return ClawGymFolder(path.parent, settings) if path.name == ENTRY else ClawGymJsonl(path, settings)
     if (path / ENTRY).is_file() or task_folders(path):

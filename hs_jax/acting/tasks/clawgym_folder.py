@@ -5,6 +5,7 @@ from typing import Any
 
 import pydantic
 
+from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.checker import CheckerGrader, checker_inside
 from hs_jax.acting.tasks.fields import (
     WORKSPACE,
@@ -15,6 +16,7 @@ from hs_jax.acting.tasks.fields import (
     workspace_path,
 )
 from hs_jax.acting.tasks.files import read_tree
+from hs_jax.acting.tasks.suite import TaskSuite
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import read_json
 from hs_jax.core.protocols import Task
@@ -38,7 +40,7 @@ def task_folders(split: Path) -> list[Path]:
     return [folder for folder in folders if any((folder / part).exists() for part in _TASK_PARTS)]
 
 
-class ClawGymFolder:
+class ClawGymFolder(TaskSuite):
     """A task's id is its folder's name. `path` may also be a single task."""
 
     def __init__(self, path: Path, settings: TaskSettings) -> None:
@@ -50,7 +52,7 @@ class ClawGymFolder:
     def ids(self) -> list[str]:
         return list(self._folders)
 
-    def load(self, task_id: str) -> Task:
+    def load(self, task_id: str, backstage: Backstage | None = None) -> Task:
         folder = self._folders[task_id]
         where = str(folder / ENTRY)
         entry = parse_own_record(_Entry, read_json(folder / ENTRY), where)
@@ -76,6 +78,9 @@ class ClawGymFolder:
             image=image,
         )
         return with_needs(task, entry.needs)
+
+    def inputs(self) -> list[Path]:
+        return [path for folder in self._folders.values() for path in (folder, folder / ENTRY)]  # Either may be a link.
 
     def _grader(self, files: dict[str, bytes], folder: Path) -> CheckerGrader:
         formula, seconds = self._settings.score_formula, self._settings.grader_seconds

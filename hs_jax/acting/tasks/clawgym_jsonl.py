@@ -6,6 +6,7 @@ from typing import Any
 
 import pydantic
 
+from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.checker import CheckerGrader
 from hs_jax.acting.tasks.fields import (
     WORKSPACE,
@@ -15,6 +16,7 @@ from hs_jax.acting.tasks.fields import (
     with_needs,
     workspace_path,
 )
+from hs_jax.acting.tasks.suite import TaskSuite
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import read_rows
 from hs_jax.core.protocols import File, Task
@@ -42,10 +44,10 @@ class _Row(pydantic.BaseModel):
     needs: list[str] | None = None
 
 
-class ClawGymJsonl:
+class ClawGymJsonl(TaskSuite):
     def __init__(self, path: Path, settings: TaskSettings) -> None:
         self.name = path.stem
-        self._settings = settings
+        self._path, self._settings = path, settings
         self._rows: dict[str, tuple[str, _Row]] = {}
         for index, (where, value) in enumerate(read_rows(path)):
             row = parse_own_record(_Row, value, where)
@@ -58,7 +60,7 @@ class ClawGymJsonl:
     def ids(self) -> list[str]:
         return list(self._rows)
 
-    def load(self, task_id: str) -> Task:
+    def load(self, task_id: str, backstage: Backstage | None = None) -> Task:
         where, row = self._rows[task_id]
         inputs, hidden = split_off_grader(
             [self._file(workspace_path(file.file_path, where), file.content) for file in row.input_files or []]
@@ -88,6 +90,9 @@ class ClawGymJsonl:
             image=image,
         )
         return with_needs(task, row.needs)
+
+    def inputs(self) -> list[Path]:
+        return [self._path]
 
     def _file(self, path: str, content: str) -> File:
         return File(path, content.encode(), modified=self._modified)

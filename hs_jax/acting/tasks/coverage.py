@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from hs_jax.acting.tasks.benchmark import Benchmark
 from hs_jax.acting.tasks.catalog import Catalog
-from hs_jax.core.protocols import Suite
+from hs_jax.acting.tasks.suite import TaskSuite
 from hs_jax.core.settings import Settings
 
 
@@ -16,7 +15,7 @@ def coverage(catalog: Catalog, covered: Collection[str], settings: Settings) -> 
     counts = Counter(catalog.entries[key][0].name for key in covered)
     suites = {}
     for name, suite in {suite.name: suite for suite in catalog.suites.values()}.items():
-        whole = (isinstance(suite, Benchmark) and suite.size) or held[name]
+        whole = suite.size or held[name]
         deviations = [f"It covers {counts[name]} tasks, and the suite has {whole}."] * (counts[name] != whole)
         deviations += _deviations(suite, settings)
         suites[name] = {"tasks": counts[name], "official": not deviations, "deviations": deviations}
@@ -28,9 +27,7 @@ def describe_suite(name: str, suite: Mapping[str, Any], score: str = "") -> list
     return [f"{name}: {score}{suite['tasks']} task(s), {protocol}.", *(f"  {text}" for text in suite["deviations"])]
 
 
-def _deviations(suite: Suite | Benchmark, settings: Settings) -> list[str]:
+def _deviations(suite: TaskSuite, settings: Settings) -> list[str]:
     if settings.tasks.grader:
         return [f"{settings.tasks.grader} replaces its graders."]
-    if isinstance(suite, Benchmark):
-        return suite.deviations(settings)
-    return ["This is ClawGym-Bench without its rubrics."] * (suite.name == "clawgym_eval")
+    return suite.deviations(settings) + ["This is ClawGym-Bench without its rubrics."] * (suite.name == "clawgym_eval")

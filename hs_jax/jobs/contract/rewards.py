@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from hs_jax.acting.rollout.pool import map_concurrently
 from hs_jax.acting.tasks.checker import CheckerGrader
+from hs_jax.acting.tasks.grader_limit import TimedGrader
 from hs_jax.acting.tasks.needs import JUDGE
 from hs_jax.core.protocols import Task
 from hs_jax.core.trajectory.episode import Episode
@@ -109,6 +110,6 @@ def _broken(probe: str, take: Take) -> Finding:
 def _describe_grader(task: Task) -> str:
     if isinstance(task.grader, CheckerGrader):
         return f"the task's checker, copied into the sandbox after the episode ({code(task.grader.formula)} formula)"
-    if task.grader.__module__.startswith("hs_jax.acting.tasks.suites."):
-        return "the suite's own grader"
-    return code(getattr(task.grader, "__name__", type(task.grader).__name__))
+    if isinstance(task.grader, TimedGrader):
+        return code(getattr(task.grader.own, "__name__", type(task.grader.own).__name__))
+    return "the suite's own grader"

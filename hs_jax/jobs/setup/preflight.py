@@ -17,7 +17,6 @@ from hs_jax.acting.ray.connection import check_address
 from hs_jax.acting.rollout.episode import Environment
 from hs_jax.acting.sandbox.doctor import require_sandbox
 from hs_jax.acting.sandbox.factory import image_digest, with_task_image
-from hs_jax.acting.tasks.builtin.suite import BuiltinSuite
 from hs_jax.acting.tasks.catalog import Catalog, open_catalog
 from hs_jax.acting.tasks.judge import judge_of
 from hs_jax.acting.tasks.needs import JUDGE, by_reason, skip_reason
@@ -44,7 +43,7 @@ class Arena:
 
 def check_sandbox(settings: Settings, catalog: Catalog) -> None:
     advice = asyncio.run(require_sandbox(settings.sandbox))
-    needs_extras = any(not isinstance(suite, BuiltinSuite) for suite, _ in catalog.entries.values())
+    needs_extras = any(suite.needs_extras for suite in catalog.suites.values())
     for finding in advice:
         if needs_extras or finding.subject == "network":
             warn(f"{finding.subject}: {finding.detail}. {finding.fix}")

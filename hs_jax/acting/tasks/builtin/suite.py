@@ -4,9 +4,11 @@ import itertools
 import re
 from random import Random
 
+from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.builtin.families import FAMILIES
 from hs_jax.acting.tasks.checker import CheckerGrader
 from hs_jax.acting.tasks.fields import WORKSPACE
+from hs_jax.acting.tasks.suite import TaskSuite
 from hs_jax.core.errors import UserError, did_you_mean
 from hs_jax.core.protocols import File, Task
 from hs_jax.core.seeds import derive_seed
@@ -34,8 +36,10 @@ print('{{"correct": %d}}' % (lines == EXPECTED))
 '''
 
 
-class BuiltinSuite:
+class BuiltinSuite(TaskSuite):
     """`argument` is a split, then any of: families, levels, `size=N`, `seed=N`, joined by colons."""
+
+    needs_extras = False
 
     def __init__(self, argument: str, settings: TaskSettings) -> None:
         self._split, *options = argument.split(":")
@@ -70,7 +74,7 @@ class BuiltinSuite:
         )
         return list(itertools.islice(ids, self._size))
 
-    def load(self, task_id: str) -> Task:
+    def load(self, task_id: str, backstage: Backstage | None = None) -> Task:
         family, level, _ = task_id.split("-")
         random = Random(derive_seed(self._seed, self._split, task_id))
         puzzle = FAMILIES[family](random, LEVELS.index(level))

@@ -15,11 +15,11 @@ import pydantic
 from hs_jax.acting.sandbox.files import put_files
 from hs_jax.acting.tasks import needs
 from hs_jax.acting.tasks.backstage import Backstage, Workshop, program
-from hs_jax.acting.tasks.benchmark import Benchmark, own_judge
 from hs_jax.acting.tasks.checker import MAX_STORED_CHARS
 from hs_jax.acting.tasks.fields import is_picture, parse_record, workspace_path
 from hs_jax.acting.tasks.files import read_inside
 from hs_jax.acting.tasks.judge import Question, number_from, object_of
+from hs_jax.acting.tasks.suite import TaskSuite, own_judge
 from hs_jax.acting.tasks.transcripts import canonical, final_reply
 from hs_jax.acting.tasks.yaml_text import parse_yaml
 from hs_jax.core.errors import JudgeError, SandboxError, UserError
@@ -69,7 +69,7 @@ class _Definition(pydantic.BaseModel):
     local_grader_files: list[str] = []
 
 
-class ClawEval(Benchmark):
+class ClawEval(TaskSuite):
     name, size = "claw-eval", 161
 
     def __init__(self, path: Path, settings: TaskSettings) -> None:

@@ -10,12 +10,12 @@ import pydantic
 
 from hs_jax.acting.chat.openai_format import MaybeQuoted
 from hs_jax.acting.tasks.backstage import Backstage
-from hs_jax.acting.tasks.benchmark import Benchmark, own_judge
 from hs_jax.acting.tasks.clawgym_jsonl import ClawGymJsonl
 from hs_jax.acting.tasks.evidence import read_start
 from hs_jax.acting.tasks.fields import parse_record, workspace_path
 from hs_jax.acting.tasks.judge import Question, number_from, object_of
 from hs_jax.acting.tasks.needs import JUDGE
+from hs_jax.acting.tasks.suite import TaskSuite, own_judge
 from hs_jax.core.errors import UserError
 from hs_jax.core.protocols import Grader, Sandbox, Task
 from hs_jax.core.settings import Settings, TaskSettings
@@ -37,7 +37,7 @@ class _Rules(pydantic.BaseModel):
     rules: Annotated[list[_Rule], MaybeQuoted]
 
 
-class ClawGymBench(Benchmark):
+class ClawGymBench(TaskSuite):
     name, size = "clawgym-bench", 200
 
     def __init__(self, path: Path, settings: TaskSettings) -> None:

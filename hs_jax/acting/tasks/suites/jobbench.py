@@ -9,12 +9,12 @@ import pydantic
 
 from hs_jax.acting.tasks import needs
 from hs_jax.acting.tasks.backstage import Backstage
-from hs_jax.acting.tasks.benchmark import Benchmark, own_judge
 from hs_jax.acting.tasks.checker import MAX_STORED_CHARS
 from hs_jax.acting.tasks.evidence import copy_out, read_documents
 from hs_jax.acting.tasks.fields import parse_record
 from hs_jax.acting.tasks.files import read_tree
 from hs_jax.acting.tasks.judge import Question, object_of
+from hs_jax.acting.tasks.suite import TaskSuite, own_judge
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import read_json
 from hs_jax.core.protocols import File, Sandbox, Task
@@ -66,7 +66,7 @@ class _Rubrics(pydantic.BaseModel):
     )
 
 
-class JobBench(Benchmark):
+class JobBench(TaskSuite):
     """`path` is a split, an occupation or one task. A task's id is `OCCUPATION/TASK`."""
 
     def __init__(self, path: Path, settings: TaskSettings) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hs_jax.acting.tasks.backstage import Backstage
-from hs_jax.acting.tasks.benchmark import Benchmark
 from hs_jax.acting.tasks.spreadsheet import read_table
+from hs_jax.acting.tasks.suite import TaskSuite
 from hs_jax.acting.tasks.transcripts import final_reply
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import files_under
@@ -28,7 +28,7 @@ _PROMPT = (
 )
 
 
-class OfficeQA(Benchmark):
+class OfficeQA(TaskSuite):
     """`path` is a CSV file of questions, or its folder. The corpus lies beside it."""
 
     def __init__(self, path: Path, settings: TaskSettings) -> None:

@@ -13,12 +13,12 @@ from pydantic import AliasChoices, Field, NonNegativeFloat
 
 from hs_jax.acting.tasks import needs
 from hs_jax.acting.tasks.backstage import Backstage, program
-from hs_jax.acting.tasks.benchmark import Benchmark, own_judge
 from hs_jax.acting.tasks.checker import MAX_STORED_CHARS
 from hs_jax.acting.tasks.evidence import copy_out
 from hs_jax.acting.tasks.fields import WORKSPACE, is_picture, parse_record, workspace_path
 from hs_jax.acting.tasks.files import read_inside
 from hs_jax.acting.tasks.judge import Question, number_from, object_of
+from hs_jax.acting.tasks.suite import TaskSuite, own_judge
 from hs_jax.acting.tasks.transcripts import as_in_openclaw, call_as_text, openclaw_events
 from hs_jax.acting.tasks.yaml_text import parse_yaml
 from hs_jax.core.errors import UserError
@@ -74,7 +74,7 @@ class _FrontMatter(pydantic.BaseModel):
         return {"automated": 0.0, "llm_judge": 1.0, "hybrid": hybrid}[self.grading_type]
 
 
-class PinchBench(Benchmark):
+class PinchBench(TaskSuite):
     name, size = "pinchbench", 147
 
     def __init__(self, path: Path, settings: TaskSettings) -> None:

@@ -1,41 +1,46 @@
-"""What the public benchmarks have in common, beyond being suites."""
+"""The one kind of suite that the rest of the code knows. A user's `Suite` is wrapped into one."""
 
 import abc
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from hs_jax.acting.tasks.backstage import Backstage
-from hs_jax.core.protocols import Task
+from hs_jax.acting.tasks.grader_limit import with_grader_time_limit
+from hs_jax.core.protocols import Suite, Task
 from hs_jax.core.settings import Settings, TaskSettings
 
 
-class Benchmark(abc.ABC):
+class TaskSuite(abc.ABC):
     name: str
     size = 0  # How many tasks its owners publish. 0 if that is not known.
     mounts: Sequence[str] = ()  # For the agent's sandbox, as in `sandbox.mounts`.
-
-    @abc.abstractmethod
-    def __init__(self, path: Path, settings: TaskSettings) -> None: ...
-
-    @staticmethod
-    @abc.abstractmethod
-    def is_at(path: Path) -> bool:
-        """Whether `path` looks like this format."""
+    needs_extras = True  # Its tasks may use more of the sandbox than a shell and a bare Python.
 
     @abc.abstractmethod
     def ids(self) -> Sequence[str]: ...
 
     @abc.abstractmethod
     def load(self, task_id: str, backstage: Backstage) -> Task:
-        """Called for each episode. Loading starts nothing."""
+        """Called for each episode. Loading starts nothing, and the task's grader keeps to its own time limit."""
 
-    @abc.abstractmethod
     def inputs(self) -> Iterable[Path]:
         """What a worker needs a copy of."""
+        return ()
 
-    @abc.abstractmethod
     def deviations(self, settings: Settings) -> list[str]:
         """How a score under these settings differs from the owners' protocol."""
+        return []
+
+
+class PluginSuite(TaskSuite):
+    def __init__(self, own: Suite, settings: TaskSettings) -> None:
+        self.name, self._own, self._seconds = own.name, own, settings.grader_seconds
+
+    def ids(self) -> Sequence[str]:
+        return self._own.ids()
+
+    def load(self, task_id: str, backstage: Backstage) -> Task:
+        return with_grader_time_limit(self._own.load(task_id), self._seconds)
 
 
 def own_judge(settings: Settings, official: str) -> list[str]:
