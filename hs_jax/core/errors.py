@@ -1,11 +1,13 @@
 """The errors that cross module boundaries."""
 
 import difflib
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     import pydantic
+
+T = TypeVar("T")
 
 
 class UserError(Exception):
@@ -49,6 +51,16 @@ class ToolError(Exception):
 def describe_problems(error: "pydantic.ValidationError") -> str:
     """The first few things that are wrong with a record, each after the field that holds it."""
     return "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}".removeprefix(": ") for e in error.errors()[:3])
+
+
+def validated(validate: Callable[[Any], T], value: Any, complaint: str) -> T:
+    """What one of pydantic's functions makes of `value`, or else a `UserError` that starts with `complaint`."""
+    from pydantic import ValidationError  # Not at the top, so that the command starts at once.
+
+    try:
+        return validate(value)
+    except ValidationError as error:
+        raise UserError(f"{complaint} {describe_problems(error)}.") from error
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import pydantic
 
 from hs_jax.acting.chat.openai_format import MaybeQuoted, WireCalls, WireMessage, WireTools
-from hs_jax.core.errors import UserError, describe_problems
+from hs_jax.core.errors import UserError, validated
 from hs_jax.core.files.text import read_json
 from hs_jax.core.trajectory.messages import Message, ToolSpec
 from hs_jax.core.trajectory.tree import Call
@@ -25,10 +25,7 @@ class _Chat(pydantic.BaseModel):
 
 def read_chat(row: Any, where: str, default_tools: tuple[ToolSpec, ...]) -> tuple[tuple[Call, ...], float | None]:
     """A call for each reply that is to be learned, and the chat's reward if it has one."""
-    try:
-        chat = _Chat.model_validate(row)
-    except pydantic.ValidationError as error:
-        raise UserError(f"{where} is not a chat. {describe_problems(error)}.") from error
+    chat = validated(_Chat.model_validate, row, f"{where} is not a chat.")
     tools = tuple(tool.spec() for tool in chat.tools) or default_tools
     calls: list[Call] = []
     pending: list[Message] = []
@@ -45,7 +42,6 @@ def read_chat(row: Any, where: str, default_tools: tuple[ToolSpec, ...]) -> tupl
 
 
 def read_tools(path: Path) -> tuple[ToolSpec, ...]:
-    try:
-        return tuple(tool.spec() for tool in pydantic.TypeAdapter(WireTools).validate_python(read_json(path)))
-    except pydantic.ValidationError as error:
-        raise UserError(f"sft.tools: {path} is not a list of tools. {describe_problems(error)}.") from error
+    validate = pydantic.TypeAdapter(WireTools).validate_python
+    tools = validated(validate, read_json(path), f"sft.tools: {path} is not a list of tools.")
+    return tuple(tool.spec() for tool in tools)

@@ -9,7 +9,7 @@ import jinja2
 import pydantic
 
 from hs_jax.acting.harness.toml_tables import MAX_BYTES, Table, read_toml
-from hs_jax.core.errors import UserError, describe_problems, did_you_mean
+from hs_jax.core.errors import UserError, did_you_mean, validated
 from hs_jax.core.files.text import read_text, user_path
 
 _BUILT_IN = Path(__file__).with_name("templates")
@@ -69,10 +69,8 @@ def load_wording(folder: str = "") -> Wording:
 
 
 def _read_tools(path: Path) -> dict[str, Any]:
-    try:
-        return _ToolsFile.model_validate(read_toml(path)).model_dump(exclude_unset=True)
-    except pydantic.ValidationError as error:
-        raise UserError(f"harnesses.wording: {path}: {describe_problems(error)}.") from error
+    tools = validated(_ToolsFile.model_validate, read_toml(path), f"harnesses.wording: {path}:")
+    return tools.model_dump(exclude_unset=True)
 
 
 def _replacements(folder: Path, built_in: dict[str, Path]) -> dict[str, Path]:

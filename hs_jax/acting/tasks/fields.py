@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import pydantic
 
 from hs_jax.acting.tasks.needs import NETWORK
-from hs_jax.core.errors import UserError, describe_problems
+from hs_jax.core.errors import UserError, validated
 from hs_jax.core.protocols import File, Task
 
 WORKSPACE = "/root/.openclaw/workspace"
@@ -24,10 +24,7 @@ Record = TypeVar("Record", bound=pydantic.BaseModel)
 def parse_record(kind: type[Record], value: Any, where: str) -> Record:
     if not isinstance(value, dict):
         raise UserError(f"{where}: a task must be a JSON object, or in YAML a mapping.")
-    try:
-        return kind.model_validate(value)
-    except pydantic.ValidationError as error:
-        raise UserError(f"{where}: {describe_problems(error)}.") from error
+    return validated(kind.model_validate, value, f"{where}:")
 
 
 def parse_own_record(kind: type[Record], value: Any, where: str) -> Record:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import pydantic
 
-from hs_jax.core.errors import UserError, describe_problems
+from hs_jax.core.errors import UserError, validated
 
 VERSIONS = {
     "behaviours": 1,
@@ -61,7 +61,4 @@ class Format(Generic[T]):
 
     def parse(self, record: object, where: str) -> T:
         check_version(self._kind, record, where)
-        try:
-            return self._adapter.validate_python(record)
-        except pydantic.ValidationError as error:
-            raise UserError(f"{where} is no valid {self._kind} record. {describe_problems(error)}.") from error
+        return validated(self._adapter.validate_python, record, f"{where} is no valid {self._kind} record.")

@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
@@ -81,22 +81,21 @@ def read_json(path: Readable) -> Any:
     return _parse(read_text(path), path)
 
 
-def read_jsonl(path: Readable) -> Iterator[tuple[int, Any]]:
-    """Yields each value with its line number, counted from 1."""
-    return _values(enumerate(_lines(path), start=1), path)
-
-
 def read_rows(path: Readable) -> Iterator[tuple[str, Any]]:
     """A user's rows, as JSON Lines or as one array. Yields each with where it stands, for messages."""
     lines = itertools.dropwhile(lambda numbered: numbered[1].isspace(), enumerate(_lines(path), start=1))
-    number, first = next(lines, (1, ""))
+    start, first = next(lines, (1, ""))
     if first.lstrip().startswith("["):
         _check_size(path, MAX_BYTES)
-        rows = _parse("".join([first, *(line for _, line in lines)]), path, number)
+        rows = _parse("".join([first, *(line for _, line in lines)]), path, start)
         yield from ((f"{path}, item {item}", row) for item, row in enumerate(rows, start=1))
     else:
-        numbered_rows = _values(itertools.chain([(number, first)], lines), path)
-        yield from ((f"{path}, line {line}", row) for line, row in numbered_rows)
+        for number, line in itertools.chain([(start, first)], lines):
+            if line.strip():
+                yield (
+                    f"{path}, line {number}",
+                    _parse(line.rstrip(), path, number, " Each line must hold one whole row."),
+                )
 
 
 def parse_json(text: str) -> Any:
@@ -135,12 +134,6 @@ def _lines(path: Readable) -> Iterator[str]:
     except UnicodeDecodeError as error:
         number += error.object.count(b"\n", 0, error.start)
         raise UserError(f"{path}, line {number}: not valid {error.encoding.upper()}. Save it as UTF-8 text.") from error
-
-
-def _values(lines: Iterable[tuple[int, str]], path: Readable) -> Iterator[tuple[int, Any]]:
-    for number, line in lines:
-        if line.strip():
-            yield number, _parse(line.rstrip(), path, number, advice=" Each line must hold one whole row.")
 
 
 def _parse(text: str, path: Readable, first_line: int = 1, advice: str = "") -> Any:

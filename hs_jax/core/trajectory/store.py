@@ -11,7 +11,7 @@ from pathlib import Path
 from hs_jax.core.files.bucket import BucketPath, is_url, names_in
 from hs_jax.core.files.formats import Format
 from hs_jax.core.files.logs import whole_lines, write_whole
-from hs_jax.core.files.text import Readable, read_jsonl, user_path
+from hs_jax.core.files.text import Readable, read_rows, user_path
 from hs_jax.core.trajectory.episode import Episode
 
 EPISODE = Format[Episode]("episode", Episode)
@@ -38,8 +38,7 @@ def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
 def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
     """The episodes of a workdir, of a folder of episode files, or of one such file, in order."""
     for file in episode_files_at(path):
-        for line, row in read_jsonl(file):
-            yield EPISODE.parse(row, f"{file}, line {line}")
+        yield from (EPISODE.parse(row, where) for where, row in read_rows(file))
 
 
 def episode_files_at(location: str | os.PathLike[str]) -> Sequence[Readable]:

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
 
 from hs_jax.core.config import config_file, load_config, settings_of
-from hs_jax.core.errors import UserError, describe_problems, did_you_mean
+from hs_jax.core.errors import UserError, did_you_mean, validated
 from hs_jax.core.plugins import call_plugin
 from hs_jax.core.settings import Settings, split_list
 
@@ -57,10 +57,7 @@ def load_study(name: str) -> Study:
     if name == "base":
         raise UserError("Name a study: --config=nano_study, --config=table1, or a file with get_study().")
     defined = call_plugin(f"{config_file(name)}:get_study")
-    try:
-        study = Study.model_validate(defined)
-    except ValidationError as error:
-        raise UserError(f"Config {name}: get_study(): {describe_problems(error)}. See docs/studies.md.") from error
+    study = validated(Study.model_validate, defined, f"Config {name}: get_study() is not as docs/experiments.md says.")
     for label, arm in study.arms.items():
         if arm.against and arm.against not in study.arms:
             hint = did_you_mean(arm.against, study.arms)

@@ -5,7 +5,7 @@ import pytest
 
 from hs_jax.core.errors import UserError
 from hs_jax.core.files import text as textfiles
-from hs_jax.core.files.text import files_under, read_json, read_jsonl, read_rows
+from hs_jax.core.files.text import files_under, read_json, read_rows
 
 ROWS = [{"a": "\u00e9\u2028"}, {"a": [2]}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -59,7 +59,7 @@ def test_a_huge_file_is_refused_without_being_read(tmp_path, monkeypatch):
     with path.open("r+") as file:
         file.write("1")
     with pytest.raises(UserError, match="huge, line 2 is longer than 1 MB"):
-        list(read_jsonl(path))
+        list(read_rows(path))
 
 
 def test_a_name_that_is_not_utf_8_is_refused(tmp_path):

@@ -12,7 +12,7 @@ import pydantic
 
 from hs_jax.acting.harness.toml_tables import Table, read_toml
 from hs_jax.core.design.sets import shipped_agents
-from hs_jax.core.errors import UserError, describe_problems
+from hs_jax.core.errors import UserError, validated
 from hs_jax.core.files.text import shipped_folder, user_path
 from hs_jax.core.trajectory.tree import CallRole
 
@@ -80,10 +80,7 @@ class Definition(Table):
 @functools.cache
 def load_definition(name: str) -> Definition:
     path = _file_of(name, Path())
-    try:
-        return Definition.model_validate(_read(path, ()))
-    except pydantic.ValidationError as error:
-        raise UserError(f"{path} is not an agent's definition. {describe_problems(error)}.") from error
+    return validated(Definition.model_validate, _read(path, ()), f"{path} is not an agent's definition.")
 
 
 def files_of(name: str, folder: Path) -> Iterator[Path]:

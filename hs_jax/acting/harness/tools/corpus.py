@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pydantic
 
-from hs_jax.core.errors import UserError, describe_problems
+from hs_jax.core.errors import UserError, validated
 from hs_jax.core.files.text import files_under, read_rows, read_text, user_path
 
 
@@ -71,8 +71,5 @@ def _read_folder(folder: Path) -> Iterator[tuple[str, Document]]:
 
 def _read_rows(path: Path) -> Iterator[tuple[str, Document]]:
     for index, (where, value) in enumerate(read_rows(path)):
-        try:
-            row = _Row.model_validate(value)
-        except pydantic.ValidationError as error:
-            raise UserError(f"tools.search: {where} is not a document. {describe_problems(error)}.") from error
+        row = validated(_Row.model_validate, value, f"tools.search: {where} is not a document.")
         yield where, Document(str(row.title or ""), str(row.url or f"corpus://{index}"), row.text)
