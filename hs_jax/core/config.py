@@ -55,7 +55,15 @@ def flatten(nested: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
     return flat
 
 
-_KEYS = list(flatten(dataclasses.asdict(Settings())))
+def values_of(settings: Settings) -> dict[str, Any]:
+    return flatten(dataclasses.asdict(settings))
+
+
+def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    return _validate(values_of(settings) | dict(changes))
+
+
+DEFAULTS = values_of(Settings())
 
 
 def _unknown(key: str) -> str:
@@ -63,9 +71,9 @@ def _unknown(key: str) -> str:
     typed = key.lower().replace("-", "_")
     name = typed.rpartition(".")[2]
     meant = (
-        difflib.get_close_matches(typed, _KEYS, n=1, cutoff=0.87)
-        or [known for known in _KEYS if known.rpartition(".")[2] == name]
-        or difflib.get_close_matches(typed, _KEYS, n=1)
+        difflib.get_close_matches(typed, DEFAULTS, n=1, cutoff=0.87)
+        or [known for known in DEFAULTS if known.rpartition(".")[2] == name]
+        or difflib.get_close_matches(typed, DEFAULTS, n=1)
     )
     hint = f"Did you mean {' or '.join(meant)}?" if meant else "docs/configuration.md lists all keys."
     return f"Unknown config key {key}. {hint}"
@@ -84,7 +92,7 @@ def _mistyped_key(error: Exception) -> str:
 def _validate(values: Mapping[str, Any]) -> Settings:
     nested: dict[str, Any] = {}
     for key, value in values.items():
-        if key not in _KEYS:
+        if key not in DEFAULTS:
             raise UserError(_unknown(key))
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value

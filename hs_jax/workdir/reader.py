@@ -1,19 +1,18 @@
 """The one reader of a workdir. It takes no lock and writes nothing, so it is safe beside a live run."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from hs_jax.core.config import flatten
+from hs_jax.core.config import DEFAULTS, flatten
 from hs_jax.core.effects import Effect
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import BucketPath, is_url, names_in
 from hs_jax.core.files.logs import whole_lines
 from hs_jax.core.files.text import read_json, user_path
-from hs_jax.core.settings import Settings, keys_with
+from hs_jax.core.settings import keys_with
 from hs_jax.workdir import layout
 from hs_jax.workdir.folder import Folder
 from hs_jax.workdir.layout import RunRecord
@@ -110,7 +109,6 @@ class StoredRun:
         ignored = Effect.TRAINING if run.command in ("eval", "serve") else Effect(0)
         free = keys_with(Effect.FREE_ON_RESUME | ignored)
         # A key that the stored run did not know yet stood at its default.
-        defaults = flatten(dataclasses.asdict(Settings()))
-        before, now = (defaults | flatten(record.config) for record in (stored, run))
-        changed = [key for key in defaults if now[key] != before[key] and (key in also or key not in free)]
-        return {key: f"  {key} was {before[key]!r} and is now {now[key]!r}" for key in changed}
+        before, now = (DEFAULTS | flatten(record.config) for record in (stored, run))
+        keys = [key for key in DEFAULTS if now[key] != before[key] and (key in also or key not in free)]
+        return {key: f"  {key} was {before[key]!r} and is now {now[key]!r}" for key in keys}

@@ -1,12 +1,11 @@
 """Copies a training run's metrics to Weights & Biases, if `wandb.project` is set."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from hs_jax.core.config import flatten
+from hs_jax.core.config import flatten, values_of
 from hs_jax.core.errors import UserError
 from hs_jax.core.redaction import without_url_secrets
 from hs_jax.core.settings import Settings
@@ -42,7 +41,7 @@ def _start(settings: Settings, workdir: Workdir) -> Any:
         import wandb
     except ImportError as error:
         raise UserError('wandb.project needs the wandb package. Run pip install ".[wandb]" in the clone.') from error
-    name, config = str(workdir).rpartition("/")[2], without_url_secrets(flatten(dataclasses.asdict(settings)))
+    name, config = str(workdir).rpartition("/")[2], without_url_secrets(values_of(settings))
     # Only the config and the metrics leave: no terminal output, code, or probes of the machine and its accelerators.
     off = dict.fromkeys(("disable_git", "x_disable_meta", "x_disable_stats"), True)
     private = wandb.Settings(

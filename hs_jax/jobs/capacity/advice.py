@@ -1,9 +1,9 @@
 """What to change when a run does not fit. Each candidate is estimated, scaled by what the compiler found."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from hs_jax.core.config import changed
 from hs_jax.core.errors import UserError
 from hs_jax.jobs.capacity.estimate import memory_parts
 from hs_jax.jobs.capacity.hardware import GIB
@@ -61,9 +61,4 @@ def _steps(work: Workload) -> Iterator[Changes]:
 
 
 def _changed(work: Workload, changes: Changes) -> Workload:
-    settings = work.settings
-    for key, value in changes.items():
-        section, name = key.split(".")
-        replaced: Any = dataclasses.replace(getattr(settings, section), **{name: value})
-        settings = dataclasses.replace(settings, **{section: replaced})
-    return work._replace(settings=settings)
+    return work._replace(settings=changed(work.settings, changes))

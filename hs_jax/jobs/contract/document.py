@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from hs_jax.acting.harness.perturbed.harness import FAULTS
 from hs_jax.acting.rollout.failures import describe_failure
+from hs_jax.core.config import changed
 from hs_jax.core.design.perturbations import perturbed, split_name
 from hs_jax.core.design.sets import is_agent, parse_set
 from hs_jax.core.errors import UserError
@@ -67,14 +68,13 @@ def probe_contract(settings: Settings, harness: str) -> Contract:
 
 def _for_probes(settings: Settings) -> Settings:
     """They need no workers, but a few turns, and so much room that no agent asks the script for a summary."""
-    rollout = dataclasses.replace(
-        settings.rollout,
-        ray="",
-        concurrency=min(settings.rollout.concurrency, os.cpu_count() or 1),
-        max_turns=max(settings.rollout.max_turns, _TURNS),
-        max_response_tokens=max(settings.rollout.max_response_tokens, _TOKENS),
-    )
-    return dataclasses.replace(settings, rollout=rollout)
+    changes = {
+        "rollout.ray": "",
+        "rollout.concurrency": min(settings.rollout.concurrency, os.cpu_count() or 1),
+        "rollout.max_turns": max(settings.rollout.max_turns, _TURNS),
+        "rollout.max_response_tokens": max(settings.rollout.max_response_tokens, _TOKENS),
+    }
+    return changed(settings, changes)
 
 
 async def _fields(name: str, stage: Stage, faults: tuple[str, ...], limits: RolloutSettings) -> tuple[Field, ...]:

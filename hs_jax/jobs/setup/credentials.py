@@ -1,10 +1,9 @@
 """Keeps credentials out of the config, which is stored, printed and sent to other machines."""
 
-import dataclasses
 import os
 import re
 
-from hs_jax.core.config import flatten
+from hs_jax.core.config import values_of
 from hs_jax.core.errors import UserError
 from hs_jax.core.redaction import has_url_credentials
 from hs_jax.core.settings import Settings
@@ -14,7 +13,7 @@ _USUAL_NAME = re.compile(r"([A-Z_][A-Z0-9_]*)?")
 
 def refuse_credentials(settings: Settings) -> None:
     """Also in keys that this command does not use. No message repeats the value."""
-    for key, value in flatten(dataclasses.asdict(settings)).items():
+    for key, value in values_of(settings).items():
         if key.endswith(".key_variable") and not (value in os.environ or _USUAL_NAME.fullmatch(value)):
             raise UserError(f"{key} takes the name of an environment variable, without a $, and not the key itself.")
         if has_url_credentials(str(value)):

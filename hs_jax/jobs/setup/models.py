@@ -1,12 +1,12 @@
 """What `model.path` names: the bundled model, a Hugging Face folder or id, or a step of a training workdir."""
 
-import dataclasses
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from hs_jax.acting.harness.wording import load_wording
+from hs_jax.core.config import changed
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import is_url
 from hs_jax.core.files.models import DESCRIPTION_FILES, find_model
@@ -69,4 +69,4 @@ def with_pinned_wording(settings: Settings, model: Model) -> Settings:
         if wording == pin["name"]:
             raise UserError(f"The {wording} wording has changed since {model.path} was built on it. Rebuild the model.")
         warn(f"{model.path} knows only the {pin['name']} wording, but harnesses.wording is {wording}.")
-    return dataclasses.replace(settings, harnesses=dataclasses.replace(settings.harnesses, wording=wording))
+    return changed(settings, {"harnesses.wording": wording})

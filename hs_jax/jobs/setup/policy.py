@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import shlex
 from collections.abc import Container, Iterator
 from typing import Any
 
 from hs_jax.acting.chat.endpoint import OpenAIEndpoint
-from hs_jax.core.config import flatten
+from hs_jax.core.config import changed, flatten
 from hs_jax.core.effects import Effect
 from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
 from hs_jax.core.protocols import Engine, ReplyRequest, TextEngine
@@ -30,7 +29,7 @@ def locate_policy(settings: Settings) -> tuple[Settings, Model | None]:
         return settings, None
     model = locate_model(settings.model)
     # The step is recorded, so that a resume is refused by name if the training run has moved on meanwhile.
-    return dataclasses.replace(settings, model=dataclasses.replace(settings.model, step=model.step)), model
+    return changed(settings, {"model.step": model.step}), model
 
 
 def open_engine(

@@ -1,9 +1,9 @@
 """What `model.dtype=auto` means for a run."""
 
-import dataclasses
 import sys
 from pathlib import Path
 
+from hs_jax.core.config import changed
 from hs_jax.core.settings import Settings
 from hs_jax.core.terminal import say
 from hs_jax.jobs.setup.models import Model
@@ -29,7 +29,7 @@ def with_chosen_dtype(settings: Settings, model: Model | None, workdir: Workdir)
             dtype = "bfloat16" if workdir.read_record().dtype == "bfloat16" else "float32"
         if dtype == "bfloat16":
             say("Computing in bfloat16. To start a run in float32, add --config.model.dtype=float32.")
-    return dataclasses.replace(settings, model=dataclasses.replace(settings.model, dtype=dtype))  # type: ignore[arg-type]
+    return changed(settings, {"model.dtype": dtype})
 
 
 def bfloat16_is_faster(width: int) -> bool:

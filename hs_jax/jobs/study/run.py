@@ -10,12 +10,11 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from hs_jax.core.config import flatten
+from hs_jax.core.config import DEFAULTS, values_of
 from hs_jax.core.errors import EngineError, UserError
 from hs_jax.core.files.bucket import is_url
 from hs_jax.core.files.logs import write_json, write_whole
 from hs_jax.core.files.text import user_path
-from hs_jax.core.settings import Settings
 from hs_jax.core.terminal import say, warn
 from hs_jax.jobs.evaluation.run import evaluate, plan_evaluation
 from hs_jax.jobs.study.figure import draw
@@ -61,8 +60,8 @@ def run_study(study: Study, runs: Sequence[Run], root: str) -> bool:
 
 def command_line(stage: Stage, given: Container[str]) -> str:
     """The same work without the study, as for a launch script. To that, a `given` key matters even at its default."""
-    defaults, values = (flatten(dataclasses.asdict(settings)) for settings in (Settings(), stage.settings))
-    flags = [f"--config.{key}={value}" for key, value in values.items() if value != defaults[key] or key in given]
+    values = values_of(stage.settings)
+    flags = [f"--config.{key}={value}" for key, value in values.items() if value != DEFAULTS[key] or key in given]
     return shlex.join(["hs-jax", stage.command, "--config=base", f"--workdir={stage.workdir}", *flags])
 
 

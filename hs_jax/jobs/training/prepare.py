@@ -1,6 +1,5 @@
 """What a training run will do, checked before JAX or any weights load."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ from hs_jax.acting.chat.budget import longest_sequence
 from hs_jax.acting.chat.template import ChatTemplate, load_template
 from hs_jax.acting.harness.space import load_space
 from hs_jax.acting.sglang.sizing import chips_to_launch
-from hs_jax.core.config import flatten
+from hs_jax.core.config import DEFAULTS, changed, values_of
 from hs_jax.core.design.sets import differing_only_in_perturbations, parse_set
 from hs_jax.core.design.space import check_codes
 from hs_jax.core.effects import Effect
@@ -99,15 +98,14 @@ def plan_rl(settings: Settings) -> Plan:
 
 def plan_sft(settings: Settings) -> Plan:
     settings, model = _with_model(settings)
-    values, defaults = flatten(dataclasses.asdict(settings)), flatten(dataclasses.asdict(Settings()))
     for key in keys_with(Effect.RL):
-        if values[key] != defaults[key]:
+        if values_of(settings)[key] != DEFAULTS[key]:
             hint = " Passes over the data are sft.epochs." if key == "train.epochs" else ""
-            raise UserError(f"{key} has no meaning in SFT. Set it to {defaults[key]:g}.{hint}")
+            raise UserError(f"{key} has no meaning in SFT. Set it to {DEFAULTS[key]:g}.{hint}")
     examples = read_examples(settings.sft)
     if settings.sft.epochs:
         steps = math.ceil(settings.sft.epochs * len(examples.calls) / settings.sft.batch_size)
-        settings = dataclasses.replace(settings, train=dataclasses.replace(settings.train, steps=steps))
+        settings = changed(settings, {"train.steps": steps})
     plan = _checked(settings, model, examples)
 
     epochs = settings.train.steps * settings.sft.batch_size / len(examples.calls)

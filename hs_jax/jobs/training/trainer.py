@@ -1,12 +1,12 @@
 """The parts of a live run: how they are opened and closed, and what the loop does with them."""
 
 import contextlib
-import dataclasses
 import shutil
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from hs_jax.acting.rollout.pool import Pool
+from hs_jax.core.config import changed
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.models import copy_description
 from hs_jax.core.protocols import Feedback, PolicyEngine
@@ -131,10 +131,9 @@ def _compiles_ahead(plan: Plan, trained: int) -> bool:
 
 def _prepared_learner(settings: Settings, plan: Plan, workdir: Workdir) -> Learner:
     # With the step named, every host starts from the same one of a workdir that is still training.
-    model = dataclasses.replace(settings.model, step=plan.model.step)
-    settings, supervised = dataclasses.replace(settings, model=model), not isinstance(plan.source, Arena)
+    settings, supervised = changed(settings, {"model.step": plan.model.step}), not isinstance(plan.source, Arena)
     learner = Learner()
-    learner.prepare(settings, workdir, choose_kernels(model, plan.model), supervised, free_device_bytes())
+    learner.prepare(settings, workdir, choose_kernels(settings.model, plan.model), supervised, free_device_bytes())
     return learner
 
 
