@@ -1,13 +1,12 @@
 """From a study's workdirs to its figures. The seed is the unit: every interval is across seeds."""
 
-import math
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
 from hs_jax.analysis.report.harnesses import setting_of
 from hs_jax.analysis.report.runs import Evaluation, positions, read_runs, suite_of
-from hs_jax.analysis.statistics import across_seeds, as_json, mean_of_known
+from hs_jax.analysis.statistics import across_seeds, as_json, mean_score
 from hs_jax.core.files.formats import stamped
 from hs_jax.jobs.study.progress import unplanned_differences
 from hs_jax.jobs.study.protocol import Arm, Study, workdirs_of
@@ -64,10 +63,9 @@ def _scores(evaluation: Evaluation) -> Seed:
     """As in the paper's Table 1, each suite in each harness setting is a cell, and all cells count the same."""
     cells = {}
     for suite, rows in positions(map(suite_of, evaluation.tasks)).items():
-        by_harness = mean_of_known(evaluation.cells[rows], axis=0)
         for setting, columns in positions(setting_of(name, ()) for name in evaluation.harnesses).items():
-            if not math.isnan(mean := float(mean_of_known(by_harness[columns], axis=0))):
-                cells[f"{suite}, {setting}"] = mean
+            if score := mean_score(evaluation.cells[rows][:, columns]):
+                cells[f"{suite}, {setting}"] = score.value
     return {"score": fmean(cells.values()), "cells": cells}
 
 
