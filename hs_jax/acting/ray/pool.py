@@ -58,15 +58,7 @@ class RayPool:
                 problem = f"It was lost {ATTEMPTS} times, the last on {worker.name}. {_reason(error)}"
             finally:
                 worker.episodes.discard(number)
-        return Episode(
-            task=spec.task,
-            harness=spec.harness,
-            step=spec.step,
-            rollout=spec.rollout,
-            seed=spec.seed,
-            status=Status.WORKER_ERROR,
-            error=problem,
-        )
+        return spec.ended(Status.WORKER_ERROR, error=problem)
 
     def close(self) -> None:
         self._nodes.close()

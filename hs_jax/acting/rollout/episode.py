@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from hs_jax.acting.chat.factory import make_budget, make_chat
 from hs_jax.acting.chat.template import ChatTemplate, load_template
@@ -69,6 +70,17 @@ class EpisodeSpec:
     seed: int
     environment: Environment
 
+    def ended(self, status: Status, **record: Any) -> Episode:
+        return Episode(
+            task=self.task,
+            harness=self.harness,
+            step=self.step,
+            rollout=self.rollout,
+            seed=self.seed,
+            status=status,
+            **record,
+        )
+
 
 async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Judge | None = None) -> Episode:
     """Never raises, unless it is cancelled: a failure is an episode with a status and no grade."""
@@ -116,13 +128,8 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
         error = traceback.format_exc() if status is Status.WORKER_ERROR else str(failure)
     calls = tuple(chat.calls) if chat else ()
     calls = prune(calls) if proxy and proxy.url else calls  # A harness that uses the chat itself names the roles.
-    return Episode(
-        task=spec.task,
-        harness=spec.harness,
-        step=spec.step,
-        rollout=spec.rollout,
-        seed=spec.seed,
-        status=status,
+    return spec.ended(
+        status,
         grade=grade,
         error=redact(error),
         changed_files=changed,
