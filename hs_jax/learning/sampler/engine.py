@@ -9,7 +9,6 @@ from concurrent.futures import Future, InvalidStateError
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
 from hs_jax.core.errors import EngineError, UserError
 from hs_jax.core.protocols import Sample, SampleRequest
@@ -28,20 +27,6 @@ def check_engine_devices(tensor: int, architecture: Architecture, on_this_host: 
             f"The engine cannot run on {tensor} devices. Set engine.tensor to a number that divides the model's "
             f"{architecture.kv_heads} KV heads, and is at most a host's {on_this_host} devices."
         )
-
-
-def trace_sampler(
-    architecture: Architecture,
-    settings: EngineSettings,
-    mesh: Mesh,
-    *,
-    dtype: jnp.dtype,
-    max_tokens: int,
-    fused: bool = True,
-) -> dict[str, jax.stages.Traced]:
-    """The programs of an engine on `mesh`, whose devices need only be described. A name ends in its step's size."""
-    kernels = configured_kernels(mesh.devices.flat[0].platform, dtype, settings.deterministic, fused)
-    return Runner(architecture, mesh, settings, dtype, architecture.vocabulary, max_tokens, kernels).trace()
 
 
 class JaxEngine:

@@ -4,7 +4,6 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -92,30 +91,6 @@ class Runner:
     def compile(self) -> None:
         for shape in self.shapes:
             self._run([], shape, shape.singles)
-
-    def trace(self) -> dict[str, jax.stages.Traced]:
-        """Every program, on abstract inputs. No device is touched."""
-        traced = {}
-
-        def launch(size: int, function: Any, *arguments: Any) -> Any:
-            program = traced[f"{function.__name__}_{size}"] = function.trace(*arguments)
-            return jax.tree.map(lambda out: abstract(out.shape, [None] * out.ndim, out.dtype), program.out_info)
-
-        def abstract(shape: Sequence[int], axes: Sequence[str | None], dtype: jnp.dtype = self._dtype) -> Any:
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding_for(self._mesh, axes, shape))
-
-        table, layers = weight_table(self._architecture), self._architecture.layers
-        layer = {name: abstract(w.shape[1:], w.axes[1:]) for name, w in table.items() if w.stacked}
-        weights = Weights(
-            [layer] * layers, {name: abstract(w.shape, w.axes) for name, w in table.items() if not w.stacked}
-        )
-        pages = abstract((self.pages, *self._page_shape), CACHE_AXES, self._cache_dtype)
-        for shape in self.shapes:
-            inputs = self._inputs([], shape, shape.singles)
-            sample_step(
-                self._program, weights, [Cache(pages, pages)] * layers, *inputs, functools.partial(launch, shape.tokens)
-            )
-        return traced
 
     def _run(self, spans: Sequence[Span], shape: Shape, draws: int) -> tuple[list[int], list[float]]:
         # Taken out first: the step donates them, so after a failed step the next one starts new ones.

@@ -15,7 +15,7 @@ from hs_jax.jobs.capacity.hardware import parse_topology
 from hs_jax.jobs.capacity.workload import workload_of
 from hs_jax.learning.model.decoder import compute_dtype
 from hs_jax.learning.model.sharding import make_mesh
-from hs_jax.learning.sampler.engine import trace_sampler
+from tests.support.traced_sampler import trace_sampler
 
 
 def learner_programs(work, model):

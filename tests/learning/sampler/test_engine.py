@@ -16,7 +16,7 @@ from hs_jax.core.settings import EngineSettings, LossSettings, OptimizerSettings
 from hs_jax.learning.model.architecture import read_architecture
 from hs_jax.learning.model.decoder import Decoder
 from hs_jax.learning.model.huggingface import load_decoder
-from hs_jax.learning.sampler.engine import JaxEngine, trace_sampler
+from hs_jax.learning.sampler.engine import JaxEngine
 from hs_jax.learning.sampler.gpu_reader import GpuReader
 from hs_jax.learning.sampler.kernels import SamplerKernels
 from hs_jax.learning.sampler.pages import PAGE_TOKENS
@@ -28,6 +28,7 @@ from hs_jax.learning.update.state import initial_state
 from hs_jax.learning.update.step import policy_step
 from tests.support.episodes import token_call, token_episode
 from tests.support.models import VALID_IDS, mesh_for, torch_logits, torch_logprobs, write_model
+from tests.support.traced_sampler import trace_sampler
 
 PAGE_GB = 2 * 2 * 2 * PAGE_TOKENS * 16 * 4 / 2**30  # Of the tiny model.
 FLOAT32, BFLOAT16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
