@@ -1,7 +1,6 @@
 """ClawGym's directory form: a folder of tasks, each with `data_entry.json`, `reward/` and `input_files/`."""
 
 from pathlib import Path
-from typing import Any
 
 import pydantic
 
@@ -9,10 +8,10 @@ from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.checker import CheckerGrader, checker_inside
 from hs_jax.acting.tasks.fields import (
     WORKSPACE,
+    ClawGymRecord,
     parse_own_record,
     runnable,
     split_off_grader,
-    with_needs,
     workspace_path,
 )
 from hs_jax.acting.tasks.files import read_tree
@@ -26,12 +25,9 @@ ENTRY = "data_entry.json"
 _TASK_PARTS = (ENTRY, "reward", "input_files")
 
 
-class _Entry(pydantic.BaseModel):
+class _Entry(ClawGymRecord):
     user_query: str = pydantic.Field(min_length=1)
-    metadata: dict[str, Any] | None = None
     input_mount_dir: str | None = None
-    sandbox_image: str | None = None
-    needs: list[str] | None = None
 
 
 def task_folders(split: Path) -> list[Path]:
@@ -65,19 +61,8 @@ class ClawGymFolder(TaskSuite):
         if solution and not any(file.path == "solve.sh" for file in solution):
             raise UserError(f"{folder / 'solution'} has no solve.sh.")
         grader = self._grader({file.path: file.content for file in grader_files}, folder)
-        metadata, image = entry.metadata or {}, entry.sandbox_image or ""
-        task = Task(
-            task_id,
-            entry.user_query,
-            grader,
-            files=inputs,
-            grader_files=grader_files,
-            solution=solution,
-            workspace=WORKSPACE,
-            metadata=metadata,
-            image=image,
-        )
-        return with_needs(task, entry.needs)
+        parts = {"files": inputs, "grader_files": grader_files, "solution": solution}
+        return entry.task(task_id, entry.user_query, grader, metadata=entry.metadata or {}, **parts)
 
     def inputs(self) -> list[Path]:
         return [path for folder in self._folders.values() for path in (folder, folder / ENTRY)]  # Either may be a link.

@@ -10,10 +10,10 @@ from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.checker import CheckerGrader
 from hs_jax.acting.tasks.fields import (
     WORKSPACE,
+    ClawGymRecord,
     parse_own_record,
     runnable,
     split_off_grader,
-    with_needs,
     workspace_path,
 )
 from hs_jax.acting.tasks.suite import TaskSuite
@@ -30,18 +30,15 @@ class _InputFile(pydantic.BaseModel):
     content: str
 
 
-class _Row(pydantic.BaseModel):
+class _Row(ClawGymRecord):
     prompt: str = pydantic.Field(min_length=1)
     input_files: list[_InputFile] | None = None
     hook_code: str | None = None
     origin_template: str | None = None
     rules: Any = None
     rule: Any = None
-    metadata: dict[str, Any] | None = None
     macro_category: str | None = None
     solution: str | None = None
-    sandbox_image: str | None = None
-    needs: list[str] | None = None
 
 
 class ClawGymJsonl(TaskSuite):
@@ -75,21 +72,10 @@ class ClawGymJsonl(TaskSuite):
         grader = CheckerGrader(command, self._settings.score_formula, self._settings.grader_seconds, True)
         solution = runnable([self._file("solve.sh", row.solution)] if row.solution else [], where)
         metadata = {"category": row.macro_category or "", "grading_type": "automated"} | (row.metadata or {})
-        image = row.sandbox_image or ""
         if rules := row.rules or row.rule:
             metadata["rule"] = rules
-        task = Task(
-            task_id,
-            row.prompt,
-            grader,
-            files=inputs,
-            grader_files=runnable(hidden, where),
-            solution=solution,
-            workspace=WORKSPACE,
-            metadata=metadata,
-            image=image,
-        )
-        return with_needs(task, row.needs)
+        parts = {"files": inputs, "grader_files": runnable(hidden, where), "solution": solution}
+        return row.task(task_id, row.prompt, grader, metadata=metadata, **parts)
 
     def inputs(self) -> list[Path]:
         return [self._path]

@@ -12,13 +12,26 @@ import pydantic
 
 from hs_jax.acting.tasks.needs import NETWORK
 from hs_jax.core.errors import UserError, validated
-from hs_jax.core.protocols import File, Task
+from hs_jax.core.protocols import File, Grader, Task
 
 WORKSPACE = "/root/.openclaw/workspace"
 # ClawGym's evaluation tasks that cannot be done offline, by the digests of their prompts: its ids repeat.
 _ONLINE = "a47ba7144f78 0170d0613bf7 8b5b61f0b48c f5c439ada610 cc2ce85ae346 e2e97937fa15 2177a56b1310 23d03d0de014"
 
 Record = TypeVar("Record", bound=pydantic.BaseModel)
+
+
+class ClawGymRecord(pydantic.BaseModel):
+    """What a task may say in both of ClawGym's forms."""
+
+    metadata: dict[str, Any] | None = None
+    sandbox_image: str | None = None
+    needs: list[str] | None = None
+
+    def task(self, task_id: str, prompt: str, grader: Grader, **parts: Any) -> Task:
+        online = hashlib.sha256(prompt.strip().encode(errors="replace")).hexdigest()[:12] in _ONLINE.split()
+        needs, image = tuple(self.needs or [NETWORK] * online), self.sandbox_image or ""
+        return Task(task_id, prompt, grader, workspace=WORKSPACE, image=image, needs=needs, **parts)
 
 
 def parse_record(kind: type[Record], value: Any, where: str) -> Record:
@@ -39,11 +52,6 @@ def parse_own_record(kind: type[Record], value: Any, where: str) -> Record:
 
 def is_picture(path: str) -> bool:
     return path.lower().endswith((".png", ".jpg", ".jpeg", ".gif", ".webp"))
-
-
-def with_needs(task: Task, stated: Sequence[str] | None) -> Task:
-    online = hashlib.sha256(task.prompt.strip().encode(errors="replace")).hexdigest()[:12] in _ONLINE.split()
-    return dataclasses.replace(task, needs=tuple(stated or [NETWORK] * online))
 
 
 def workspace_path(path: str, where: str) -> str:
