@@ -78,7 +78,4 @@ def _serve_text(engine: TextEngine, host: str, port: int, token: str) -> context
             return web.Response(status=413 if isinstance(error, ContextOverflowError) else 400, text=ascii(str(error)))
         return web.json_response(dataclasses.asdict(answer))
 
-    async def health(http: web.Request) -> web.Response:
-        return web.Response()
-
-    return serve_routes([web.post("/reply", reply), web.get("/health", health)], host, port, token)
+    return serve_routes([web.post("/reply", reply)], host, port, token)

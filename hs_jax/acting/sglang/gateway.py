@@ -33,11 +33,8 @@ def serve_engine(engine: Engine, host: str = "127.0.0.1", port: int = 0, token: 
         except Exception as error:  # No 5xx, which a client would try again: the engine has had its own tries.
             return _refusal(413 if isinstance(error, ContextOverflowError) else 400, str(error) or repr(error))
 
-    async def agree(http: web.Request) -> web.Response:
-        return web.Response()
-
     # A client that aborts has hung up first, and that has cancelled its sample.
-    routes = [web.post("/generate", generate), web.post("/abort_request", agree), web.get("/health", agree)]
+    routes = [web.post("/generate", generate), web.post("/abort_request", _agree)]
     with serve_routes(routes, host, port, token) as url:
         yield url
 
@@ -55,7 +52,7 @@ def serve_routes(routes: list[web.RouteDef], host: str, port: int, token: str) -
 
     async def start(listener: socket.socket) -> web.AppRunner:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[authorise])
-        app.add_routes(routes)
+        app.add_routes([*routes, web.get("/health", _agree)])
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await runner.setup()
         await web.SockSite(runner, listener, backlog=4096).start()
@@ -68,6 +65,10 @@ def serve_routes(routes: list[web.RouteDef], host: str, port: int, token: str) -
             yield str(URL.build(scheme="http", host=name, port=listener.getsockname()[1]))
         finally:
             loop.submit(runner.cleanup()).result()
+
+
+async def _agree(http: web.Request) -> web.Response:
+    return web.Response()
 
 
 def _listen(host: str, port: int) -> socket.socket:

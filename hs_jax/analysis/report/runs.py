@@ -1,10 +1,8 @@
-"""What a workdir holds, apart from its episodes: the config, the metrics and each evaluation's scores."""
+"""Stored runs as a report shows them: each with a name, its metrics and the scores of its evaluations."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from hs_jax.analysis.report.harnesses import FAMILIAR, HELD_OUT, WHITE_BOX, added_levels, setting_of
 from hs_jax.analysis.scores import Scores
@@ -39,25 +37,18 @@ class Evaluation(Scores):
         return {name: columns[name] for name in order}
 
 
-@dataclass(frozen=True)
 class Run:
-    name: str
-    folder: Folder
-    record: RunRecord
-    metrics: Sequence[Mapping[str, Any]] = ()
-    evaluations: list[Evaluation] = field(default_factory=list)
-
-    @functools.cached_property
-    def config(self) -> dict[str, Any]:
-        return without_url_secrets(flatten(self.record.config))
-
-    @property
-    def is_training(self) -> bool:
-        return self.record.command in ("train", "sft")
-
-    @property
-    def model(self) -> str:
-        return self.config.get("endpoint.model" if self.config.get("endpoint.url") else "model.path", "")
+    def __init__(self, name: str, stored: StoredRun) -> None:
+        self.name, self.folder = name, stored.folder
+        self.record, self.metrics = stored.read_record(), stored.read_metrics()
+        self.config = without_url_secrets(flatten(self.record.config))
+        self.model = self.config.get("endpoint.model" if self.config.get("endpoint.url") else "model.path", "")
+        self.is_training = self.record.command in ("train", "sft")
+        parts = [(name, self.config.get("model.step", 0), self.folder)]
+        if self.is_training:
+            folder = self.folder / layout.EVALUATIONS
+            parts = [(f"{name}, step {step}", step, folder / part) for step, part in folder.steps().items()]
+        self.evaluations = [one for one in (Evaluation(*part, self.record) for part in parts) if one.results]
 
     @property
     def ends(self) -> list[Evaluation]:
@@ -82,19 +73,9 @@ def read_runs(locations: Sequence[str]) -> list[Run]:
     paths, depth = [path.split("/") for path in stored], 1
     while len({tuple(parts[-depth:]) for parts in paths}) < len(paths):
         depth += 1
-    runs = [_read_run("/".join(parts[-depth:]), run) for parts, run in zip(paths, stored.values(), strict=True)]
+    runs = [Run("/".join(parts[-depth:]), run) for parts, run in zip(paths, stored.values(), strict=True)]
     # A base model takes the settings of the trained one, or their scores would stand in different columns.
     known = next((run.record.trained_under for run in runs if run.record.trained_under), ())
     for evaluation in (evaluation for run in runs for evaluation in run.evaluations):
         evaluation.trained_under = evaluation.trained_under or known
     return runs
-
-
-def _read_run(name: str, stored: StoredRun) -> Run:
-    run = Run(name, stored.folder, stored.read_record(), stored.read_metrics())
-    parts = [(name, run.config.get("model.step", 0), run.folder)]
-    if run.is_training:
-        folder = run.folder / layout.EVALUATIONS
-        parts = [(f"{name}, step {step}", step, folder / part) for step, part in folder.steps().items()]
-    run.evaluations.extend(one for one in (Evaluation(*part, run.record) for part in parts) if one.results)
-    return run
