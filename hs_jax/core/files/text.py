@@ -90,12 +90,10 @@ def read_rows(path: Readable) -> Iterator[tuple[str, Any]]:
         rows = _parse("".join([first, *(line for _, line in lines)]), path, start)
         yield from ((f"{path}, item {item}", row) for item, row in enumerate(rows, start=1))
     else:
+        advice = " Each line must hold one whole row."
         for number, line in itertools.chain([(start, first)], lines):
             if line.strip():
-                yield (
-                    f"{path}, line {number}",
-                    _parse(line.rstrip(), path, number, " Each line must hold one whole row."),
-                )
+                yield f"{path}, line {number}", _parse(line.rstrip(), path, number, advice)
 
 
 def parse_json(text: str) -> Any:
