@@ -129,6 +129,6 @@ def _merged_in(weights: Mapping[str, Array], adapters: Adapters, dtype: jnp.dtyp
 
 
 def compute_dtype(name: str, platform: str | None = None) -> jnp.dtype:
-    """Here `auto` is float32 on every CPU. A run first makes its own choice, in `experiment.precision`."""
+    """Here `auto` is float32 on every CPU. A run first makes its own choice, in `jobs.setup.precision`."""
     automatic = "float32" if (platform or jax.default_backend()) == "cpu" else "bfloat16"
     return jnp.dtype(automatic if name == "auto" else name)
