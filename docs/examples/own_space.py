@@ -1,4 +1,4 @@
-"""A space with a fourth level of O and a sixth component, and a config that trains in it. See docs/spaces.md."""
+"""A space with a fourth level of O and a sixth component, and a config that trains in it. See docs/harnesses.md."""
 
 import dataclasses
 import json
