@@ -1,3 +1,4 @@
+import os
 import re
 import shlex
 import shutil
@@ -17,6 +18,10 @@ from tests.support.runs import flags, using_devices
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
+GUIDES = ["training", "tasks", "harnesses", "agents", "evaluation"]
+GUIDES += ["experiments", "scaling", "launching", "extending", "troubleshooting"]
+OTHERS = ["quickstart", "concepts", "status", "configuration", "workdir", "security", "performance"]
+OTHERS += ["architecture", "testing"]
 
 
 def blocks(page, language):
@@ -33,6 +38,13 @@ def commands(page):
 def anchors(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose)}
+
+
+def test_the_manual_keeps_to_its_pages_and_its_length():
+    pages = list(DOCS.rglob("*.md"))
+    assert sorted(page.stem for page in pages) == sorted(GUIDES + OTHERS)
+    assert sum(len(page.read_text().split()) for page in pages) <= 19_900
+    assert len(PAGES[0].read_text().split()) < 650
 
 
 def test_every_config_key_is_documented_with_its_default():
@@ -60,6 +72,21 @@ def test_every_link_leads_somewhere():
     assert broken == []
 
 
+def test_every_page_that_a_tracked_file_cites_exists():
+    search = ["git", "grep", "-InoE", r"docs/[[:alnum:]_-]+\.md(#[[:alnum:]_-]+)?", "--", ":!tests/release/stored_*"]
+    broken = []
+    for found in subprocess.check_output(search, cwd=ROOT, text=True).splitlines():
+        path, _, anchor = found.rpartition(":")[2].partition("#")
+        if not (ROOT / path).exists() or (anchor and anchor not in anchors(ROOT / path)):
+            broken.append(found)
+    assert broken == []
+
+
+def test_the_code_that_explains_the_own_task_example_is_that_of_its_file():
+    *quoted, _ = blocks(DOCS / "extending.md", "python")
+    assert quoted and [code for code in quoted if code not in (DOCS / "examples/own_task.py").read_text()] == []
+
+
 def test_every_command_parses_and_its_config_loads():
     examples = [words for page in PAGES for words in commands(page)]
     assert len(examples) > 30
@@ -84,55 +111,81 @@ def test_the_tasks_that_the_readme_writes_into_a_clone_do_not_fail_its_linter(tm
 
 
 SHORT = {"train.steps": 1, "train.tasks_per_step": 1, "rollout.group_size": 2, "rollout.max_turns": 2, "eval.limit": 1}
-SHORT |= {"rollout.max_new_tokens": 24, "engine.max_batch": 2}
+SHORT |= {"rollout.max_new_tokens": 24, "engine.max_batch": 2, "harnesses.heldout": "base"}
 STAND_INS = {
-    "MODEL|THEIR_FOLDER|HuggingFaceTB/.*": "nano",
-    "TASKS|ClawGym-Agents/.*": "builtin:train:copy:size=2",
-    "v5p-32": "h100-8",
+    "HuggingFaceTB/.*": "nano",
+    "ClawGym-Agents/.*": "builtin:train:copy:size=2",
+    "(?<=sft.data=)runs/short": "runs/short,chats.jsonl",  # So short a run may have solved nothing.
 }
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory, bubblewrap):
-    workdir = tmp_path_factory.mktemp("docs") / "run"
+def shortened(words):
+    shorter = flags(SHORT) if words[0] in ("train", "sft", "eval", "study") else []
+    return [*words, *shorter, *["--limit=1"] * (words[0] == "eval")]
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch, bubblewrap):
+    """Where a page's commands find the examples, and leave their files."""
+    monkeypatch.chdir(tmp_path)
+    Path("docs").symlink_to(DOCS)
     with using_devices(1):
-        hs_jax.train(hs_jax.load_config("quickstart", SHORT | {"harnesses.heldout": "base"}), workdir)
-    return workdir
+        yield tmp_path
 
 
 @pytest.mark.ci
+@pytest.mark.parametrize("guide", GUIDES)
+def test_a_guide_opens_with_a_command_that_runs_as_written(guide, clone, capsys):
+    """Shortened, but with nothing put in place of its words."""
+    introduction, _, rest = (DOCS / f"{guide}.md").read_text().partition("```bash\n")
+    assert len(introduction.split()) < 50
+    program, *words = shlex.split(rest.replace("\\\n", " ").splitlines()[0], comments=True)
+    if program == "hs-jax":
+        assert main(shortened(words)) == 0, capsys.readouterr().err
+    else:
+        (clone / "gcloud").symlink_to(shutil.which("false"))  # A laptop has none, and a real one must not be called.
+        subprocess.run([program, *words], cwd=ROOT, env=os.environ | {"PATH": f"{clone}:{os.defpath}"}, check=True)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(("reads", "reward"), [(1, 1.0), (2, 0.5)])
+def test_the_own_task_example_rewards_a_model_that_uses_its_tool(reads, reward, clone):
+    """nano never calls that tool."""
+
+    def answer(body):
+        results = [message["content"] for message in body["messages"] if message["role"] == "tool"]
+        if len(results) < reads:
+            return completion(calls=[("first_word", '{"path": "draft.txt"}')])
+        if len(results) == reads:
+            return completion(calls=[("execute_bash", f'{{"command": "echo {results[0]} > memo.txt"}}')])
+        return completion("Done.")
+
+    with serving(answer) as (url, _):
+        overrides = {"endpoint.url": url, "endpoint.model": "m", "harnesses.heldout": "base", "eval.limit": 1}
+        summary = hs_jax.evaluate(hs_jax.load_config("docs/examples/own_task.py", overrides), "run")
+    assert summary["pass_at_1"]["value"] == reward
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("page", "workdirs"),
-    [
-        ("../README.md", ""),
-        ("evaluation.md", ""),
-        pytest.param("pytorch.md", "a", marks=pytest.mark.full),
-        ("report.md", "a b"),
-        ("schedules.md", ""),
-        ("tasks.md", ""),
-        ("training.md", "teacher"),
-        pytest.param("transfer.md", "", marks=pytest.mark.full),
-    ],
+    "page", ["../README", "training", "tasks", "harnesses", "evaluation", "experiments", "extending"]
 )
-def test_a_pages_commands_run_in_turn(page, workdirs, trained, tmp_path, monkeypatch, capsys):
-    """Shortened, on nano. `workdirs` are the runs that the page takes for granted."""
-    monkeypatch.chdir(tmp_path)
-    for name in workdirs.split():
-        shutil.copytree(trained, tmp_path / "runs" / name)
+def test_a_pages_commands_run_in_turn(page, clone, capsys):
+    """Shortened, on nano. The recipe for SmolLM2 is left out."""
     Path("chats.jsonl").write_text(
         '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}'
     )
-    assert commands(DOCS / page)
-    with serving(lambda body: completion("Done.")) as (url, _), using_devices(1):
-        for words in commands(DOCS / page):
-            for pattern, stand_in in (STAND_INS | {"URL|http://.*": url}).items():
+    examples = [words for words in commands(DOCS / f"{page}.md") if "--config=smollm2" not in " ".join(words)]
+    assert examples
+    with serving(lambda body: completion("Done.")) as (url, _):
+        for words in examples:
+            for pattern, stand_in in (STAND_INS | {"URL": url}).items():
                 words = [re.sub(f"(^|=)({pattern})$", rf"\g<1>{stand_in}", word) for word in words]
-            shorter = flags(SHORT) if words[0] in ("train", "sft", "eval") else []
-            assert main([*words, *shorter]) == 0, (words, capsys.readouterr().err)
+            assert main(shortened(words)) == 0, (words, capsys.readouterr().err)
 
 
 def test_the_example_study_plans_its_runs(tmp_path, capsys):
-    (tmp_path / "study.py").write_text(blocks(DOCS / "studies.md", "python")[0])
+    (tmp_path / "study.py").write_text(blocks(DOCS / "experiments.md", "python")[0])
     assert main(["study", f"--config={tmp_path}/study.py", f"--workdir={tmp_path}", "--dry-run"]) == 0
     trainings = [line for line in capsys.readouterr().out.splitlines() if line.startswith("hs-jax train")]
     assert ["schedule.kind=random" in line for line in trainings] == [False, True] * 3
@@ -142,6 +195,6 @@ def test_the_example_study_plans_its_runs(tmp_path, capsys):
 def test_the_python_example_runs(tmp_path, monkeypatch, capsys, bubblewrap):
     monkeypatch.chdir(tmp_path)
     with using_devices(1):
-        exec(blocks(DOCS / "extending.md", "python")[0], {})
+        exec(blocks(DOCS / "extending.md", "python")[-1], {})
     assert capsys.readouterr().out.splitlines()[-1].count(",") == 2 * 64 - 1
     assert (tmp_path / "my-model/model.safetensors").exists()
