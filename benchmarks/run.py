@@ -31,7 +31,7 @@ from hs_jax.learning.kernels.gpu_memory import ask_for_gpu_memory
 class Benchmark(NamedTuple):
     sides: Mapping[str, Side]  # Ours, then the peer.
     difference: Callable[[Any, Any, Setup], float]
-    tolerance: Mapping[str, float]  # By dtype. docs/accelerator.md says where those for bfloat16 come from.
+    tolerance: Mapping[str, float]  # By dtype. docs/performance.md says where those for bfloat16 come from.
     work: Callable[[Setup], rates.Work]
 
 

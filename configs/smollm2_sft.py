@@ -1,4 +1,4 @@
-"""A short SFT of SmolLM2-135M-Instruct on a CPU. docs/smollm2.md has the commands and the result."""
+"""A short SFT of SmolLM2-135M-Instruct on a CPU. docs/training.md has the commands and the result."""
 
 from ml_collections import ConfigDict
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Checks and times hs_jax on one host's GPU or TPU, in stages. `cpu` rehearses them at tiny sizes.
 #   launch/accelerator.sh cuda|tpu|cpu [STAGE ...] [--out=DIR] [--size=29m|1.7b] [--seconds=N]
-# The stages are kernels, attention, update, sampling, profile, tune, long-row and flat: see docs/accelerator.md.
+# The stages are kernels, attention, update, sampling, profile, tune, long-row and flat: see docs/performance.md.
 # With a .wheels folder, from launch/wheels.sh, it runs on the machine's own Python (or PYTHON) and needs no network.
 # Without one it sets up .venv, and also runs the stages that need a sandbox: tests and step.
 set -euo pipefail

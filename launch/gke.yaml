@@ -8,7 +8,7 @@
 #   RUN launch/setup.sh tpu
 #   ENV PATH=/hs-jax/.venv/bin:$PATH
 #
-# For SGLang, run servers on another node pool (docs/sglang.md), and mount one folder in their pods and in these, with
+# For SGLang, run servers on another node pool (docs/scaling.md#sglang), and mount one folder in their pods and in these, with
 # the Cloud Storage FUSE CSI driver, say. Replace sglang.chips=0 with --config.sglang.servers=URL,URL and
 # --config.sglang.exports=FOLDER, and give both sides the key `token` of the secret `hs-jax`.
 #

@@ -54,7 +54,7 @@ command -v bwrap >/dev/null || missing+=(bubblewrap)
 [[ -x /usr/bin/python3 ]] || missing+=(python3) # Sandboxes see the system's Python, not ours.
 "${python:-/usr/bin/python3}" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
 if [[ $(uname) != Linux ]]; then
-  echo "bubblewrap needs Linux. Here, sandboxes are Podman or Docker containers: see docs/sandbox.md." >&2
+  echo "bubblewrap needs Linux. Here, sandboxes are Podman or Docker containers: see docs/security.md#containers." >&2
   [[ $python ]] || fail "Install Python 3.11 or later, or name it: PYTHON=/path/to/python $0"
 elif ((${#missing[@]})); then
   install_system_packages "${missing[@]}" python3-yaml # Some ClawGym checkers import it; runs warn if it is absent.

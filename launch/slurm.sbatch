@@ -4,7 +4,7 @@
 #     --config.tasks.train=TASKS --workdir=/shared/run
 #
 # The trainer takes every GPU of the job, and samples with the embedded engine. For SGLang, run servers in another job
-# (docs/sglang.md), export HS_JAX_TOKEN, and give --config.sglang.servers=URL,URL in place of sglang.chips=0.
+# (docs/scaling.md#sglang), export HS_JAX_TOKEN, and give --config.sglang.servers=URL,URL in place of sglang.chips=0.
 #
 # Sandboxes: bubblewrap starts as you, directly on the first node, and needs no root. That node must have bubblewrap 0.8
 # or later, /usr/bin/python3 and unprivileged user namespaces. Check with: srun .venv/bin/hs-jax doctor

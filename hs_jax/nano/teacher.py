@@ -1,6 +1,6 @@
 """A scripted model that solves four families of built-in tasks, from nothing but what its prompt shows.
 
-It errs on purpose, so that a model which imitates it is able but unreliable. docs/nano.md lists every flaw.
+It errs on purpose, so that a model which imitates it is able but unreliable. docs/quickstart.md lists every flaw.
 """
 
 import re

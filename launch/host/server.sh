@@ -27,7 +27,7 @@ check() {
   local python=("$sglang")
   [[ $kind == python ]] || python=("${docker[@]}" run --rm --network=none --entrypoint=python3 "$sglang")
   "${python[@]}" -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$package'))" && return
-  echo "--sglang-$kind=$sglang does not run, or has no package $package. See docs/sglang.md." >&2
+  echo "--sglang-$kind=$sglang does not run, or has no package $package. See docs/scaling.md#sglang." >&2
   exit 2
 }
 

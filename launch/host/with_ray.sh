@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes this host of the trainer a Ray node, as docs/ray.md describes, then becomes the trainer's process.
+# Makes this host of the trainer a Ray node, as docs/scaling.md#ray describes, then becomes the trainer's process.
 # Ray stays in the job's process group, and so ends with it. Its token is $RAY_AUTH_TOKEN.
 #   with_ray.sh 'ADDRESS...' COMMAND...     the addresses of all hosts, by $HS_JAX_PROCESS_ID
 set -euo pipefail

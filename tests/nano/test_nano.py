@@ -56,7 +56,7 @@ def test_without_its_flaws_the_teacher_always_succeeds(tmp_path, bubblewrap):
 
 
 def test_the_model_card_names_every_flaw_with_its_chance():
-    card = (Path(__file__).parents[2] / "docs" / "nano.md").read_text()
+    card = (Path(__file__).parents[2] / "docs" / "quickstart.md").read_text()
     assert [name for name, chance in FLAWS.items() if f"| `{name}` | {chance:.0%} |" not in card] == []
 
 

@@ -1,4 +1,4 @@
-"""A real Ray cluster on loopback, started as docs/ray.md says. Its nodes cannot see the driver's files."""
+"""A real Ray cluster on loopback, started as docs/scaling.md#ray says. Its nodes cannot see the driver's files."""
 
 import contextlib
 import os
@@ -36,7 +36,7 @@ class Cluster(contextlib.ExitStack):
 
     def start_node(self, name, *mounts, path=ROOT):
         """The first must be named head. `mounts` are further arguments for bubblewrap."""
-        _, common, loopback, _ = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/ray.md").read_text(), re.S)
+        _, common, loopback, _ = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/scaling.md").read_text(), re.S)
         if name != "head":
             join = f"{_SWITCH}=1 python -c {shlex.quote(_ON_LOOPBACK)} start --address={ADDRESS}"
             loopback = loopback.replace("ray start --head --port=6379 --include-dashboard=false", join)

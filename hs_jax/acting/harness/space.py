@@ -10,7 +10,7 @@ from hs_jax.core.errors import UserError
 from hs_jax.core.plugins import describe_failure, load_plugin
 from hs_jax.core.protocols import Blueprint, Component, ToolResult
 
-_FORM = 'Write it like {"O": {"output as JSON": component}}; see docs/spaces.md.'
+_FORM = 'Write it like {"O": {"output as JSON": component}}; see docs/harnesses.md#your-own-space.'
 
 
 @dataclass(frozen=True)

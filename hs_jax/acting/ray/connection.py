@@ -27,7 +27,7 @@ def check_address(address: str) -> str:
     try:
         socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
-        raise UserError(f"rollout.ray: nothing answers at {address} ({error}). See docs/ray.md.") from error
+        raise UserError(f"rollout.ray: nothing answers at {address} ({error}). See docs/scaling.md#ray.") from error
     return host
 
 
@@ -49,7 +49,7 @@ def connected(address: str) -> Iterator[str]:
                 with _keeping_sigterm():
                     ray.init(address, logging_level=logging.ERROR)
             except Exception as error:
-                advice = "This machine must be one of its nodes, and have its token. See docs/ray.md."
+                advice = "This machine must be one of its nodes, and have its token. See docs/scaling.md#ray."
                 raise UserError(f"rollout.ray: cannot join the cluster at {address}: {error}\n{advice}") from error
         if not is_loopback(host := ray.util.get_node_ip_address()):
             _require_token(host)
@@ -60,7 +60,7 @@ def _require_token(host: str) -> None:
     if (mode := os.environ.get("RAY_AUTH_MODE", "token")).lower() != "token":
         raise UserError(
             f"rollout.ray: {host} is beyond loopback, so the cluster needs a token, but RAY_AUTH_MODE is {mode}. "
-            "Set it to token, here and on every node. See docs/ray.md."
+            "Set it to token, here and on every node. See docs/scaling.md#ray."
         )
 
 

@@ -65,7 +65,9 @@ class Nodes:
                 self._look()
             if not self._workers and self._aside:
                 reasons = [reason for _, reason in self._aside.values()]
-                raise UserError("\n".join(["rollout.ray: no node can run episodes. See docs/ray.md.", *reasons[:3]]))
+                raise UserError(
+                    "\n".join(["rollout.ray: no node can run episodes. See docs/scaling.md.", *reasons[:3]])
+                )
             worker = min(self._workers, key=lambda one: (one.node in avoid, len(one.episodes)), default=None)
             if worker:
                 worker.episodes.add(episode)

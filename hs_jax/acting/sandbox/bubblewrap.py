@@ -146,7 +146,7 @@ def _image_folder(image: str) -> Path:
     folder = user_path(image).resolve()
     if not (folder / "usr").is_dir() or folder == Path("/"):
         raise UserError(
-            f"sandbox.image: {image} is not a folder with an unpacked image. Unpack one as docs/sandbox.md "
+            f"sandbox.image: {image} is not a folder with an unpacked image. Unpack one as docs/security.md#containers "
             "shows, or set sandbox.kind to podman or docker."
         )
     return folder

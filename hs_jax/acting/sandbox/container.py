@@ -78,7 +78,7 @@ class ContainerSandbox(SupervisedSandbox):
 def find_image(engine: str, name: str) -> Image:
     """Never pulls. Cached, so that a run keeps its image if the name moves to another."""
     if not name:
-        raise UserError(f"sandbox.kind is {engine}, so set sandbox.image. docs/sandbox.md shows how to build one.")
+        raise UserError(f"sandbox.kind is {engine}, so set sandbox.image. See docs/security.md#containers.")
     try:
         found = json.loads(ask_engine(engine, "image", "inspect", "--", name))[0]
     except SandboxError as error:

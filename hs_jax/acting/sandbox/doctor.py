@@ -19,7 +19,7 @@ _KERNEL_SWITCHES = {  # The value of each that forbids user namespaces, and the 
     "kernel.unprivileged_userns_clone": ("0", "1"),
     "user.max_user_namespaces": ("0", "15000"),
 }
-_USE_A_CONTAINER = "set sandbox.kind to podman or docker (docs/sandbox.md)."
+_USE_A_CONTAINER = "set sandbox.kind to podman or docker (docs/security.md#containers)."
 _OPTIONAL = {
     "PyYAML": ("python3 -c 'import yaml; print(yaml.__version__)'", "python3-yaml", "22 ClawGym checkers read YAML"),
     "Node.js": ("node --version", "nodejs", "a few ClawGym tasks use it"),

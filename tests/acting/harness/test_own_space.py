@@ -1,4 +1,4 @@
-"""A user's space, from its file to the report, mostly on the example of docs/spaces.md."""
+"""A user's space, from its file to the report, mostly on the example of docs/harnesses.md#your-own-space."""
 
 import csv
 import json
@@ -22,7 +22,8 @@ from tests.support.tasks import write_task
 
 ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "docs" / "examples" / "own_space.py"
-OWN, PAGE = {"harnesses.space": f"{EXAMPLE}:SPACE"}, (ROOT / "docs" / "spaces.md").read_text()
+OWN = {"harnesses.space": f"{EXAMPLE}:SPACE"}
+PAGE = (ROOT / "docs/harnesses.md").read_text().partition("## Your own space")[2]
 
 
 def shown(name, space=""):

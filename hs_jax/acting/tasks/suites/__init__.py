@@ -1,1 +1,1 @@
-"""Public benchmarks, one to a file. `docs/suites.md` says how each is scored."""
+"""Public benchmarks, one to a file. `docs/evaluation.md#public-benchmarks` says how each is scored."""
