@@ -175,8 +175,11 @@ def show_harness(arguments: Namespace) -> int:
     from hs_jax.acting.harness.external.agent import ExternalHarness
     from hs_jax.acting.harness.factory import make_harness
     from hs_jax.acting.harness.preview import preview
+    from hs_jax.jobs.setup.models import locate_model, with_pinned_wording
 
     settings = _settings(arguments)
+    if (path := settings.model.path) == "nano" or (path and user_path(path).is_dir()):  # Nothing is downloaded.
+        settings = with_pinned_wording(settings, locate_model(settings.model))
     for name in parse_set(arguments.name):
         harness = make_harness(name, settings.harnesses, settings.tools)
         if not isinstance(harness, WhiteBoxHarness | ExternalHarness):

@@ -58,3 +58,11 @@ def test_a_mistake_exits_2_and_names_its_cause(tiny_model, tmp_path, capsys, bub
     assert main(["train", *right, flag]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run" / "config.json").exists()
+
+
+def test_a_harness_is_shown_in_the_wording_that_the_configs_model_gets(capsys):
+    def shown(*flags):
+        assert main(["harness", "show", "base", *flags]) == 0
+        return capsys.readouterr().out
+
+    assert shown("--config=quickstart") == shown("--config.harnesses.wording=terse") != shown()
