@@ -17,7 +17,7 @@ class Behaviours(NamedTuple):
 
 def average(labelled: Collection[Labels]) -> Behaviours:
     """As in the Harness Scaling paper: within a harness, then across harnesses, as a share of 5."""
-    marks: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    marks: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for labels in labelled:
         for name, mark in labels.scores.items():
             marks[labels.harness][name].append(mark)

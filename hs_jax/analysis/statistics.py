@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
 from scipy.special import stdtrit
 
 Cells = Float[np.ndarray, "tasks harnesses"]
@@ -53,8 +53,9 @@ def mean_score(cells: Cells) -> Estimate | None:
     cells = cells[~np.isnan(cells).all(axis=1)]
     if not (tasks := len(cells)):
         return None
+    draws = _draws(tasks).astype(float)
     with np.errstate(invalid="ignore"):
-        by_harness = (_draws(tasks) @ np.nan_to_num(cells)) / (_draws(tasks) @ (~np.isnan(cells)).astype(float))
+        by_harness = (draws @ np.nan_to_num(cells)) / (draws @ (~np.isnan(cells)).astype(float))
     means = mean_of_known(by_harness, axis=1)
     low, high = np.quantile(means[1:], [0.025, 0.975]).tolist() if tasks >= MIN_TASKS else (None, None)
     return Estimate(float(means[0]), low, high, tasks)
@@ -120,8 +121,8 @@ def _resamples_for(tasks: int) -> int:
     return min(_RESAMPLES, max(200, _MOST_DRAWS // tasks))
 
 
-@functools.lru_cache(maxsize=4)
-def _draws(tasks: int) -> Float[np.ndarray, "1+resamples tasks"]:
+@functools.lru_cache(maxsize=64)  # Failed episodes leave each harness with another number of tasks.
+def _draws(tasks: int) -> UInt8[np.ndarray, "1+resamples tasks"]:
     """How often each task is drawn. The first row is the sample itself."""
     draws = np.random.default_rng(0).multinomial(tasks, np.full(tasks, 1 / tasks), _resamples_for(tasks))
-    return np.vstack([np.ones(tasks), draws])
+    return np.vstack([np.ones(tasks), draws]).astype(np.uint8)

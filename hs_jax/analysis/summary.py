@@ -13,7 +13,7 @@ def summarise(
     results: Sequence[Result], tasks: Sequence[str], harnesses: Sequence[str], runs: int, pass_score: float
 ) -> dict[str, Any]:
     def figures(among: Iterable[Result]) -> dict[str, Any]:
-        return _figures(Scores(among, tasks, harnesses), runs, pass_score)
+        return figures_of(Scores(among, tasks, harnesses), runs, pass_score)
 
     each = {name: figures(one for one in results if one.harness == name) for name in harnesses}
     known = {name: score for name, own in each.items() if (score := own["pass_at_1"]["value"]) is not None}
@@ -27,7 +27,7 @@ def summarise(
     }
 
 
-def _figures(scores: Scores, runs: int, pass_score: float) -> dict[str, Any]:
+def figures_of(scores: Scores, runs: int, pass_score: float) -> dict[str, Any]:
     def rate(k: int, which: int) -> dict[str, Any]:
         rates = scores.cells_of(
             scores.tasks, scores.harnesses, lambda rewards: pass_rates(rewards, k, pass_score)[which]

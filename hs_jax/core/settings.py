@@ -18,7 +18,7 @@ AboveZeroToOne = Annotated[float, Field(gt=0, le=1)]
 _PROJECTIONS = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
 
 _FREE, _TRAINING, _EPISODES = Effect.FREE_ON_RESUME, Effect.TRAINING, Effect.EPISODES
-_STUDY = Effect.FREE_ON_RESUME | Effect.FIXED_IN_STUDY
+_FREE_OUTSIDE_STUDY = Effect.FREE_ON_RESUME | Effect.FIXED_IN_STUDY
 _SECTION_EFFECTS: dict[type, tuple[Effect, ...]] = {}
 
 
@@ -78,7 +78,7 @@ class MeshSettings:
 
 @_section()
 class TaskSettings:
-    train: Annotated[str, _STUDY | _TRAINING] = ""
+    train: Annotated[str, _FREE_OUTSIDE_STUDY | _TRAINING] = ""
     score_formula: Annotated[Literal["wrapper", "bench"], _EPISODES] = "wrapper"
     grader: str = ""
     grader_seconds: Annotated[PositiveFloat, _EPISODES] = 120.0
@@ -87,7 +87,7 @@ class TaskSettings:
 @_section(_EPISODES)
 class HarnessSettings:
     train: Annotated[str, _TRAINING] = "train18"
-    heldout: Annotated[str, _STUDY] = "heldout18"
+    heldout: Annotated[str, _FREE_OUTSIDE_STUDY] = "heldout18"
     wording: str = ""
     rename_parameters: bool = True
     compact_after_c1: PositiveInt = 5
@@ -219,7 +219,7 @@ class OptimizerSettings:
 
 @_section(_TRAINING)
 class TrainSettings:
-    steps: Annotated[PositiveInt, _STUDY] = 300
+    steps: Annotated[PositiveInt, _FREE_OUTSIDE_STUDY] = 300
     tasks_per_step: PositiveInt = 16
     staleness: Annotated[NonNegativeInt, Effect.RL] = 0
     minibatches: Annotated[PositiveInt, Effect.RL] = 1
@@ -231,18 +231,18 @@ class TrainSettings:
 
 @_section(_TRAINING)
 class SftSettings:
-    data: Annotated[str, _STUDY] = ""
+    data: Annotated[str, _FREE_OUTSIDE_STUDY] = ""
     tools: str = ""
     min_reward: float = 0.5
     batch_size: PositiveInt = 32
-    epochs: Annotated[NonNegativeFloat, _STUDY] = 0.0
+    epochs: Annotated[NonNegativeFloat, _FREE_OUTSIDE_STUDY] = 0.0
 
 
 @_section(_FREE)
 class EvalSettings:
-    tasks: Annotated[str, _STUDY] = ""
-    limit: Annotated[NonNegativeInt, _STUDY] = 0
-    runs: Annotated[PositiveInt, _STUDY] = 1
+    tasks: Annotated[str, _FREE_OUTSIDE_STUDY] = ""
+    limit: Annotated[NonNegativeInt, _FREE_OUTSIDE_STUDY] = 0
+    runs: Annotated[PositiveInt, _FREE_OUTSIDE_STUDY] = 1
     every: NonNegativeInt = 0
     pass_score: float = 1.0
     retries: NonNegativeInt = 2
@@ -260,7 +260,7 @@ class EndpointSettings:
 
 @_section(_FREE)  # It is compared by fingerprint, once it has a say in a score.
 class JudgeSettings(EndpointSettings):
-    model: Annotated[str, _STUDY] = ""
+    model: Annotated[str, _FREE_OUTSIDE_STUDY] = ""
     key_variable: str = "JUDGE_API_KEY"
     concurrency: PositiveInt = 8
     max_chars: Annotated[int, Field(ge=2000)] = 400_000

@@ -1,1 +1,1 @@
-"""What each command does. Only here do the acting side and the learning side meet."""
+"""What each command does. A job joins the acting side and the learning side."""

@@ -1,6 +1,7 @@
 """Reads the records in a folder, here or in a bucket, while its run may be writing or may have crashed."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,7 @@ from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import BucketPath, names_in
 from hs_jax.core.files.formats import Format, NewerFormatError
 from hs_jax.core.files.logs import whole_lines
-from hs_jax.core.files.text import read_json
-from hs_jax.workdir.layout import step_of
+from hs_jax.core.files.text import raise_unreadable
 
 T = TypeVar("T")
 
@@ -32,33 +32,38 @@ class Folder:
 
     def steps(self) -> dict[int, str]:
         """The names that belong to a step, in order."""
-        return dict(sorted((step, name) for name in names_in(self.path) if (step := step_of(name)) is not None))
+        matches = (re.fullmatch(r"step_(\d+)(\.jsonl)?", name) for name in names_in(self.path))
+        return dict(sorted((int(match[1]), match[0]) for match in matches if match))
+
+    def read(self, name: str) -> bytes:
+        """Empty if there is no such file."""
+        try:
+            return (self.path / name).read_bytes() if self.has(name) else b""
+        except OSError as error:
+            raise_unreadable(error)
 
     def record(self, name: str, form: Format[T]) -> T | None:
-        path = self.path / name
-        try:
-            return form.parse(read_json(path), str(path)) if self.has(name) else None
-        except UserError as error:
-            self._leave_out(path, 1, error)
-            return None
+        return self._parse(data, form, name, 1) if (data := self.read(name)) else None
 
     def rows(self, name: str, form: Format[T]) -> Iterator[T]:
         return (row for _, row in self.lines(name, form))
 
     def lines(self, name: str, form: Format[T]) -> Iterator[tuple[str, T]]:
         """Each line of a log with its value, one at a time."""
-        path = self.path / name
-        for number, line in enumerate(whole_lines(path), start=1):
-            where = f"{path}, line {number}"
-            try:
-                if line.strip():
-                    yield line.decode(), form.parse(json.loads(line), where)
-            except (ValueError, RecursionError):
-                self._leave_out(path, number, UserError(f"{where} is damaged. Repair or delete that line."))
-            except UserError as error:
-                self._leave_out(path, number, error)
+        for number, line in enumerate(whole_lines(self.path / name), start=1):
+            text = line.decode(errors="replace")
+            if text.strip() and (row := self._parse(text.lstrip("\ufeff"), form, name, number)) is not None:
+                yield text, row
 
-    def _leave_out(self, path: Path | BucketPath, line: int, error: UserError) -> None:
-        if self.damaged is None or isinstance(error, NewerFormatError):
-            raise error
-        self.damaged.setdefault(str(path), set()).add(line)
+    def _parse(self, data: str | bytes, form: Format[T], name: str, line: int) -> T | None:
+        where = f"{self.path}/{name}, line {line}"
+        try:
+            return form.parse(json.loads(data), where)
+        except (ValueError, RecursionError) as error:
+            if self.damaged is None:
+                raise UserError(f"{where} is damaged. Repair or delete that line.") from error
+        except UserError as error:
+            if self.damaged is None or isinstance(error, NewerFormatError):
+                raise
+        self.damaged.setdefault(f"{self.path}/{name}", set()).add(line)
+        return None

@@ -1,12 +1,11 @@
 """What lies where in a workdir, and what its records hold. `docs/workdir.md` says the same for users."""
 
 import dataclasses
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, AliasChoices, Field, FiniteFloat
+from pydantic import AfterValidator, AliasChoices, BaseModel, Field, FiniteFloat
 
 from hs_jax.core.files.formats import Format
 from hs_jax.core.settings import Settings
@@ -28,11 +27,6 @@ SUMMARY = "summary.json"  # It marks the evaluation as finished.
 
 def step_name(step: int) -> str:
     return f"step_{step:06d}"
-
-
-def step_of(name: str) -> int | None:
-    match = re.fullmatch(r"step_(\d+)(\.jsonl)?", name)
-    return int(match[1]) if match else None
 
 
 @dataclass(frozen=True)
@@ -79,7 +73,7 @@ class Labels:
     harness: str
     run: int
     judge: str
-    scores: dict[str, int]
+    scores: dict[str, int | FiniteFloat]
 
 
 @dataclass(frozen=True)
@@ -96,14 +90,14 @@ class TaskNotes:
     order: Sequence[str] = ()  # Of the tasks. Where it is missing, that of `categories` is the same.
 
 
-def _with_a_step(row: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(row.get("step"), int):
-        raise ValueError("it has no step")
-    return row
+class _Step(BaseModel):
+    step: int
 
+
+_MetricsRow = Annotated[dict[str, Any], AfterValidator(lambda row: row | {"step": _Step.model_validate(row).step})]
 
 RUN_RECORD = Format[RunRecord]("run", RunRecord)
-METRICS_ROW = Format[dict[str, Any]]("metrics", Annotated[dict[str, Any], AfterValidator(_with_a_step)])
+METRICS_ROW = Format[dict[str, Any]]("metrics", _MetricsRow)
 RESULT = Format[Result]("result", Result)
 RESULT_OF_EPISODE = Format[Result]("episode", Result)
 LABELS = Format[Labels]("behaviours", Labels)

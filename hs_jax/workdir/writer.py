@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ from hs_jax.workdir.layout import RunRecord
 from hs_jax.workdir.mirror import Mirror
 from hs_jax.workdir.reader import StoredRun
 
+_OF_A_STEP = re.compile(rf"{layout.EPISODES}/step_(\d+)\.jsonl$|{layout.EVALUATIONS}/step_(\d+)(/|$)")
 # What a run may write over or remove.
 _OUR_NAMES = (
     *(layout.METRICS, layout.RESULTS, layout.BEHAVIOURS, layout.TASKS, layout.SUMMARY, layout.SANDBOX),
@@ -74,9 +76,8 @@ class Workdir(StoredRun):
         """Later steps are run again. At step 0 the config or a grader may be another, so its evaluation goes too."""
 
         def is_later(name: str) -> bool:
-            folder, _, inside = name.partition("/")
-            own = layout.step_of(inside.partition("/")[0])
-            return folder in (layout.EPISODES, layout.EVALUATIONS) and own is not None and (own > step or step == 0)
+            match = _OF_A_STEP.match(name)
+            return match is not None and (int(match[1] or match[2]) > step or step == 0)
 
         for path in list(self.path.glob("*/step_*")):
             if is_later(f"{path.parent.name}/{path.name}"):

@@ -78,3 +78,12 @@ def test_the_killed_evaluation_ends_as_the_unbroken_one_did(bubblewrap):
     summary = hs_jax.evaluate(hs_jax.load_config("study.py"), "killed_eval")
     assert Path("killed_eval/episodes/episodes.jsonl").read_text().startswith(begun)
     assert_same_figures(summary, read("study/untrained/seed_0/eval/summary.json"))
+
+
+def test_a_damaged_line_of_metrics_does_not_cost_the_study_its_figures():
+    then = read("study/study.json")
+    Path("study/study.json").unlink()
+    with Path("study/trained/seed_0/train/metrics.jsonl").open("ab") as log:
+        log.write(b"\0\0\n")
+    assert main(STUDY) == 0
+    assert_same_figures(read("study/study.json")["arms"], then["arms"])

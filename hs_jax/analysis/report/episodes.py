@@ -15,7 +15,6 @@ from hs_jax.analysis.report.harnesses import level_names, setting_of
 from hs_jax.analysis.report.runs import Evaluation, Run, suite_of
 from hs_jax.analysis.report.sample import Entry, Sample
 from hs_jax.analysis.report.transcript import pack
-from hs_jax.core.errors import UserError
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.core.trajectory.store import EPISODE
@@ -107,6 +106,6 @@ def _why_untrained(episode: Episode, config: Mapping[str, Any], row: Mapping[str
 
 def _tokenizer(run: Run) -> Tokenizer | None:
     """Without it the page shows messages, but not single tokens."""
-    with contextlib.suppress(ValueError, OSError, UserError):
-        return Tokenizer.from_buffer((run.folder.path / MODEL / "tokenizer.json").read_bytes())
+    with contextlib.suppress(ValueError):
+        return Tokenizer.from_buffer((run.folder / MODEL).read("tokenizer.json"))
     return None

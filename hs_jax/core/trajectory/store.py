@@ -1,11 +1,11 @@
 """Episodes on disk: JSON Lines, one episode a line, each with its format version."""
 
 import contextlib
+import fnmatch
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from hs_jax.core.files.bucket import BucketPath, is_url, names_in
@@ -16,7 +16,6 @@ from hs_jax.core.trajectory.episode import Episode
 
 EPISODE = Format[Episode]("episode", Episode)
 EPISODE_LOG = "episodes.jsonl"  # The one file in episodes/ of an evaluation or a server, which append to it.
-_EPISODE_FILES = "[!.]*.jsonl"
 _LINE_START = b'{"format_version":'
 
 
@@ -44,11 +43,13 @@ def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
 def episode_files_at(location: str | os.PathLike[str]) -> Sequence[Readable]:
     """`location` is a local path or a gs:// URL."""
     path = BucketPath.parse(location) if is_url(location) else user_path(location)
-    if "episodes" in (names := names_in(path)):
-        names = names_in(path := path / "episodes")
-    is_folder = path.is_dir() if isinstance(path, Path) else bool(names)
-    files = [path / name for name in names if fnmatchcase(name, _EPISODE_FILES)] if is_folder else [path]
+    path = path / "episodes" if _is_folder(path / "episodes") else path
+    files = [path / name for name in fnmatch.filter(names_in(path), "[!.]*.jsonl")] if _is_folder(path) else [path]
     return [_WithoutTornLine(file) if isinstance(file, Path) and _may_be_torn(file) else file for file in files]
+
+
+def _is_folder(path: Path | BucketPath) -> bool:
+    return path.is_dir() if isinstance(path, Path) else bool(names_in(path))
 
 
 def _may_be_torn(path: Path) -> bool:

@@ -40,10 +40,10 @@ _SCHEMA = object_of(**dict.fromkeys(BEHAVIOURS, number_from(1, 5, "integer")))
 
 def label_behaviours(results: Iterable[Result], folder: Path, judge: Judge, settings: JudgeSettings) -> dict[str, Any]:
     """Completes `behaviours.jsonl` for the scored episodes, and returns its part of the summary."""
-    path, stored = folder / layout.BEHAVIOURS, Folder(folder).rows(layout.BEHAVIOURS, layout.LABELS)
-    # Two judges' scales do not mix.
-    rows = {Cell(row.task, row.harness, row.run): row for row in stored if row.judge == settings.model}
-    logs.write_whole(path, map(layout.LABELS.line, rows.values()))
+    path, stored = folder / layout.BEHAVIOURS, Folder(folder).lines(layout.BEHAVIOURS, layout.LABELS)
+    kept = [(line, row) for line, row in stored if row.judge == settings.model]  # Two judges' scales do not mix.
+    logs.write_whole(path, (line for line, _ in kept))
+    rows = {Cell(row.task, row.harness, row.run): row for _, row in kept}
     scored = [result.cell for result in results if result.reward is not None]
     missing = set(scored) - set(rows)
     waiting, failures, in_a_row = _episodes(folder, missing), list[JudgeError](), 0

@@ -12,7 +12,7 @@ from hs_jax.acting.tasks.coverage import coverage
 from hs_jax.acting.tasks.judge import judge_of
 from hs_jax.analysis.scores import Scores
 from hs_jax.analysis.statistics import as_json, mean_score
-from hs_jax.analysis.summary import summarise
+from hs_jax.analysis.summary import figures_of, summarise
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.formats import check_version, stamped
 from hs_jax.core.files.logs import write_json
@@ -82,10 +82,10 @@ class Evaluator:
         return read_json(path)
 
     def _by_suite(self, results: Sequence[Result]) -> dict[str, Any]:
-        suites = {}
+        suites, protocol = {}, self._settings.eval
         for name, covered in self.suites.items():
             own = [result for result in results if self._catalog.entries[result.task][0].name == name]
-            figures = self.summarise(own)
+            figures = figures_of(Scores(own, self.tasks, self.arena.harnesses), protocol.runs, protocol.pass_score)
             suites[name] = covered | {key: figures[key] for key in _SUITE_FIGURES if own}
         return suites
 

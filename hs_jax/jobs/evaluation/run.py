@@ -14,6 +14,7 @@ from hs_jax.jobs.setup.inputs import forget_inputs
 from hs_jax.jobs.setup.models import Model, with_pinned_wording
 from hs_jax.jobs.setup.policy import locate_policy, open_engine
 from hs_jax.jobs.setup.pools import open_pool
+from hs_jax.jobs.setup.precision import with_chosen_dtype
 from hs_jax.workdir.layout import RunRecord
 from hs_jax.workdir.writer import Workdir
 
@@ -33,7 +34,10 @@ def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, A
     fingerprints = evaluator.arena.fingerprints | ({"model.path": model.fingerprint()} if model else {})
     run = RunRecord.of("eval", settings, fingerprints, model.trained_under if model else ())
     with folder.lock():
-        with open_engine(settings, model, folder, run) as engine, open_pool(settings, engine) as pool:
+        folder.check_same_run(run)
+        settings = with_chosen_dtype(settings, model, folder)
+        with open_engine(settings, model, folder) as engine, open_pool(settings, engine) as pool:
+            folder.write_record(run, settings.model.dtype)
             say(f"Evaluating {model.path if model else settings.endpoint.model} on {len(evaluator.tasks)} tasks.")
             summary = evaluator.run(pool, folder.path, model.step if model else 0)
         leave_report(folder)

@@ -13,6 +13,7 @@ from hs_jax.core.terminal import say
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.jobs.serving.recorder import Recorder
 from hs_jax.jobs.setup.policy import locate_policy, open_engine
+from hs_jax.jobs.setup.precision import with_chosen_dtype
 from hs_jax.workdir.layout import EPISODES, RunRecord
 from hs_jax.workdir.writer import Workdir
 
@@ -26,12 +27,16 @@ def serve(settings: Settings, workdir: str, port: int) -> None:
     if settings.rollout.chat:
         load_plugin(settings.rollout.chat)
     run = RunRecord.of("serve", settings, {"model.path": model.fingerprint()} if model else {})
-    with _bind(port) as listener, folder.lock(), open_engine(settings, model, folder, run) as engine:
-        recorder = Recorder(engine, template, settings, folder.path / EPISODES, _announce)
-        try:
-            asyncio.run(_serve_until_stopped(listener, recorder))
-        finally:
-            recorder.store_the_rest()
+    with _bind(port) as listener, folder.lock():
+        folder.check_same_run(run)
+        settings = with_chosen_dtype(settings, model, folder)
+        with open_engine(settings, model, folder) as engine:
+            folder.write_record(run, settings.model.dtype)
+            recorder = Recorder(engine, template, settings, folder.path / EPISODES, _announce)
+            try:
+                asyncio.run(_serve_until_stopped(listener, recorder))
+            finally:
+                recorder.store_the_rest()
 
 
 def _bind(port: int) -> socket.socket:

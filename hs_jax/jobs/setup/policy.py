@@ -16,8 +16,6 @@ from hs_jax.core.terminal import warn
 from hs_jax.core.trajectory.messages import Message, ToolSpec
 from hs_jax.jobs.setup.credentials import refuse_credentials
 from hs_jax.jobs.setup.models import Model, locate_model
-from hs_jax.jobs.setup.precision import with_chosen_dtype
-from hs_jax.workdir.layout import RunRecord
 from hs_jax.workdir.reader import StoredRun
 from hs_jax.workdir.writer import Workdir
 
@@ -34,16 +32,10 @@ def locate_policy(settings: Settings) -> tuple[Settings, Model | None]:
     return changed(settings, {"model.step": model.step}), model
 
 
-@contextlib.contextmanager
 def open_engine(
-    settings: Settings, model: Model | None, workdir: Workdir, run: RunRecord
-) -> Iterator[Engine | TextEngine]:
-    """With `workdir` locked. The run is recorded only once the engine has started."""
-    workdir.check_same_run(run)
-    settings = with_chosen_dtype(settings, model, workdir)
-    with _local_engine(settings, model, workdir) if model else contextlib.nullcontext(_endpoint(settings)) as engine:
-        workdir.write_record(run, settings.model.dtype)
-        yield engine
+    settings: Settings, model: Model | None, workdir: Workdir
+) -> contextlib.AbstractContextManager[Engine | TextEngine]:
+    return _local_engine(settings, model, workdir) if model else contextlib.nullcontext(_endpoint(settings))
 
 
 def acting_config_of(path: str, given: Container[str] = ()) -> dict[str, Any]:

@@ -54,9 +54,10 @@ def unplanned_differences(study: Study, root: str) -> list[str]:
     return sorted(keys.difference(["seed"], *(arm.overrides for arm in study.arms.values())))
 
 
-def _fixed_keys(command: str) -> list[str]:
-    training = keys_with(Effect.TRAINING)
-    return [key for key in keys_with(Effect.FIXED_IN_STUDY) if (key in training) != (command == "eval")]
+def _fixed_keys(command: str) -> set[str]:
+    """An evaluation answers for the keys that say how a model is scored, and a training for the others."""
+    fixed, training = set(keys_with(Effect.FIXED_IN_STUDY)), keys_with(Effect.TRAINING)
+    return fixed.difference(training) if command == "eval" else fixed.intersection(training)
 
 
 def _scores_other_weights(run: Run) -> bool:

@@ -70,7 +70,7 @@ def _scores(evaluation: Evaluation) -> Seed:
 
 
 def _spent_in(workdir: str) -> dict[str, float]:
-    if not (run := StoredRun.at(workdir)):
+    if not (run := StoredRun(workdir, damaged={})).exists():
         return dict.fromkeys(SPENT, 0)
     train, metrics = run.read_record().config["train"], run.read_metrics()
     updated = [row for row in metrics if row["gradient_norm"] is not None and not row["update_skipped"]]

@@ -2,6 +2,7 @@ import collections
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -122,3 +123,11 @@ def test_an_audit_never_imports_jax(command):
 def test_a_mistake_exits_2(tmp_path, capsys, flags, message):
     assert main(["eval", f"--workdir={tmp_path}", *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_pool_that_does_not_open_leaves_a_finished_evaluation_as_it_was(command, tmp_path):
+    with serving(knows_only_plain_names) as (url, _):
+        assert main(command(url, "--limit=1")) == 0
+        with mock.patch("hs_jax.jobs.evaluation.run.open_pool", side_effect=hs_jax.UserError("No cluster.")):
+            assert main(command(url, "--limit=1", "--runs=4")) == 2
+    assert read(tmp_path, "config.json")["config"]["eval"]["runs"] == read(tmp_path, "summary.json")["runs"] == 1
