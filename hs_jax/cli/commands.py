@@ -151,6 +151,8 @@ def check_tasks(arguments: Namespace) -> int:
             print(f"Doing nothing earns {fmean(idle):.4f} on average, and above 0 on {sum(r > 0 for r in idle)}.")
         if solved := [result.solution_reward for result in results if result.solution_reward is not None]:
             print(f"The {len(solved)} reference solutions earn {fmean(solved):.4f} on average.")
+        else:
+            print("No reference solution was run, so nothing shows that these tasks can be solved.")
         described = [line for name, suite in suites.items() for line in describe_suite(name, suite)]
         print(printable("\n".join([*described, *by_reason(skipped)])))
     statuses = {problem.status for problem in problems}

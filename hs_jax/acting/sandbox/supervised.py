@@ -20,7 +20,7 @@ from typing import IO, Self
 from hs_jax.acting.sandbox import supervisor as wire
 from hs_jax.acting.sandbox.layout import ENVIRONMENT, SUPERVISOR_SOURCE
 from hs_jax.acting.sandbox.streams import RelayedListener, Stream
-from hs_jax.core.errors import SandboxError
+from hs_jax.core.errors import SandboxError, UserError
 from hs_jax.core.protocols import CommandResult, LimitReachedError
 from hs_jax.core.settings import SandboxSettings
 from hs_jax.core.trajectory.episode import Status
@@ -96,6 +96,8 @@ class SupervisedSandbox(abc.ABC):
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
     ) -> CommandResult:
+        if isinstance(argv, str):  # Its first letter would be run, and a grader would blame the model.
+            raise UserError(f'sandbox.run takes a list of words, such as ["sh", "-c", {argv!r}], and not a string.')
         self._raise_at_limit()
         environment = self._environment | dict(env or {})
         if env and "PATH" in env:  # Whoever extends the usual PATH means that of the image.

@@ -130,6 +130,8 @@ def _open_suite(spec: str, settings: TaskSettings) -> TaskSuite:
 
 
 def _open_clawgym(path: Path, location: str, settings: TaskSettings) -> TaskSuite:
+    if path.suffix == ".py" and path.is_file():
+        raise UserError(f"Name the suite in {location} too, as in {location}:MySuite.")
     if path.is_file():
         return ClawGymFolder(path.parent, settings) if path.name == ENTRY else ClawGymJsonl(path, settings)
     if (path / ENTRY).is_file() or task_folders(path):

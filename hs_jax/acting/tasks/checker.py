@@ -16,6 +16,7 @@ from hs_jax.core.trajectory.episode import Grade
 from hs_jax.core.trajectory.messages import Message
 
 MAX_STORED_CHARS = 8000
+_EXPECTED = {"wrapper": "Print one JSON value, and all else to stderr.", "last_line": "Print a number last."}
 _PAYLOAD = ".openclaw_reward_payload.json"
 _WRAPPER = re.compile(r"#!.*\nset -euo pipefail\s+(?P<checker>.+?) \| python3 -c '(?P<averaging>.*)'\s*")
 _AVERAGING_DIGEST = "9c97d5005bdb2aa8f40027c0fc19fca7"  # Of the one-line program in ClawGym's own reward.sh.
@@ -61,6 +62,7 @@ class CheckerGrader:
             scored = None
         else:
             scored = wrapper_score(stdout) if self.formula == "wrapper" else last_line_score(stdout)
+            output += "" if scored else f"\nThat is no score. {_EXPECTED[self.formula]}"
         reward, parts = scored or (0.0, {})
         return Grade(reward, parts, output, crashed=scored is None, formula=self.formula)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.grader_limit import with_grader_time_limit
+from hs_jax.core.errors import UserError
 from hs_jax.core.protocols import Suite, Task
 from hs_jax.core.settings import Settings, TaskSettings
 
@@ -40,7 +41,12 @@ class PluginSuite(TaskSuite):
         return self._own.ids()
 
     def load(self, task_id: str, backstage: Backstage) -> Task:
-        return with_grader_time_limit(self._own.load(task_id), self._seconds)
+        task = self._own.load(task_id)
+        if any(isinstance(file.content, str) for file in task.files):
+            raise UserError(f"{self.name}/{task_id}: a File's content must be bytes. Use text.encode().")
+        if any(isinstance(tool, type) for tool in task.tools):
+            raise UserError(f"{self.name}/{task_id}: a Task's tools must be instances, as in tools=(MyTool(),).")
+        return with_grader_time_limit(task, self._seconds)
 
 
 def own_judge(settings: Settings, official: str) -> list[str]:

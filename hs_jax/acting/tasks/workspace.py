@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from hs_jax.acting.sandbox.files import changes, put_files, snapshot
-from hs_jax.core.errors import SandboxError, ToolError
+from hs_jax.core.errors import SandboxError, ToolError, UserError
 from hs_jax.core.protocols import LimitReachedError, Sandbox, Task
 from hs_jax.core.trajectory.episode import Grade
 from hs_jax.core.trajectory.messages import Message
@@ -35,6 +35,8 @@ async def grade_workspace(
 
 def _storable(grade: Grade) -> Grade:
     """A user's grader may give NumPy's numbers, bytes or None, which could not be stored or not be read again."""
+    if not hasattr(grade, "reward"):
+        raise UserError(f"A grader must return hs_jax.Grade(reward), and returned {grade!r}.")
     finite = math.isfinite(grade.reward)
     scores = {str(name): float(score) for name, score in grade.scores.items() if score is not None}
     output = grade.output.decode(errors="replace") if isinstance(grade.output, bytes) else str(grade.output)

@@ -28,6 +28,8 @@ class _Discreet:
             result = await self._tool(arguments, sandbox)
         except ToolError as error:
             raise ToolError(redact(str(error))) from error
+        if not hasattr(result, "text"):
+            raise UserError(f"The tool {self.spec.name} must return hs_jax.ToolResult(text).")
         return dataclasses.replace(result, text=hide_variables(result.text))
 
 
