@@ -83,7 +83,7 @@ def test_every_page_that_a_tracked_file_cites_exists():
 
 
 def test_the_code_that_explains_the_own_task_example_is_that_of_its_file():
-    *quoted, _ = blocks(DOCS / "extending.md", "python")
+    *quoted, _, _ = blocks(DOCS / "extending.md", "python")
     assert quoted and [code for code in quoted if code not in (DOCS / "examples/own_task.py").read_text()] == []
 
 
@@ -166,6 +166,19 @@ def test_the_own_task_example_rewards_a_model_that_uses_its_tool(reads, reward, 
     assert summary["pass_at_1"]["value"] == reward
 
 
+def record_the_teacher():
+    subprocess.run([sys.executable, "docs/examples/own_teacher.py", "runs/teacher"], check=True)
+
+
+@pytest.mark.ci
+def test_the_example_teacher_uses_the_tool_under_every_training_harness(clone, capsys):
+    record_the_teacher()
+    episodes = list(hs_jax.read_episodes("runs/teacher"))
+    assert {episode.reward for episode in episodes} == {1.0} and len({episode.harness for episode in episodes}) == 18
+    exec(re.sub(r'"runs/.*?"', '"runs/teacher"', blocks(DOCS / "extending.md", "python")[-2]), {"hs_jax": hs_jax})
+    assert capsys.readouterr().out == f"{len(episodes)}\n"
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     "page", ["../README", "training", "tasks", "harnesses", "evaluation", "experiments", "extending"]
@@ -177,6 +190,8 @@ def test_a_pages_commands_run_in_turn(page, clone, capsys):
     )
     examples = [words for words in commands(DOCS / f"{page}.md") if "--config=smollm2" not in " ".join(words)]
     assert examples
+    if page == "extending":
+        record_the_teacher()
     with serving(lambda body: completion("Done.")) as (url, _):
         for words in examples:
             for pattern, stand_in in (STAND_INS | {"URL": url}).items():

@@ -7,10 +7,10 @@ from ml_collections import ConfigDict
 
 import hs_jax
 
-WORDS = {
-    "train": ["amber", "birch", "cedar", "coral", "flint", "hazel", "ivory", "lemon"],
-    "test": ["maple", "olive", "pearl", "quartz", "sepia", "topaz", "walnut", "zinc"],
-}
+TRAIN = """amber azure basalt birch bronze cedar chalk clover cobalt copper coral crimson ebony fennel flint garnet
+ginger granite hazel indigo ivory jasper juniper khaki lemon lilac marble nickel nutmeg ochre onyx pewter"""
+TEST = "maple olive pearl quartz sepia topaz walnut zinc"
+WORDS = {"train": TRAIN.split(), "test": TEST.split()}
 
 
 class FirstWord:
