@@ -1,5 +1,6 @@
 """Tiers, and the fixtures that many tests share."""
 
+import gc
 import os
 import shutil
 import signal
@@ -18,6 +19,7 @@ os.environ.update(quick_compiler() if os.environ["JAX_PLATFORMS"] == "cpu" else 
 import hypothesis
 import jax
 import pytest
+from xdist.scheduler import LoadFileScheduling
 
 from hs_jax.acting.chat.template import load_template
 from hs_jax.acting.sandbox.bubblewrap import BubblewrapSandbox
@@ -26,12 +28,23 @@ from hs_jax.core.settings import SandboxSettings
 from tests.support.models import SMOLLM2, write_model
 
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # Or each lowered operation carries a Python stack.
+gc.set_threshold(200_000, 10, 100)  # At Python's own pace, collecting garbage takes a tenth of the time.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 # A shell's background job ignores SIGINT, and so would every program that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 TIERS = ["default", "ci", "full"]
+TRAINING = "tests/jobs/training/"
+LONGEST = [TRAINING, "tests/learning/"]  # They start first, or they would end alone.
+
+
+class TrainingTogether(LoadFileScheduling):
+    """The short runs share their programs, which every worker that has some of them would compile."""
+
+    def _split_scope(self, nodeid):
+        return TRAINING if nodeid.startswith(TRAINING) else super()._split_scope(nodeid)
 
 
 def pytest_addoption(parser):
@@ -51,7 +64,25 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if any(map(item.get_closest_marker, later))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
-    items.sort(key=lambda item: item.path.parent.name != "training")  # The longest, which would else end alone.
+    items.sort(key=lambda item: [not item.nodeid.startswith(folder) for folder in LONGEST])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that stay, and the garbage collector need never look at them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_xdist_make_scheduler(config, log):
+    """In the later tiers, training is too much for one worker."""
+    if config.getoption("tier") == "default" and config.getoption("dist") == "loadfile":
+        return TrainingTogether(config, log)
+    return None
 
 
 @pytest.hookimpl(wrapper=True)
