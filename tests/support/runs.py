@@ -1,5 +1,6 @@
 """Short training runs of the tiny model, with a reward that varies within a group."""
 
+import contextlib
 import json
 import sys
 from unittest import mock
@@ -9,8 +10,11 @@ from safetensors.numpy import load_file
 
 import hs_jax
 from hs_jax.learning.model.sharding import make_mesh
+from hs_jax.learning.update.programs import make_update
 
 HS_JAX = [sys.executable, "-c", "import sys; from hs_jax.cli.main import main; sys.exit(main())"]
+# Each length of row is a program to compile. Here the shortest has 1,024 tokens, which hold a step of short prompts.
+BRIEF = {"harnesses.wording": "terse", "train.row_tokens": 16 * 1024}
 
 
 def using_devices(count):
@@ -18,6 +22,21 @@ def using_devices(count):
     return mock.patch(
         "hs_jax.jobs.training.learner.make_mesh", lambda mesh, shape, found: make_mesh(mesh, shape, found[:count])
     )
+
+
+@contextlib.contextmanager
+def reusing(updates):
+    """Equal updates come from that dictionary. A run would trace its own again, which takes longer than its steps."""
+
+    def made_once(architecture, policy, objective, optimizer, sketched=None):
+        new = make_update(architecture, policy, objective, optimizer, sketched)
+        return new if sketched else updates.setdefault((architecture, policy, repr(objective), optimizer), new)
+
+    with (
+        mock.patch("hs_jax.jobs.training.updates.make_update", made_once),
+        mock.patch("hs_jax.jobs.training.trainer.free_device_bytes", lambda: 2**34),  # It is part of `policy`.
+    ):
+        yield
 
 
 def short_run(model, suite, changes=None):

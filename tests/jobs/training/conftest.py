@@ -1,7 +1,10 @@
+import shutil
+
 import pytest
 
 import hs_jax
-from tests.support.runs import short_run, using_devices
+from hs_jax.acting.chat.template import load_template
+from tests.support.runs import BRIEF, reusing, short_run, using_devices
 from tests.support.tasks import write_task
 
 
@@ -14,10 +17,23 @@ def suite(tmp_path_factory, bubblewrap):
 
 
 @pytest.fixture(scope="session")
-def train(tiny_model, suite):
+def brief_model(tiny_model, tmp_path_factory):
+    """The tiny model, whose template leaves out the schemas of the tools. They are most of a prompt."""
+    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("brief") / "model")
+    template = folder / "chat_template.jinja"
+    text = template.read_text().replace("tool | tojson", "tool.function.name ~ tool.function.description")
+    template.write_text(text)
+    assert load_template(folder).has_native_tools, "or the schemas come back in plain messages"
+    return folder
+
+
+@pytest.fixture(scope="session")
+def train(brief_model, suite):
+    updates = {}
+
     def run(workdir, changes=None, devices=1, command=hs_jax.train):
-        with using_devices(devices):
-            command(hs_jax.load_config("base", short_run(tiny_model, suite, changes)), workdir)
+        with using_devices(devices), reusing(updates):
+            command(hs_jax.load_config("base", short_run(brief_model, suite, BRIEF | (changes or {}))), workdir)
         return workdir
 
     return run

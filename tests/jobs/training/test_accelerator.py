@@ -18,6 +18,7 @@ def test_a_run_trains_and_resumes_with_the_fused_kernels(train, tmp_path, capsys
     shape = {"hidden_size": 256, "head_dim": 128, "initializer_range": 0.02}
     shape |= {"moe_intermediate_size": 128} if write is write_moe else {}
     changes = changes | {"model.path": str(write(tmp_path / "model", **shape)), "model.dtype": dtype}
+    changes |= {"harnesses.wording": "", "train.row_tokens": 0}  # Long prompts, in a user's rows.
     for steps in (1, 2):
         workdir = train(tmp_path / "run", changes | {"train.steps": steps}, devices=jax.device_count())
     assert "portable one is used" not in capsys.readouterr().err

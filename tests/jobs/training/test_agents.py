@@ -11,7 +11,7 @@ from hs_jax.cli.main import main
 from hs_jax.core.config import settings_of
 from tests.support.agents import require, write_tiny_agent
 from tests.support.endpoint import completion, serving
-from tests.support.runs import metrics, short_run, trained_weights, using_devices, weights_in
+from tests.support.runs import BRIEF, metrics, short_run, trained_weights, using_devices, weights_in
 from tests.support.tasks import write_task
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
@@ -42,7 +42,7 @@ def train_a_mix(model, harnesses, workdir, changes):
 
 def test_one_step_mixes_a_command_python_code_and_a_white_box_harness(tiny_model, tmp_path):
     harnesses = [write_tiny_agent(tmp_path), f"{EXAMPLE / 'harness.py'}:InProcess", "S0T0O0C0W0"]
-    train_a_mix(tiny_model, harnesses, tmp_path / "run", {})
+    train_a_mix(tiny_model, harnesses, tmp_path / "run", BRIEF)
 
 
 @pytest.mark.full
@@ -75,7 +75,7 @@ def test_episodes_of_an_agent_on_a_remote_endpoint_feed_sft(tiny_model, tmp_path
     (episode,) = hs_jax.read_episodes(tmp_path / "audit")
     assert (episode.reward, [call.parent for call in episode.calls]) == (1, [None, 0])
 
-    overrides = short_run(tiny_model, "", {"sft.data": str(tmp_path / "audit"), "sft.batch_size": 1})
+    overrides = short_run(tiny_model, "", BRIEF | {"sft.data": str(tmp_path / "audit"), "sft.batch_size": 1})
     with using_devices(1):
         hs_jax.sft(hs_jax.load_config("base", overrides), tmp_path / "sft")
     first, second = metrics(tmp_path / "sft")

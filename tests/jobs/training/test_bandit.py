@@ -15,7 +15,7 @@ from tests.support.agents import write_tiny_agent
 from tests.support.runs import metrics
 
 BANDIT = {"schedule.kind": "bandit", "bandit.warmup_steps": 2, "bandit.sketch_size": 500, "train.steps": 5}
-BANDIT |= {"harnesses.train": "S0T0O0C0W0,S1T1O1C1W1", "harnesses.wording": "terse", "rollout.max_turns": 1}
+BANDIT |= {"harnesses.train": "S0T0O0C0W0,S1T1O1C1W1", "rollout.max_turns": 1}
 KEYS = ("arm_probabilities", "arm_values", "learnability", "transferability", "gradient_norm")
 
 

@@ -1,5 +1,6 @@
 """What a run chooses by its machine: its dtype, and what it keeps for the backward pass."""
 
+import bisect
 import json
 import shutil
 from pathlib import Path
@@ -87,11 +88,12 @@ def kept_bytes(folder, changes, free_bytes, tokens):
 def test_matmuls_are_kept_for_the_rows_that_leave_room(tiny_model, dtype):
     a, mesh, config = read_architecture(tiny_model), mesh_for(tiny_model), {"model.dtype": dtype}
     kept, at_work = activation_bytes(a, mesh, 1024, jnp.dtype(dtype))
-    enough = next(
-        free
-        for free in range(2**31, 2**32, 2**20)
-        if spare_bytes(free, settings_with(config), a, mesh, jnp.dtype(dtype)) >= kept + at_work
-    )
+    sizes, settings = range(2**31, 2**32, 2**20), settings_with(config)
+
+    def spare(free):
+        return spare_bytes(free, settings, a, mesh, jnp.dtype(dtype))
+
+    enough = sizes[bisect.bisect_left(sizes, kept + at_work, key=spare)]
     inputs = a.layers * a.width * jnp.dtype(dtype).itemsize
     assert kept_bytes(tiny_model, config, enough, 1024) == pytest.approx(kept, rel=0.05)
     assert kept_bytes(tiny_model, config, enough, 2048) == 2048 * inputs

@@ -23,7 +23,7 @@ from tests.support.disk import small_disk
 from tests.support.processes import children
 from tests.support.runs import metrics
 
-QUICK = {"harnesses.wording": "terse", "rollout.max_turns": 1, "train.tasks_per_step": 1, "checkpoint.every": 99}
+QUICK = {"rollout.max_turns": 1, "train.tasks_per_step": 1, "checkpoint.every": 99}
 
 
 def before(owner, name, action, when=lambda *_: True):

@@ -30,6 +30,7 @@ def test_training_evaluates_the_weights_of_each_due_step_as_hs_jax_eval_would(tr
     assert "model.step was 2 and is now 3" in capsys.readouterr().err
 
 
+@pytest.mark.ci
 def test_a_stopped_evaluation_loses_no_training_and_is_completed(train, suite, tmp_path, capsys):
     changes = {"eval.tasks": str(suite), "eval.limit": 1, "harnesses.heldout": HELDOUT, "checkpoint.every": 9}
     run_evaluation = Evaluator.run

@@ -9,7 +9,6 @@ from hs_jax.jobs.training.learner import Learner
 from tests.support.processes import wait_until
 from tests.support.runs import metrics
 
-QUICK = {"harnesses.wording": "terse", "rollout.max_turns": 1}
 SCHEDULER = '''
 import hs_jax
 
@@ -34,7 +33,8 @@ class Counting:
 
 def test_the_next_step_is_sampled_during_the_update_and_a_crash_loses_no_assignment(train, tmp_path, monkeypatch):
     (tmp_path / "counting.py").write_text(SCHEDULER)
-    changes = QUICK | {"train.staleness": 1, "train.steps": 5, "schedule.plugin": f"{tmp_path}/counting.py:Counting"}
+    changes = {"train.staleness": 1, "train.steps": 5, "rollout.max_turns": 1}
+    changes["schedule.plugin"] = f"{tmp_path}/counting.py:Counting"
     sampled, run, update = Counter(), LocalPool.run, Learner.train
 
     async def counted(pool, spec):

@@ -12,7 +12,7 @@ HARNESS = perturbed("S0T0O0C0W0", PERTURBATIONS)
 
 @pytest.mark.ci
 def test_two_steps_train_on_the_prompts_that_were_sampled(train, tiny_model, tmp_path):
-    workdir = train(tmp_path / "run", {"harnesses.train": HARNESS, "harnesses.wording": "terse"})
+    workdir = train(tmp_path / "run", {"harnesses.train": HARNESS})
     rows = metrics(workdir)
     assert [(list(row["harnesses"]), row["episodes_failed"]) for row in rows] == [([HARNESS], 0)] * 2
     assert all(row["logprob_gap_tokens"] and row["logprob_gap_max"] < 1e-4 for row in rows)

@@ -44,9 +44,10 @@ def test_tensorboard_reads_the_events(finished):
     )
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_an_exported_step_is_the_model_that_sampled_the_next(train, tmp_path, tied):
+@pytest.mark.parametrize("tied", [True, pytest.param(False, marks=pytest.mark.ci)])
+def test_an_exported_step_is_the_model_that_sampled_the_next(train, brief_model, tmp_path, tied):
     source = write_model(tmp_path / "source", tie_word_embeddings=tied)
+    shutil.copy(brief_model / "chat_template.jinja", source)
     workdir = train(tmp_path / "run", {"model.path": str(source)})
     shutil.rmtree(source)
     assert main(["export", str(workdir), str(tmp_path / "out"), "--step=1"]) == 0
@@ -115,6 +116,7 @@ def test_export_names_the_kept_steps_and_overwrites_nothing(finished, tmp_path):
         hs_jax.export(finished, tmp_path)
 
 
+@pytest.mark.ci
 def test_the_kl_term_starts_at_zero_and_grows(train, tmp_path):
     first, second = metrics(train(tmp_path, {"loss.kl": 0.1, "loss.entropy": 0.01}))
     assert first["kl"] < 1e-8 < 1e-5 < second["kl"]

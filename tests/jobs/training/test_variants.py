@@ -14,12 +14,7 @@ from tests.support.runs import metrics, trained_weights, weights_in
 PPO = {"loss.algorithm": "ppo", "rollout.group_size": 1, "train.tasks_per_step": 4, "ppo.critic_learning_rate": 1e-3}
 LORA = {"lora.rank": 4, "optimizer.learning_rate": 1e-2}
 # A deterministic engine reads its prompts a token at a time.
-BIT_FOR_BIT = {
-    "engine.deterministic": True,
-    "harnesses.wording": "terse",
-    "harnesses.train": "base",
-    "rollout.max_turns": 1,
-}
+BIT_FOR_BIT = {"engine.deterministic": True, "harnesses.train": "base", "rollout.max_turns": 1}
 
 
 def assert_the_export_sampled_the_next_step(workdir, step, out):
@@ -58,11 +53,7 @@ def test_adapters_reach_the_sampler_and_the_export_and_nothing_else_moves(train,
 
 @pytest.mark.full
 def test_experts_train_with_ppo_and_adapters_and_resume_on_an_expert_axis(train, tmp_path):
-    changes = (
-        PPO
-        | LORA
-        | {"harnesses.wording": "terse", "model.path": str(write_moe(tmp_path / "moe")), "train.minibatches": 2}
-    )
+    changes = PPO | LORA | {"model.path": str(write_moe(tmp_path / "moe")), "train.minibatches": 2}
     workdir = train(tmp_path / "run", changes | {"train.steps": 1})
     train(workdir, changes | {"train.steps": 3, "mesh.expert": 2, "engine.tensor": 2}, devices=2)
     assert all(row["gradient_norm"] > 0 and row["logprob_gap_max"] < 1e-4 for row in metrics(workdir))
