@@ -82,9 +82,8 @@ def test_rows_can_be_mapped_over():
     assert_close(found, expected, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "axes", [{"sequence": 4}, pytest.param({"data": 2, "sequence": 2, "tensor": 2}, marks=ci)], ids=str
-)
+@ci
+@pytest.mark.parametrize("axes", [{"sequence": 4}, {"data": 2, "sequence": 2, "tensor": 2}], ids=str)
 def test_gradients_through_layers_on_a_mesh_equal_those_of_one_device(axes):
     rows = random_rows(2, 128, 4, 2, 16)
     found = in_layers(SMALL, device_mesh(**axes), *rows)

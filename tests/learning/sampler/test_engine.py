@@ -32,6 +32,7 @@ from tests.support.traced_sampler import trace_sampler
 
 PAGE_GB = 2 * 2 * 2 * PAGE_TOKENS * 16 * 4 / 2**30  # Of the tiny model.
 FLOAT32, BFLOAT16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
+TRAINERS_TEMPERATURE = 0.6
 
 
 @contextlib.contextmanager
@@ -63,11 +64,12 @@ async def generate_all(engine, requests):
     return await asyncio.gather(*map(engine.generate, requests))
 
 
-def trainer(folder, temperature=1.0):
-    mesh = mesh_for(folder)
-    policy = Policy(mesh, FLOAT32, "layers", temperature, VALID_IDS)
+@pytest.fixture(scope="module")
+def trainer(tiny_model):
+    mesh = mesh_for(tiny_model)
+    policy = Policy(mesh, FLOAT32, "layers", TRAINERS_TEMPERATURE, VALID_IDS)
     objective = functools.partial(policy_objective, settings=LossSettings())
-    return make_update(read_architecture(folder), policy, objective, OptimizerSettings(learning_rate=0.05)), mesh
+    return make_update(read_architecture(tiny_model), policy, objective, OptimizerSettings(learning_rate=0.05)), mesh
 
 
 def batches_of(requests, samples):
@@ -76,7 +78,7 @@ def batches_of(requests, samples):
     return [grpo_batch(episodes, LossSettings(), [256, 512], 1, False)]
 
 
-@pytest.mark.parametrize("tensor", [1, 2])
+@pytest.mark.parametrize("tensor", [1, pytest.param(2, marks=pytest.mark.ci)])
 async def test_logprobs_of_a_mixed_batch_are_those_of_transformers(tiny_model, tensor):
     shapes = [(1, 40, 1.0), (31, 5, 0.5), (32, 3, 1.0), (33, 33, 2.0), (300, 9, 1.0), (64, 1, 0.7)]
     requests = [request(prompt_of(length, length), new, length, heat) for length, new, heat in shapes]
@@ -115,9 +117,9 @@ def test_a_bfloat16_step_on_a_cpu_holds_no_weight_or_cache_in_float32(tiny_model
 
 
 async def test_tokens_are_drawn_as_often_as_the_model_says(tiny_model):
-    expected = np.asarray(jax.nn.softmax(torch_logits(tiny_model, [5, 6])[-1, :VALID_IDS] / 0.2))
+    expected = np.asarray(jax.nn.softmax(torch_logits(tiny_model, [6])[-1, :VALID_IDS] / 0.2))
     with running(tiny_model) as engine:
-        samples = await generate_all(engine, [request([5, 6], 1, seed, 0.2) for seed in range(2000)])
+        samples = await generate_all(engine, [request([6], 1, seed, 0.2) for seed in range(2000)])
     counts, likeliest = np.bincount([sample.ids[0] for sample in samples], minlength=VALID_IDS), expected.argsort()[-5:]
     assert (np.abs(counts - 2000 * expected)[likeliest] < 4 * np.sqrt(2000 * expected[likeliest])).all()
 
@@ -178,10 +180,10 @@ async def test_no_cached_prefix_survives_new_weights(tiny_model, tmp_path):
     assert (old.weight_version, new.weight_version) == (0, 7)
 
 
-async def test_an_update_reaches_the_sampler_only_when_it_is_published(tiny_model):
-    update, mesh = trainer(tiny_model, temperature=0.6)
+async def test_an_update_reaches_the_sampler_only_when_it_is_published(tiny_model, trainer):
+    update, mesh = trainer
     state = initial_state(load_decoder(tiny_model, mesh), update.state)
-    requests = [request(prompt_of(50), seed=seed, temperature=0.6) for seed in range(2)]
+    requests = [request(prompt_of(50), seed=seed, temperature=TRAINERS_TEMPERATURE) for seed in range(2)]
     with running(tiny_model, state.params) as engine:
         before = await generate_all(engine, requests)
         state, _ = policy_step(update, state, batches_of(requests, before))  # It donates the published buffers.
@@ -195,13 +197,14 @@ async def test_an_update_reaches_the_sampler_only_when_it_is_published(tiny_mode
     assert fresh["logprob_gap_max"] < 1e-4 < 0.1 < stale["logprob_gap_max"]
 
 
-async def test_an_id_without_a_token_is_never_sampled_even_with_the_top_logit(tiny_model):
-    update, mesh = trainer(tiny_model)
+async def test_an_id_without_a_token_is_never_sampled_even_with_the_top_logit(tiny_model, trainer):
+    update, mesh = trainer
     decoder = load_decoder(tiny_model, mesh)
     weights = decoder.named_weights()
     loud = 100 * weights["embedding"][0]  # With both signs, one of them is on top at every position.
     weights["embedding"] = weights["embedding"].at[VALID_IDS].set(loud).at[VALID_IDS + 1].set(-loud)
-    decoder, requests = Decoder(decoder.architecture, weights), [request([1, 2], 30, seed) for seed in range(2)]
+    decoder = Decoder(decoder.architecture, weights)
+    requests = [request([1, 2], 30, seed, TRAINERS_TEMPERATURE) for seed in range(2)]
     with running(tiny_model, decoder) as engine:
         samples = await generate_all(engine, requests)
     assert max(token for sample in samples for token in sample.ids) < VALID_IDS
@@ -211,8 +214,9 @@ async def test_an_id_without_a_token_is_never_sampled_even_with_the_top_logit(ti
     )
 
 
-async def test_nothing_compiles_once_each_shape_is_warm(tiny_model, caplog):
-    update, mesh = trainer(tiny_model)
+@pytest.mark.ci
+async def test_nothing_compiles_once_each_shape_is_warm(tiny_model, trainer, caplog):
+    update, mesh = trainer
     state, random = initial_state(load_decoder(tiny_model, mesh), update.state), np.random.default_rng(0)
 
     async def step(engine, state, lengths):

@@ -48,7 +48,12 @@ def dense_attention(rows, cache, q):
 @pytest.mark.parametrize("reader", READERS)
 @pytest.mark.parametrize(
     ("span", "group", "width", "dtype"),
-    [(1, 4, 128, "bfloat16"), (1, 1, 6, "float32"), (32, 3, 80, "float32"), (32, 5, 24, "bfloat16")],
+    [
+        (1, 1, 6, "float32"),
+        (32, 5, 24, "bfloat16"),
+        pytest.param(1, 4, 128, "bfloat16", marks=pytest.mark.ci),
+        pytest.param(32, 3, 80, "float32", marks=pytest.mark.ci),
+    ],
 )
 def test_a_reader_gives_dense_attention_on_random_page_tables(reader, span, group, width, dtype):
     reader, tolerance = READERS[reader], {"float32": 1e-5, "bfloat16": 1e-2}[dtype]

@@ -63,6 +63,7 @@ def test_a_small_model_is_sketched_whole():
     np.testing.assert_array_equal(sketch(grads, choose_coordinates(architecture, 4, 65_536, seed=0)), whole)
 
 
+@pytest.mark.ci
 def test_a_steps_sketch_is_the_same_on_1_and_8_devices(tiny_model):
     episodes = [one_call(range(10, 60), range(70, 90), 1.0), one_call(range(10, 60), [3, 9, 8], 0.0)]
     sketches = []

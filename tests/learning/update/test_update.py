@@ -109,6 +109,7 @@ def test_the_compiled_step_holds_no_tokens_by_vocabulary_or_tokens_by_tokens_arr
     assert compiled.memory_analysis().temp_size_in_bytes < 2e9
 
 
+@pytest.mark.ci
 def test_splitting_a_row_over_devices_splits_its_memory(tiny_model, shared):
     """A reshape that loses a sharding changes no value, and shows only here."""
     architecture = dataclasses.replace(read_architecture(tiny_model), layers=8)
