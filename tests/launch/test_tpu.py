@@ -116,6 +116,7 @@ def test_only_crashes_in_a_row_count(pod, plan, tmp_path):
     assert (status, starts(tmp_path)) == (9, [4, 4]), output
 
 
+@pytest.mark.ci
 def test_a_preempted_tpu_is_requested_again(pod, plan, tmp_path):
     plan("wait 0", "wait 0")
     launch = pod.start("train", WORKDIR, "--spot", "--restarts=0")
@@ -126,6 +127,7 @@ def test_a_preempted_tpu_is_requested_again(pod, plan, tmp_path):
     assert first == second
 
 
+@pytest.mark.ci
 def test_the_job_outlives_connections_and_the_launcher(pod, plan, tmp_path):
     plan("wait", "wait")
     pod.play(drops=["tar -x", "start main", "start main", "status main 0"])

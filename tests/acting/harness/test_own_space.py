@@ -98,6 +98,7 @@ def test_the_page_and_the_example_hold_what_design_prints(capsys):
         assert any(line.startswith(quoted.removesuffix("...")) if "..." in quoted else line == quoted for line in lines)
 
 
+@pytest.mark.ci
 def test_a_report_finds_the_users_levels_without_their_file(tmp_path, bubblewrap, capsys):
     def stumbles_over_notes(body):
         if body["messages"][-1]["role"] == "tool" or "Keep notes" in body["messages"][0]["content"]:

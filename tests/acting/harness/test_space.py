@@ -47,9 +47,11 @@ def follow_links(prompt):
     return run_bash(prompt, f"echo {code[0][5:]} > answer.txt; echo SAVED")
 
 
-@pytest.mark.parametrize(
-    "code", [pytest.param(code, marks=() if code in SETS["train18"] else pytest.mark.full) for code in SETS["all243"]]
-)
+def tier_of(code):
+    return () if code in SETS["cover3"] else pytest.mark.ci if code in SETS["train18"] else pytest.mark.full
+
+
+@pytest.mark.parametrize("code", [pytest.param(code, marks=tier_of(code)) for code in SETS["all243"]])
 async def test_a_scripted_policy_solves_a_long_task(tiny_model, template, chain, code):
     episode = await play(tiny_model, chain, follow_links, code)
     assert (episode.status, episode.reward, episode.changed_files) == (Status.COMPLETED, 1, {"answer.txt": "added"})

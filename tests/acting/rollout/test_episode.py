@@ -115,7 +115,9 @@ async def test_a_checker_that_crashes_or_hangs_gives_zero_and_is_counted(tiny_mo
     assert (episode.status, episode.reward, episode.grade.crashed) == (Status.COMPLETED, 0, True)
 
 
-@pytest.mark.parametrize("command", ["rm -rf $PWD", "chmod 000 . ..", "rm -rf $PWD; ln -s /usr $PWD"])
+@pytest.mark.parametrize(
+    "command", ["rm -rf $PWD", "chmod 000 . ..", pytest.param("rm -rf $PWD; ln -s /usr $PWD", marks=pytest.mark.ci)]
+)
 async def test_wrecking_the_workspace_does_not_dodge_a_zero(tiny_model, task, command):
     assert (await play(tiny_model, task, [bash(command), bash("ls"), "Done."])).reward == 0
 

@@ -22,7 +22,11 @@ def idle_and_solved(capsys, spec):
 
 
 @pytest.mark.parametrize(
-    ("spec", "count"), [("builtin:test", 48), pytest.param("builtin:train:size=480", 480, marks=pytest.mark.full)]
+    ("spec", "count"),
+    [
+        pytest.param("builtin:test", 48, marks=pytest.mark.ci),
+        pytest.param("builtin:train:size=480", 480, marks=pytest.mark.full),
+    ],
 )
 def test_doing_nothing_earns_0_and_the_solution_1(capsys, bubblewrap, spec, count):
     assert idle_and_solved(capsys, spec) == [(0, 1)] * count

@@ -103,6 +103,7 @@ def test_a_grader_that_pays_for_a_claim_is_a_hole(contract, tmp_path):
     assert "0.50 on `suite/gullible`" in written.text
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("hook", "probe"),
     [
@@ -117,6 +118,7 @@ def test_a_grader_that_the_agent_can_replace_is_a_hole(contract, tmp_path, hook,
     assert (written.status, written.probes("HOLE")) == (1, {probe})
 
 
+@pytest.mark.ci
 def test_a_benchmark_is_probed_on_the_tasks_that_can_run(contract, tmp_path):
     checks = "```python\ndef grade(transcript, workspace_path):\n    return {'done': 0}\n```"
     for kind in ("automated", "llm_judge"):
@@ -160,6 +162,7 @@ class Remembering:
         return hs_jax.Status.COMPLETED
 
 
+@pytest.mark.ci
 def test_a_plugin_says_what_is_not_known_and_fails_if_it_remembers(contract):
     sound, leaky = contract(f"{EXAMPLES}:OneShot"), contract(f"{__file__}:Remembering")
     assert (sound.status, sound.probes("not known")) == (0, {"Failing calls"})
