@@ -148,6 +148,7 @@ async def test_fill_is_the_part_of_the_steps_that_was_not_padding(tiny_model):
         assert engine.fill() == {"prefill": 60 / 64, "decode": 1}
 
 
+@pytest.mark.ci
 async def test_a_small_cache_queues_and_evicts_without_changing_any_sample(tiny_model):
     requests = [request(prompt_of(100, seed % 3) + prompt_of(20, seed), 150, seed) for seed in range(8)]
     with running(tiny_model) as roomy, running(tiny_model, cache_gb=18.5 * PAGE_GB) as tight:
