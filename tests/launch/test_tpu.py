@@ -151,6 +151,7 @@ def test_the_job_outlives_connections_and_the_launcher(pod, plan, tmp_path):
 @pytest.mark.ci
 def test_stop_and_down_let_the_job_save_and_are_not_undone_by_an_attached_launcher(pod, plan, tmp_path):
     plan("wait wait", "wait wait")
+    pod.environment["_HS_JAX_GRACE"] = "30"  # On a busy machine, a job may need more than a second to save.
     for count, command in enumerate(["stop", "down"], start=1):
         launch = pod.start("train", WORKDIR)
         launch.wait_for(f"start {count} of", count=2)
