@@ -67,7 +67,7 @@ def test_a_status_that_is_not_the_policys_doing_is_never_graded(audit, url, tmp_
 
 def test_a_workdir_cannot_open_the_host_to_its_model(tmp_path, capsys):
     config = {"sandbox": {"network": True, "mounts": "/home:/home", "disk_mb": 9}, "tools": {"fetch": True}}
-    (tmp_path / "config.json").write_text(json.dumps({"format_version": 1, "config": config}))
+    (tmp_path / "config.json").write_text(json.dumps({"format_version": 1, "command": "train", "config": config}))
     assert acting_config_of(str(tmp_path), given=["tools.fetch"]) == {"sandbox.disk_mb": 9}
     said = " ".join(capsys.readouterr().err.split())
     assert said.endswith("add --config.sandbox.network=True --config.sandbox.mounts=/home:/home")

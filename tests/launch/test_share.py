@@ -42,7 +42,7 @@ def test_mistakes_are_named(ask, tmp_path):
     assert ask("sglang.tensor=3") == "hs-jax: sglang.tensor=3 must divide sglang.chips=4.\n"
     assert "sglang.chips=0" in ask("engine.plugin=a.py:b")
     (tmp_path / "checkpoints/1").mkdir(parents=True)
-    (tmp_path / "config.json").write_text(json.dumps({"format_version": 1}))
+    (tmp_path / "config.json").write_text(json.dumps({"format_version": 1, "command": "train", "config": {}}))
     assert "hs-jax export" in ask()
 
 
