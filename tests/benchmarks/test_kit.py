@@ -14,6 +14,8 @@ import pytest
 from tests.support.offline import NO_NETWORK
 from tests.support.pod import ROOT
 
+pytestmark = pytest.mark.ci
+
 STAGES = ["kernels", "attention", "update", "sampling", "profile", "tune", "long-row", "flat"]
 # Its child keeps a pipe open for as long as it lives.
 HANGS = """

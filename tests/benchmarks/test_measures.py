@@ -11,6 +11,8 @@ import pytest
 from hs_jax.learning.kernels.blocked_attention import blocked_attention
 from hs_jax.learning.model.grouped_matmul import tiled_matmul
 
+pytestmark = pytest.mark.ci
+
 
 def one_key_too_many(q, k, v, ends):
     return blocked_attention(q, k, v, ends + 1)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.ci
+
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 SIDES = """
 def one(setup):

@@ -102,6 +102,7 @@ def test_run_passes_any_command_and_returns_its_failure_without_a_restart(pod, t
     assert words(tmp_path / "1") == [*AWKWARD, "--", "--dry-run"]
 
 
+@pytest.mark.ci
 def test_a_crash_ends_hung_workers_before_the_restart_and_a_mistake_is_not_restarted(pod, plan, tmp_path):
     plan("hang 2", "1 wait")
     status, output = pod.run("train", WORKDIR)

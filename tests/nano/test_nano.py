@@ -48,6 +48,7 @@ def test_a_wording_that_has_changed_since_the_build_is_refused(tmp_path):
         hs_jax.train(hs_jax.load_config("quickstart", {"model.path": str(model)}), tmp_path / "run")
 
 
+@pytest.mark.ci
 def test_without_its_flaws_the_teacher_always_succeeds(tmp_path, bubblewrap):
     demonstrate(tmp_path, 72, flawed=False)
     assert [episode.reward for episode in hs_jax.read_episodes(tmp_path)] == [1] * 72

@@ -10,6 +10,7 @@ from tests.support.offline import run_offline
 HERE = Path(__file__).parent
 
 
+@pytest.mark.ci
 def test_the_lease_and_the_mirror(bubblewrap, tmp_path):
     run_offline(HERE / "offline_workdir.py", tmp_path)
 

@@ -133,6 +133,7 @@ async def test_a_cancelled_episode_leaves_no_process(tiny_model, task):
     assert not processes_with(mark)
 
 
+@pytest.mark.ci
 def test_a_spec_travels_to_a_process_that_never_imports_jax(tiny_model, task, pytestconfig):
     program = """
 import asyncio, pickle, sys

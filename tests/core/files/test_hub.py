@@ -72,6 +72,7 @@ def hub(tmp_path):
 
 @pytest.mark.parametrize("codes", [False, True], ids=["mirror", "hub"])
 @pytest.mark.parametrize("weights", [WHOLE, SHARDED], ids=["whole", "sharded"])
+@pytest.mark.ci
 def test_a_model_is_fetched_once_with_its_weights_only_if_asked_and_then_opens_offline(hub, weights, codes):
     hub.files, hub.codes = DESCRIPTION | weights | UNWANTED, codes
     assert hub.find(weights=False) == DESCRIPTION

@@ -80,6 +80,7 @@ def test_experts_adapters_and_every_axis_compile_and_what_overflows_is_told_so(c
 @pytest.mark.parametrize(
     ("config", "tokens", "expert_kernels"), [("qwen3_4b_grpo", 40_960, False), ("qwen3_30b_a3b_ppo", 65_536, True)]
 )
+@pytest.mark.ci
 def test_the_papers_updates_lower_for_tpus_without_their_compiler(config, tokens, expert_kernels, monkeypatch):
     """On 8 CPU devices, which would choose another dtype and chunk. Lowering checks the kernels, but no memory."""
     monkeypatch.setattr(forward, "_CPU_CHUNK", forward.ACCELERATOR_CHUNK)

@@ -85,6 +85,7 @@ def kept_bytes(folder, changes, free_bytes, tokens):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.ci
 def test_matmuls_are_kept_for_the_rows_that_leave_room(tiny_model, dtype):
     a, mesh, config = read_architecture(tiny_model), mesh_for(tiny_model), {"model.dtype": dtype}
     kept, at_work = activation_bytes(a, mesh, 1024, jnp.dtype(dtype))

@@ -1,6 +1,8 @@
 import dataclasses
 from pathlib import Path
 
+import pytest
+
 import hs_jax
 from hs_jax.acting.rollout.episode import run_episode
 from tests.support.runs import metrics
@@ -24,6 +26,7 @@ async def test_a_users_harness_is_recorded(tiny_model, tmp_path, bubblewrap):
     assert (episode.reward, len(episode.calls), len(episode.messages)) == (1, 1, 2)
 
 
+@pytest.mark.ci
 def test_a_users_scheduler_keeps_its_state_over_a_resume(train, tmp_path):
     changes = {"schedule.plugin": f"{EXAMPLES}:WorstFirst", "harnesses.train": f"{EXAMPLES}:OneShot,base"}
     for steps in (1, 2):

@@ -96,6 +96,7 @@ def test_the_tpu_kernel_in_layers_on_a_mesh(tiny_model):
     assert_close(in_layers(INTERPRETED, mesh, *rows), in_layers(blocked_attention, mesh, *rows), 1e-5)
 
 
+@pytest.mark.ci
 def test_the_tpu_kernel_lowers_for_a_long_row_without_a_square_array(tiny_model):
     program = traced(tpu_attention, mesh_for(tiny_model, data=2), 65_536).lower(lowering_platforms=("tpu",)).as_text()
     assert set(re.findall(r"tree_attention_(forward|dq|dkv)", program)) == {"forward", "dq", "dkv"}

@@ -58,9 +58,8 @@ def test_smollm2_matches_transformers_before_and_after_export(smollm2, tmp_path)
     assert np.abs(ours - torch_logits(tmp_path, ids)).max() < 1e-3
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"), [("qwen3", {}), pytest.param("llama", {"rope_parameters": LLAMA3_ROPE}, marks=pytest.mark.ci)]
-)
+@pytest.mark.parametrize(("kind", "changes"), [("qwen3", {}), ("llama", {"rope_parameters": LLAMA3_ROPE})])
+@pytest.mark.ci
 def test_logits_match_at_position_4000(tmp_path, kind, changes):
     write_model(tmp_path, kind, **changes)
     expected = torch_logits(tmp_path, IDS)[4000]

@@ -90,6 +90,7 @@ async def test_logprobs_of_a_mixed_batch_are_those_of_transformers(tiny_model, t
         np.testing.assert_allclose(sample.logprobs, expected, atol=1e-4)
 
 
+@pytest.mark.ci
 async def test_the_gpu_kernel_samples_on_two_devices_in_the_interpreter(tiny_model, monkeypatch):
     monkeypatch.setattr("hs_jax.learning.sampler.engine.configured_kernels", lambda *_: SamplerKernels(GpuReader(True)))
     requests = [request(prompt_of(length, length), 3) for length in (60, 64)]

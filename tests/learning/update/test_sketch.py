@@ -84,6 +84,7 @@ def test_sharded_gradients_are_read_in_place_and_before_clipping(tmp_path):
     np.testing.assert_array_equal(update.apply(state, grads)[1].sketch, expected)
 
 
+@pytest.mark.ci
 def test_cosines_of_sketches_track_those_of_whole_gradients():
     """On the trained nano model, for batches that have from none to nearly all of their groups in common."""
     update, state, coordinates, _ = learner(NANO, 65_536, layers=4)

@@ -124,6 +124,7 @@ def write_deliverables(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()} | {"torn.xlsx": b"PK", "torn.png": b"\x89PNG\0"}
 
 
+@pytest.mark.ci
 async def test_jobbench_shows_its_judge_the_text_of_real_documents(tmp_path):
     present = ["B1: 1250 | C1: =B1*12", "books are closed", "Accrual", "Invoice 4711", "Outlook", "payee\nLandlord"]
     rubrics = [
