@@ -44,3 +44,9 @@ def test_a_file_named_episodes_hides_none_beside_it(tmp_path):
     write_episodes(tmp_path / "a.jsonl", [episode("s/a", "base", 1.0)])
     (tmp_path / "episodes").write_text("notes")
     assert [one.task for one in hs_jax.read_episodes(tmp_path)] == ["s/a"]
+
+
+def test_episodes_that_were_saved_with_other_line_ends_are_not_taken_for_one_torn_line(tmp_path):
+    write_episodes(path := tmp_path / "a.jsonl", [episode(task, "base", 1.0) for task in "ab"])
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r"))
+    assert [one.task for one in hs_jax.read_episodes(path)] == ["a", "b"]

@@ -59,7 +59,7 @@ def _may_be_torn(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:  # The reader explains it.
         start = file.read(len(_LINE_START))
         file.seek(-1, os.SEEK_END)
-        return _LINE_START.startswith(start) and file.read() != b"\n"
+        return _LINE_START.startswith(start) and file.read() not in (b"\n", b"\r")
     return False
 
 
