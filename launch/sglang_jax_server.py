@@ -31,6 +31,7 @@ from sgl_jax.srt.layers.attention.native_backend import NativeAttention
 from sgl_jax.srt.layers.sampler import Sampler
 from sgl_jax.srt.managers import scheduler_output_processor_mixin, tokenizer_manager
 from sgl_jax.srt.managers.io_struct import ContinueGenerationReqInput, PauseGenerationReqInput
+from sgl_jax.srt.managers.schedule_batch import ScheduleBatch
 from sgl_jax.srt.server_args import ServerArgs
 
 COMMIT_MARKER = "committed.json"
@@ -101,6 +102,15 @@ def allow_narrow_heads() -> None:
     NativeAttention.__call__ = cut
 
 
+def keep_batches_apart() -> None:
+    """Upstream lists every batch's cache slots in one array, and writes the next list while the device reads this one.
+
+    JAX on a CPU does not copy an array that happens to start on a 64-byte boundary. Requests then attend to each other.
+    """
+    merge = ScheduleBatch._merge_cache_loc
+    ScheduleBatch._merge_cache_loc = lambda *arguments: merge(*arguments).copy()
+
+
 def rest_when_idle(scheduler: Any) -> None:
     """Its loop would spin, and hold the interpreter's lock against the thread that loads new weights."""
     on_idle = scheduler.on_idle
@@ -156,7 +166,7 @@ def add_routes(manager: Manager, scheduler: Any) -> None:
 
     @app.get("/server_info")
     async def server_info() -> dict:
-        return {"max_req_input_len": scheduler.max_req_input_len}
+        return {"max_req_input_len": scheduler.max_req_input_len, "dtype": manager.server_args.dtype}
 
     @app.post("/update_weights_from_disk")
     async def update_weights_from_disk(update: Update) -> JSONResponse:
@@ -216,6 +226,7 @@ def main() -> None:
     scheduler_output_processor_mixin.DEFAULT_FORCE_STREAM_INTERVAL = sys.maxsize  # Each interim send repeats rows.
     sample_only_tokens(max(get_tokenizer(options.tokenizer_path).get_vocab().values()) + 1)
     allow_narrow_heads()
+    keep_batches_apart()
     overrides = config_in_the_old_form(options.model_path) | json.loads(options.json_model_override_args)
     options.json_model_override_args = json.dumps(overrides)
     sys.modules["sgl_jax.srt.entrypoints.engine"].TokenizerManager = Manager

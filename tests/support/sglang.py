@@ -237,7 +237,7 @@ class ServerProcess:
         if kind == "real":
             check_offline()
             self._command = [
-                *(os.environ[REAL_PYTHON], ROOT / "launch" / "sglang_jax_server.py", f"--model-path={model}"),
+                *(os.environ[REAL_PYTHON], "-m", "tests.support.aligned_sglang", f"--model-path={model}"),
                 *(f"--port={port}", f"--context-length={context}", f"--max-total-tokens={4 * context}"),
                 *("--device=cpu", "--dtype=float32", "--attention-backend=native", "--page-size=1"),
                 *("--max-running-requests=4", "--precompile-bs-paddings=4", "--disable-precompile"),
