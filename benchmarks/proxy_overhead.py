@@ -16,6 +16,7 @@ from pathlib import Path
 import aiohttp
 
 from hs_jax.acting.chat.template import load_template
+from hs_jax.acting.chat.tokenise import Tokeniser
 from hs_jax.acting.proxy.server import serving
 from hs_jax.acting.proxy.wire import Json
 from hs_jax.core.files.models import find_model
@@ -96,7 +97,8 @@ class InstantEngine:
 async def measure(model: str, tokens: int, calls: int) -> None:
     template = load_template(find_model(model, weights=False))
     template.context_tokens = 1 << 20  # Only its tokenizer is used.
-    engine = InstantEngine(template.reply(Message("assistant", "", tool_calls=(ToolCall("", "tool0", ARGUMENTS),))))
+    reply = Message("assistant", "", tool_calls=(ToolCall("", "tool0", ARGUMENTS),))
+    engine = InstantEngine(template.text.encode(Tokeniser(template).reply(reply, has_tools=True)))
     settings = Settings(rollout=RolloutSettings(max_response_tokens=1 << 20))
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as listener:
         recorder = Recorder(engine, template, settings, Path(folder), print)

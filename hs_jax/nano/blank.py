@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from hs_jax.acting.chat.template import load_template
-from hs_jax.acting.chat.tokenise import tokenise_calls
+from hs_jax.acting.chat.tokenise import Tokeniser
 from hs_jax.acting.harness.wording import load_wording
 from hs_jax.acting.tasks.builtin.words import FOLDERS, KEYS, STEMS, WORDS
 from hs_jax.core.files.models import NANO
@@ -59,7 +59,7 @@ def _texts(episodes: Iterable[Episode], folder: Path) -> Iterator[str]:
     """The stretches of text between whole tokens, with prompts and replies apart, as they are tokenised."""
     template, whole = load_template(folder), re.compile("|".join(map(re.escape, _CONTROLS + _WHOLE_WORDS)))
     for episode in episodes:
-        for tokens in map(tokens_of, tokenise_calls(episode.calls, template)):
+        for tokens in map(tokens_of, Tokeniser(template).episode(episode.calls)):
             for ids in (tokens.context, tokens.sampled):
                 yield from whole.split(template.decode(ids))
 

@@ -22,11 +22,12 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VALID_IDS, VOCABULARY = 1009, 1024
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _UNFLAGGED = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]  # As Qwen's.
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 
 
 def real_template(name):
     """A vendor's chat template, from the copies that trl ships."""
-    return (Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    return (TEMPLATES / f"{name}.jinja").read_text()
 
 
 @functools.cache

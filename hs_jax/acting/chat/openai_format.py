@@ -5,20 +5,28 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from hs_jax.acting.chat.parsing import parse_reply, read_arguments
+from hs_jax.acting.chat.parsing import END_OF_THOUGHT, THOUGHT, parse_reply, read_arguments
 from hs_jax.core.files.text import parse_json
 from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec, tool_spec
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Vendors differ.
 
 
 def _join_text_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+    if not all(map(_is_text_part, content)):
         raise ValueError("only text parts are supported")
     return "".join(part["text"] for part in content)
 
 
-def _json_list(value: Any) -> Any:
+def _is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, dict) and isinstance(part.get("text"), str) and str(part.get("type", "text")).endswith("text")
+    )
+
+
+def json_list(value: Any) -> Any:
     """Data sets store such lists as strings, to keep one schema for all rows."""
     return parse_json(value or "[]") if isinstance(value, str) else value or []
 
@@ -29,7 +37,7 @@ def _function(value: Any) -> Any:
 
 
 Text = Annotated[str, pydantic.BeforeValidator(_join_text_parts)]
-MaybeQuoted = pydantic.BeforeValidator(_json_list)
+MaybeQuoted = pydantic.BeforeValidator(json_list)
 _MaybeNull = pydantic.BeforeValidator(lambda value: value or [])
 
 
@@ -55,10 +63,18 @@ WireTools = Annotated[list[Annotated[WireTool, pydantic.BeforeValidator(_functio
 class WireMessage(pydantic.BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""
-    reasoning: Text = pydantic.Field("", validation_alias=pydantic.AliasChoices("reasoning_content", "reasoning"))
+    reasoning: Text = pydantic.Field("", validation_alias=pydantic.AliasChoices(*REASONING_KEYS))
     tool_calls: WireCalls = []
     tool_call_id: Text = ""
     function_call: None = None  # The form before `tool_calls` is refused, rather than read as an empty reply.
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_empty_reasoning(cls, fields: Any) -> Any:
+        """One name for it may stand empty beside another."""
+        if not isinstance(fields, dict):
+            return fields
+        return {key: value for key, value in fields.items() if value or key not in REASONING_KEYS}
 
     def message(self) -> Message:
         calls = tuple(ToolCall(call.id, call.name, read_arguments(call.arguments or {})) for call in self.tool_calls)
@@ -66,15 +82,24 @@ class WireMessage(pydantic.BaseModel):
         return Message(role, self.content, self.reasoning, calls, self.tool_call_id)
 
     def reply(self, truncated: bool = False, has_tools: bool = True) -> Reply:
-        """Data sets, and servers without a parser, leave reasoning and calls in the text."""
+        """Servers without a parser leave reasoning and calls in the text, and their prompt may open the thought."""
         given = self.message()
-        opened_by_the_prompt = "\n</think>" in self.content and not given.reasoning
-        parsed = parse_reply(self.content, opened_by_the_prompt, has_tools)
+        parsed = parse_reply(self.content, has_tools=has_tools)
+        if not given.reasoning and _closes_a_thought(parsed.content):
+            parsed = parse_reply(self.content, not parsed.reasoning, has_tools)
+        elif truncated and parsed.calls and not (given.reasoning or parsed.reasoning):
+            parsed = parse_reply(self.content, has_tools=False)  # They may be drafts, in a thought that never ended.
         known = [(call.name, call.arguments) for call in given.tool_calls]
         calls = (*given.tool_calls, *(ToolCall("", *call) for call in parsed.calls if call not in known))
         content = self.content if parsed.content == self.content.strip() and not calls else parsed.content
         message = Message("assistant", content, given.reasoning or parsed.reasoning, calls)
         return Reply(message, truncated, parsed.unparsed_calls)
+
+
+def _closes_a_thought(text: str) -> bool:
+    """A tag that is only mentioned has been opened too, or stands in quotes."""
+    before, tag, _ = text.partition(END_OF_THOUGHT)
+    return bool(tag) and (before.endswith("\n") or not (THOUGHT in before or before.endswith(("`", '"', "'"))))
 
 
 def message_to_wire(message: Message) -> dict[str, Any]:

@@ -4,11 +4,13 @@ import json
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hs_jax.core.files.text import LONE_SURROGATE
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
+THOUGHT, END_OF_THOUGHT = "<think>", "</think>"
+REPLY_TAGS = (OPEN, CLOSE, THOUGHT, END_OF_THOUGHT)
 MAX_NESTING = 32
 MAX_UNPARSED = 64  # Each costs a pass over the text, and a model may repeat the tag to the end of its reply.
 
@@ -22,13 +24,20 @@ class ParsedReply:
     reasoning: str
     calls: list[tuple[str, Any]]  # Name and arguments.
     unparsed_calls: int
+    in_thought: bool = False  # It ended before its thought did.
+
+
+class Thought(NamedTuple):
+    reasoning: str
+    rest: str
+    unfinished: bool
 
 
 def parse_reply(text: str, starts_in_thought: bool = False, has_tools: bool = True) -> ParsedReply:
     """A block that cannot be read stays in the text and is counted; the calls around it still count."""
-    reasoning, text = _split_reasoning(text, starts_in_thought)
+    reasoning, text, unfinished = split_thought(text, starts_in_thought)
     if not has_tools:  # Then it is text that was asked for, tags and all.
-        return ParsedReply(text.strip(), reasoning, [], 0)
+        return ParsedReply(text.strip(), reasoning, [], 0, unfinished)
     prose, calls, unparsed = [], [], 0
     position = 0
     while (start := text.find(OPEN, position)) >= 0:
@@ -41,18 +50,18 @@ def parse_reply(text: str, starts_in_thought: bool = False, has_tools: bool = Tr
             unparsed += 1
             prose.append(text[position:body])
             position = body
-    return ParsedReply("".join([*prose, text[position:]]).strip(), reasoning, calls, unparsed)
+    return ParsedReply("".join([*prose, text[position:]]).strip(), reasoning, calls, unparsed, unfinished)
 
 
-def format_call(name: str, arguments: Any) -> str:
-    return f"{OPEN}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{CLOSE}"
+def opens_a_thought(prompt: str) -> bool:
+    return prompt.rstrip().endswith(THOUGHT)
 
 
-def _split_reasoning(text: str, starts_in_thought: bool) -> tuple[str, str]:
-    if not (starts_in_thought or text.lstrip().startswith("<think>")):
-        return "", text
-    reasoning, _, rest = text.lstrip().removeprefix("<think>").partition("</think>")
-    return reasoning.strip(), rest
+def split_thought(text: str, starts_in_thought: bool) -> Thought:
+    if not (starts_in_thought or text.lstrip().startswith(THOUGHT)):
+        return Thought("", text, False)
+    reasoning, end, rest = text.lstrip().removeprefix(THOUGHT).partition(END_OF_THOUGHT)
+    return Thought(reasoning.strip(), rest, not end)
 
 
 def _read_block(text: str, start: int) -> tuple[str, Any, int] | None:

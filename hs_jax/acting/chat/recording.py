@@ -31,7 +31,7 @@ class RecordingChat:
         self, messages: Sequence[Message], tools: Sequence[ToolSpec] = (), role: CallRole = "main"
     ) -> Reply:
         where = place(self.calls, messages, tools)
-        context = self._context(where)
+        context = self._context(where, tools)
         prompt = (*token_ids(self.calls, where.parent), *context)
         number = next(self._numbers)
         request = SampleRequest(
@@ -48,21 +48,21 @@ class RecordingChat:
                 f"The engine returned {len(sample.ids)} ids with {len(sample.logprobs)} log-probabilities "
                 f"for a request of up to {request.max_new_tokens} tokens."
             )
-        reply = self._read(sample, number, len(prompt), bool(tools))
+        reply = self._read(sample, number, prompt, bool(tools))
         tokens = Tokens(tuple(context), tuple(sample.ids), tuple(sample.logprobs), sample.weight_version)
         self.calls.append(where.call(role, reply, tokens))
         return reply
 
     def count_tokens(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> int:
         where = place(self.calls, messages, tools)
-        return len(token_ids(self.calls, where.parent)) + len(self._context(where))
+        return len(token_ids(self.calls, where.parent)) + len(self._context(where, tools))
 
     def fullness(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> float:
         return self._budget.fullness(self.count_tokens(messages, tools))
 
-    def _context(self, where: Place) -> list[int]:
+    def _context(self, where: Place, tools: Sequence[ToolSpec]) -> list[int]:
         """The ids that a request adds to its parent's."""
-        return self._template.context(self._sampled(where.parent), where.added, where.tools, self._stored_ids)
+        return self._template.context(self._sampled(where.parent), where.added, tools, self._stored_ids)
 
     def _stored_ids(self, message: Message) -> tuple[int, ...] | None:
         return self._sampled(find_reply(self.calls, message))
@@ -70,9 +70,9 @@ class RecordingChat:
     def _sampled(self, index: int | None) -> tuple[int, ...] | None:
         return None if index is None else tokens_of(self.calls[index]).sampled
 
-    def _read(self, sample: Sample, number: int, prompt_tokens: int, has_tools: bool) -> Reply:
-        parsed = self._template.parse(sample.ids, has_tools)
+    def _read(self, sample: Sample, number: int, prompt: Sequence[int], has_tools: bool) -> Reply:
+        parsed = self._template.parse(prompt, sample.ids, has_tools)
         calls = tuple(ToolCall(call_id(number, i), *call) for i, call in enumerate(parsed.calls))
         message = Message("assistant", parsed.content, parsed.reasoning, calls)
         truncated = sample.ids[-1] not in self._template.stop_ids
-        return Reply(message, truncated, parsed.unparsed_calls, prompt_tokens, len(sample.ids))
+        return Reply(message, truncated, parsed.unparsed_calls, len(prompt), len(sample.ids))

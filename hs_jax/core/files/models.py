@@ -7,6 +7,7 @@ from typing import Any
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import read_json, user_path
 
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # Everything but the weights: what a chat needs, and what an export carries over.
 DESCRIPTION_FILES = (
     "config.json",
@@ -16,6 +17,7 @@ DESCRIPTION_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE,
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
@@ -43,6 +45,19 @@ def read_context_tokens(folder: Path) -> int:
     return positions
 
 
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    """Without that file, transformers takes the special ids from config.json."""
+    if (file := folder / "generation_config.json").is_file():
+        return read_json(file)
+    config = read_json(folder / "config.json")
+    return {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
+
+
+def declared_stop_ids(folder: Path) -> list[int]:
+    declared = read_generation_config(folder).get("eos_token_id")
+    return declared if isinstance(declared, list) else [] if declared is None else [declared]
+
+
 def weight_files(folder: Path) -> list[str]:
     index = folder / WEIGHT_INDEX
     return sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
@@ -52,6 +67,7 @@ def copy_description(source: Path, target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     for name in DESCRIPTION_FILES:
         if (source / name).is_file():
+            (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, target / name)
 
 

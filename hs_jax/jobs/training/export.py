@@ -6,6 +6,8 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
+from hs_jax.acting.chat.standalone import write_chat_files
+from hs_jax.acting.chat.template import load_template
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import is_url
 from hs_jax.core.files.text import user_path
@@ -30,11 +32,13 @@ def export(
     step = run.kept_step(step)
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not empty. Name a new folder.")
+    template = load_template(run.model, run.read_record().config["model"]["thinking"])
     weights = load_on_host(Model(str(workdir), run.model, run, step)).named_weights()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as partial:
             save_model(weights, run.model, Path(partial, "model"), jnp.dtype(dtype))
+            write_chat_files(template, Path(partial, "model"))
             Path(partial, "model").replace(target)
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror}.") from error

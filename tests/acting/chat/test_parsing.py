@@ -5,13 +5,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hs_jax.acting.chat.parsing import MAX_UNPARSED, format_call, parse_reply
+from hs_jax.acting.chat.parsing import MAX_UNPARSED, parse_reply
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<think>", "</think>", '{"name": "f"', ', "arguments": ', *'{}[]"\\\n1']
 TEXT = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=12).map("".join)
 ARGUMENTS = st.dictionaries(TEXT, TEXT | st.integers() | st.lists(TEXT, max_size=2), max_size=3)
 VALUES = ["NaN", "-Infinity", "1e999", "9" * 4000, '"\\udc00"', '"\ud800"', '{"\\ud800": 1}', '"\0\n"', "null"]
 VALUES += ["[" * levels + "]" * levels for levels in (20, 250, 5000)]
+
+
+def format_call(name, arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+
+
 GOOD = format_call("f", {"a": 1})
 
 

@@ -23,7 +23,7 @@ def brief_model(tiny_model, tmp_path_factory):
     template = folder / "chat_template.jinja"
     text = template.read_text().replace("tool | tojson", "tool.function.name ~ tool.function.description")
     template.write_text(text)
-    assert load_template(folder).has_native_tools, "or the schemas come back in plain messages"
+    assert load_template(folder).dialect.has_native_tools, "or the schemas come back in plain messages"
     return folder
 
 

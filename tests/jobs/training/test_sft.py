@@ -11,7 +11,7 @@ from hs_jax.core.settings import SftSettings
 from hs_jax.core.trajectory.store import write_episodes
 from hs_jax.jobs.training.examples import read_examples
 from tests.support.episodes import token_call, token_episode
-from tests.support.models import VALID_IDS, torch_model
+from tests.support.models import VALID_IDS, torch_model, write_model
 from tests.support.runs import metrics, trained_weights
 
 CHATS = [
@@ -81,6 +81,22 @@ def test_a_long_example_is_cut_with_a_warning(sft, capsys):
     assert "cut after 24 tokens" in capsys.readouterr().err
 
 
+def test_what_is_not_trained_as_written_is_counted_and_said_once(sft, tmp_path, capsys):
+    chats = [CHATS[0], [CHATS[1][0], CHATS[1][1] | {"reasoning_content": "Hm."}], CHATS[2]]
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat, "id": 1}) + "\n" for chat in chats))
+    assert [row["examples_altered"] for row in metrics(sft("run", {"train.steps": 2}))] == [1, 1]
+    said = capsys.readouterr().err
+    assert said.count("A thought is left out") == said.count("chats.jsonl, line 2") == said.count("not used: id") == 1
+
+
+@pytest.mark.ci
+def test_an_export_prompts_as_its_run_did(sft, tmp_path):
+    model = write_model(tmp_path / "model", chat_template="qwen3")
+    hs_jax.export(sft("run", {"model.path": str(model), "model.thinking": False, "train.steps": 1}), tmp_path / "out")
+    render = transformers.AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template
+    assert render(CHATS[0][:1], add_generation_prompt=True, tokenize=False).endswith("</think>\n\n")
+
+
 def test_a_chat_may_open_with_a_reply_and_one_too_long_gives_way(sft, tmp_path):
     chats = [[CHATS[2][1], *CHATS[0]], [{"role": "user", "content": "7 " * 9000}, CHATS[2][1]]]
     (tmp_path / "chats.jsonl").write_text(json.dumps([{"messages": chat} for chat in chats]))
@@ -102,6 +118,6 @@ def test_episodes_and_chats_are_filtered_by_reward(tmp_path):
     (tmp_path / "b.jsonl").write_text("\r\n".join(map(json.dumps, rows)), encoding="utf-16")
     (tmp_path / "tools.json").write_text('[{"type": "function", "function": {"name": "look"}}]')
     examples = read_examples(SftSettings(data=str(tmp_path), tools=str(tmp_path / "tools.json")))
-    assert ([len(calls[0].tools) for calls in examples.calls], examples.left_out) == ([0, 0, 1, 1], 3)
+    assert ([len(chat.tools) for chat in examples.calls[2:]], len(examples.calls), examples.left_out) == ([1, 1], 4, 3)
     with pytest.raises(hs_jax.UserError, match=r"all 4 have no reward or one below sft\.min_reward=2"):
         read_examples(SftSettings(data=str(tmp_path / "a.jsonl"), min_reward=2))
