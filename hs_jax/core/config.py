@@ -106,6 +106,8 @@ def _describe(problem: Mapping[str, Any]) -> str:
     """A rule over a whole section names its own keys."""
     key, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
     whole_section = problem["type"] == "value_error" and "." not in key
+    if key.endswith(".body"):  # Its value may hold a credential.
+        return f"{key}: {message}."
     return f"{message}." if whole_section else f"{key}={problem['input']!r}: {message}."
 
 

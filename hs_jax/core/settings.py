@@ -4,18 +4,30 @@ Inner code is handed the one section that it needs. Defaults are the paper's whe
 `docs/configuration.md` explains each key.
 """
 
+import json
+import re
 from collections.abc import Callable
-from typing import Annotated, Literal, dataclass_transform, get_type_hints
+from typing import Annotated, Any, Literal, dataclass_transform, get_type_hints
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from pydantic.dataclasses import dataclass
 
 from hs_jax.core.effects import Effect
+from hs_jax.core.redaction import redact
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 UpToOne = Annotated[float, Field(ge=0, le=1)]
 AboveZeroToOne = Annotated[float, Field(gt=0, le=1)]
 _PROJECTIONS = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
+_CREDENTIAL_FIELD = re.compile(r'(api.?key|secret(.?key)?|password|authorization|("|access.?|auth.?)token)":', re.I)
 
 _FREE, _TRAINING, _EPISODES = Effect.FREE_ON_RESUME, Effect.TRAINING, Effect.EPISODES
 _FREE_OUTSIDE_STUDY = Effect.FREE_ON_RESUME | Effect.FIXED_IN_STUDY
@@ -48,6 +60,20 @@ def _known_projections(targets: str) -> str:
     if not split_list(targets) or not set(split_list(targets)) <= set(split_list(_PROJECTIONS)):
         raise ValueError(f"name one or more of {_PROJECTIONS}")
     return targets
+
+
+def _request_fields(given: Any) -> str:
+    """In one spelling, so that a resume compares what they mean."""
+    try:
+        fields = json.loads(given or "{}") if isinstance(given, str) else given
+        text = json.dumps(dict(**fields), sort_keys=True, allow_nan=False)
+    except (ValueError, TypeError) as error:
+        raise ValueError("""write a JSON object, such as {"top_p": 0.9, "temperature": null}""") from error
+    if ours := [name for name in ("model", "messages", "tools", "stream", "n") if name in fields]:
+        raise ValueError(f"{ours[0]} cannot be changed")
+    if redact(text) != text or _CREDENTIAL_FIELD.search(text):
+        raise ValueError("it holds a credential, which would be stored. Pass the key in the environment")
+    return text if fields else ""
 
 
 @_section()
@@ -164,6 +190,7 @@ class EngineSettings:
     tensor: Annotated[NonNegativeInt, _FREE] = 0
     deterministic: bool = False
     plugin: str = ""
+    seconds: Annotated[PositiveFloat, _FREE] = 1800.0
 
 
 @_section(_FREE)
@@ -256,12 +283,14 @@ class EndpointSettings:
     key_variable: Annotated[str, _FREE] = "OPENAI_API_KEY"
     retries: Annotated[NonNegativeInt, _FREE] = 5
     seconds: Annotated[PositiveFloat, _FREE] = 600.0
+    body: Annotated[str, BeforeValidator(_request_fields)] = ""
 
 
 @_section(_FREE)  # It is compared by fingerprint, once it has a say in a score.
 class JudgeSettings(EndpointSettings):
     model: Annotated[str, _FREE_OUTSIDE_STUDY] = ""
     key_variable: str = "JUDGE_API_KEY"
+    body: Annotated[str, BeforeValidator(_request_fields), _FREE_OUTSIDE_STUDY] = ""
     concurrency: PositiveInt = 8
     max_chars: Annotated[int, Field(ge=2000)] = 400_000
     images: bool = True

@@ -19,6 +19,15 @@ def completion(content=None, calls=(), finish="stop", prompt_tokens=100):
     return 200, answer.model_dump_json(), {}
 
 
+def answer(message, finish="stop", **more):
+    """For what the official types cannot say."""
+    return 200, json.dumps({"choices": [{"message": message, "finish_reason": finish, **more}]}), {}
+
+
+def error(status, message, **more):
+    return status, json.dumps({"error": {"message": message, **more}}), {}
+
+
 _MESSAGE, _TOOL = pydantic.TypeAdapter(ChatCompletionMessageParam), pydantic.TypeAdapter(ChatCompletionToolUnionParam)
 
 

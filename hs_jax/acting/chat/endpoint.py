@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import email.utils
+import json
 import os
 import random
 import re
@@ -12,39 +12,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import aiohttp
-import pydantic
 from yarl import URL
 
-from hs_jax.acting.chat.openai_format import WireMessage, message_to_wire, tool_to_wire
+from hs_jax.acting.chat.answers import Failure, read_answer
+from hs_jax.acting.chat.dialect import Dialect
 from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
-from hs_jax.core.files.text import parse_json
 from hs_jax.core.protocols import ReplyRequest
 from hs_jax.core.settings import EndpointSettings
 from hs_jax.core.trajectory.messages import Reply
 
 MAX_WAIT_SECONDS = 600
 _FIRST_WAIT_SECONDS = 0.5
-_TRANSIENT = (408, 409, 429)  # And all of 5xx.
-_OVERFLOW = re.compile(
-    r"context[ _](length|window|size)|maximum (model |context )?length|prompt is too long|`inputs` (tokens|must have)",
-    re.I,
-)
-
-
-class _Choice(pydantic.BaseModel):
-    message: WireMessage
-    finish_reason: str | None = None
-    error: Any = None
-
-
-class _Usage(pydantic.BaseModel):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-
-
-class _Completion(pydantic.BaseModel):
-    choices: list[_Choice] = pydantic.Field(min_length=1)
-    usage: _Usage | None = None
 
 
 class OpenAIEndpoint:
@@ -56,45 +34,29 @@ class OpenAIEndpoint:
         self._key = os.environ.get(settings.key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"${settings.key_variable} holds a line break or another character that no key has.")
-        self._length_field = "max_tokens"
+        self._dialect = Dialect(settings.model, json.loads(settings.body or "{}"))
         self._not_before = 0.0  # What the last Retry-After asked for holds for every request.
 
     async def reply(self, request: ReplyRequest, images: Sequence[str] = ()) -> Reply:
         """`images` are data URLs, and go with the first user message."""
-        body: dict[str, Any] = {
-            "model": self._settings.model,
-            "messages": [message_to_wire(message) for message in request.messages],
-            "temperature": request.temperature,
-            "top_p": 1,
-        }
-        if images:
-            first = next(message for message in body["messages"] if message["role"] == "user")
-            parts = [{"type": "image_url", "image_url": {"url": url}} for url in images]
-            first["content"] = [{"type": "text", "text": first["content"]}, *parts]
-        if request.tools:
-            body["tools"] = [tool_to_wire(tool) for tool in request.tools]
-        field = self._length_field
-        status, text = await self._post(body | {field: request.max_new_tokens})
-        if status == 400 and field == "max_tokens" and "max_completion_tokens" in text and not _OVERFLOW.search(text):
-            self._length_field = "max_completion_tokens"  # OpenAI's reasoning models know only this name.
-            return await self.reply(request, images)
-        if status != 200:
-            too_long = status == 413 or (status in (400, 422) and _OVERFLOW.search(text))
-            error = ContextOverflowError if too_long else EngineError
-            raise error(f"The endpoint answered with status {status}: {self._excerpt(text)}")
-        try:
-            completion = _Completion.model_validate(parse_json(text))
-        except ValueError as error:
-            raise EngineError(f"The endpoint's answer is no chat completion: {self._excerpt(text)}") from error
-        choice, usage = completion.choices[0], completion.usage or _Usage()
-        if choice.error or choice.finish_reason in ("error", "abort"):
-            raise EngineError(f"The endpoint gave up on the reply: {self._excerpt(text)}")
-        reply = choice.message.reply(choice.finish_reason == "length", bool(request.tools))
-        return dataclasses.replace(
-            reply, prompt_tokens=usage.prompt_tokens or 0, reply_tokens=usage.completion_tokens or 0
-        )
+        dialect, is_a_guess, tried, problems = self._dialect, False, [], []
+        while (body := dialect.body(request, images)) not in tried:
+            tried.append(body)
+            answer, text = await self._post(body)
+            if isinstance(answer, Reply):
+                if len(tried) > 1 and not is_a_guess:
+                    self._dialect = dialect
+                return answer
+            problems.append(f"The endpoint answered with {answer.summary}: {self._excerpt(text)}")
+            if answer.too_long:
+                raise ContextOverflowError(problems[-1])
+            if answer.status in (400, 422):
+                dialect = dialect.corrected(request, text)
+                if dialect.body(request, images) == body:  # Some do not say which field they mind.
+                    dialect, is_a_guess = dialect.plain(request), True
+        raise EngineError("\nThen: ".join(dict.fromkeys(problems)))
 
-    async def _post(self, body: Mapping[str, Any]) -> tuple[int, str]:
+    async def _post(self, body: Mapping[str, Any]) -> tuple[Reply | Failure, str]:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         timeout = aiohttp.ClientTimeout(total=self._settings.seconds)
         problem, wait = "", 0.0
@@ -112,9 +74,10 @@ class OpenAIEndpoint:
             except (aiohttp.ClientError, TimeoutError) as error:
                 problem = f"{type(error).__name__}: {self._excerpt(str(error))}"
                 continue
-            if response.status < 500 and response.status not in _TRANSIENT:
-                return response.status, text
-            problem = f"status {response.status}: {self._excerpt(text)}"
+            answer = read_answer(response.status, text, "tools" in body)
+            if isinstance(answer, Reply) or not answer.may_pass:
+                return answer, text
+            problem = f"{answer.summary}: {self._excerpt(text)}"
             asked = retry_after(response.headers.get("Retry-After", ""))
             self._not_before = max(self._not_before, time.monotonic() + asked)
         raise EngineError(f"The endpoint failed {self._settings.retries + 1} times, the last with {problem}")

@@ -1,5 +1,6 @@
 """Finds where a request hangs in the tree of earlier calls, by its messages alone."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from enum import IntEnum
@@ -9,6 +10,10 @@ from hs_jax.core.trajectory.messages import Message, Reply, ToolSpec
 from hs_jax.core.trajectory.tree import Call, CallRole, Tokens
 
 _PUNCTUATION = re.compile(r"[\W_]")
+
+
+class PrefillError(ValueError):
+    """A request ends with the assistant's message, as if the model could go on with it."""
 
 
 class Place(NamedTuple):
@@ -79,8 +84,36 @@ def place(calls: Sequence[Call], messages: Sequence[Message], tools: Sequence[To
     return Place(parent, follows, tuple(messages[covered:]), tuple(tools) if parent is None else ())
 
 
+def refuse_prefill(calls: Sequence[Call], messages: Sequence[Message]) -> None:
+    """Replies that lost their tool calls are finished turns. OpenClaw deletes unknown calls, and joins what is left."""
+    if not messages or (last := messages[-1]).role != "assistant":
+        return
+    before_calls = tuple(call.reply.message.content.strip() for call in calls if call.reply.message.tool_calls)
+    if last.tool_calls or not last.content.strip().endswith(tuple(filter(None, before_calls))):
+        raise PrefillError(
+            "This model does not support assistant message prefill. The conversation must end with a user message "
+            "or a tool's result."
+        )
+
+
+def with_server_fields(calls: Sequence[Call], echo: Message) -> Message:
+    """Agents drop what an endpoint added to its reply, so it is put back."""
+    if (index := find_reply(calls, echo)) is None:
+        return echo
+    original = calls[index].reply.message
+    fields = dict(original.server_fields or {})
+    if "tool_calls" in fields and _ids(echo):  # Some of them may have been deleted.
+        by_id = dict(zip((_bare(call.id) for call in original.tool_calls), fields["tool_calls"], strict=False))
+        fields["tool_calls"] = [by_id.get(_bare(call.id), {}) for call in echo.tool_calls]
+    return dataclasses.replace(echo, server_fields=fields)
+
+
 def _ids(message: Message) -> set[str]:
-    return {call.id if call.id.isalnum() else _PUNCTUATION.sub("", call.id) for call in message.tool_calls if call.id}
+    return {_bare(call.id) for call in message.tool_calls if call.id}
+
+
+def _bare(given_id: str) -> str:
+    return given_id if given_id.isalnum() else _PUNCTUATION.sub("", given_id)
 
 
 def _requests(message: Message) -> list[tuple[str, object]]:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import pydantic_core
 
 from hs_jax.acting.chat.budget import TokenBudget
-from hs_jax.acting.chat.history import call_id, place
-from hs_jax.core.errors import ContextOverflowError, PromptTooLongError
-from hs_jax.core.protocols import ReplyRequest, TextEngine
+from hs_jax.acting.chat.history import call_id, place, refuse_prefill, with_server_fields
+from hs_jax.core.errors import ContextOverflowError, PromptTooLongError, TooManyTokensError
+from hs_jax.core.protocols import LimitReachedError, ReplyRequest, TextEngine
 from hs_jax.core.seeds import derive_seed
+from hs_jax.core.trajectory.episode import Status
 from hs_jax.core.trajectory.messages import Message, Reply, ToolSpec
 from hs_jax.core.trajectory.tree import Call, CallRole
 
@@ -29,21 +30,21 @@ class TextChat:
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec] = (), role: CallRole = "main"
     ) -> Reply:
+        refuse_prefill(self.calls, messages)
         number, characters = next(self._numbers), count_characters(messages, tools)
         estimate = self._tokens(characters)
-        request = ReplyRequest(
-            messages=tuple(messages),
-            tools=tuple(tools),
-            max_new_tokens=self._budget.room_for_reply(estimate),
-            temperature=self._budget.settings.temperature,
-            seed=derive_seed(self._seed, "call", number),
-        )
         try:
+            request = ReplyRequest(
+                messages=tuple(with_server_fields(self.calls, message) for message in messages),
+                tools=tuple(tools),
+                max_new_tokens=self._budget.room_for_reply(estimate),
+                temperature=self._budget.settings.temperature,
+                seed=derive_seed(self._seed, "call", number),
+            )
             reply = await self._engine.reply(request)
-        except ContextOverflowError as error:
-            if self.calls:
-                raise
-            raise PromptTooLongError(str(error)) from error
+        except TooManyTokensError as error:  # Raised anew without its count, which is only an estimate.
+            too_long = ContextOverflowError if self.calls else PromptTooLongError
+            raise too_long(f"{error} Its length is an estimate." if error.tokens else str(error)) from error
         if reply.prompt_tokens:
             self._tokens_per_character = reply.prompt_tokens / characters
             if not self.calls:
@@ -56,6 +57,8 @@ class TextChat:
             reply_tokens=reply.reply_tokens or self._tokens(count_characters([reply.message], ())),
         )
         self.calls.append(place(self.calls, messages, tools).call(role, reply))
+        if reply.refused:
+            raise LimitReachedError(Status.AGENT_CRASHED)
         return reply
 
     def count_tokens(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> int:

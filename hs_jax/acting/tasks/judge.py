@@ -22,7 +22,7 @@ from hs_jax.core.files.formats import VERSIONS, stamped
 from hs_jax.core.files.text import cache_folder
 from hs_jax.core.protocols import ReplyRequest
 from hs_jax.core.settings import JudgeSettings
-from hs_jax.core.trajectory.messages import Message
+from hs_jax.core.trajectory.messages import Message, Reply
 
 ATTEMPTS = 3  # At a valid verdict. Each request has `judge.retries` of its own.
 _MAX_NEW_TOKENS = 8192
@@ -75,13 +75,13 @@ class EndpointJudge:
         try:
             await self._reply([Message("user", "Say OK.")], Question("", (), {}))
         except (EngineError, ContextOverflowError) as error:
-            advice = f"Check judge.url, judge.model and the key in ${self._settings.key_variable}."
+            advice = f"Check judge.body, judge.url, judge.model and the key in ${self._settings.key_variable}."
             raise UserError(f"The judge does not answer. {error}\n{advice}") from error
 
     async def ask(self, question: Question) -> Verdict:
         settings = self._settings
         words = [message.content for message in render(question, settings.max_chars)]
-        asked = json.dumps([settings.url, settings.model, words, question.temperature, question.images])
+        asked = json.dumps([settings.url, settings.model, words, question.temperature, question.images]) + settings.body
         path = cache_folder() / "judge" / f"{hashlib.sha256(asked.encode()).hexdigest()}.json"
         async with self._slot():
             if (verdict := _cached(path)) is None:
@@ -108,8 +108,11 @@ class EndpointJudge:
     async def _valid_verdict(self, question: Question, chars: int) -> Verdict:
         messages = render(question, chars)
         for _ in range(ATTEMPTS):
-            text = await self._reply(messages, question)
+            reply = await self._reply(messages, question)
+            text = reply.message.content
             try:
+                if reply.truncated:  # What it ends in may be a quotation.
+                    raise ValueError("it was refused or filtered" if reply.refused else "it was cut off")
                 return read_verdict(text, question.schema)
             except ValueError as error:
                 problem = str(error)[:500]
@@ -117,13 +120,13 @@ class EndpointJudge:
                 messages = [*messages[:2], Message("assistant", text or "(nothing)"), Message("user", again)]
         raise JudgeError(f"The judge gave {ATTEMPTS} invalid replies. In the last, {problem}.")
 
-    async def _reply(self, messages: Sequence[Message], question: Question) -> str:
+    async def _reply(self, messages: Sequence[Message], question: Question) -> Reply:
         temperature = 1.0 if self._fixed_temperature else question.temperature
         request = ReplyRequest(tuple(messages), (), _MAX_NEW_TOKENS, temperature, 0)
         try:
-            return (await self._endpoint.reply(request, question.images)).message.content
+            return await self._endpoint.reply(request, question.images)
         except EngineError as error:
-            if temperature == 1 or "status 400" not in str(error) or "temperature" not in str(error):
+            if temperature == 1 or not re.search("(status 400|status 422|no chat).*temperature", str(error), re.DOTALL):
                 raise
             self._fixed_temperature = True  # OpenAI's reasoning models take no other.
             return await self._reply(messages, question)

@@ -1,7 +1,11 @@
 """The words of a conversation, independent of any chat template or wire format."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+_NOT_STORED = pydantic.Field(exclude=True)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Message:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
+    # What an endpoint added to its reply and may want back, such as the signature of a thought.
+    server_fields: Annotated[dict[str, Any] | None, _NOT_STORED] = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -56,3 +62,4 @@ class Reply:
     unparsed_calls: int = 0
     prompt_tokens: int = 0  # Both are 0 where they are not known.
     reply_tokens: int = 0
+    refused: Annotated[bool, _NOT_STORED] = False  # By an endpoint or its content filter, which ends the episode.

@@ -75,5 +75,6 @@ def _endpoint(settings: Settings) -> TextEngine:
         raise UserError(f"{error}\nLower --config.rollout.max_new_tokens.") from error
     except EngineError as error:
         advice = f"Check --endpoint, --endpoint-model and the key in ${settings.endpoint.key_variable}."
-        raise UserError(f"{error}\n{advice}") from error
+        fields = """To change a field of the request, or take it out: --config.endpoint.body='{"NAME": null}'"""
+        raise UserError(f"{error}\n{advice}\n{fields}") from error
     return endpoint

@@ -75,9 +75,9 @@ def test_retry_after_may_be_a_date_or_nonsense():
         ((500, "broken", {}), 3, "failed 3 times"),
         ((401, "bad key sk-secret", {}), 1, r"401: bad key \[key\]$"),
         ((429, "quota", {"Retry-After": "86400"}), 1, r"86\d\d\d seconds"),
-        ((200, '{"choices": [{"message": {"role": "assistant"}, "finish_reason": "error"}]}', {}), 1, "gave up"),
+        ((200, '{"choices": [{"message": {"role": "assistant"}, "finish_reason": "error"}]}', {}), 3, "gave up"),
         ((307, "", {"Location": "/elsewhere"}), 1, "307"),
-        ((200, "<html>", {}), 1, "no chat completion"),
+        ((200, "<html>", {}), 3, "no chat completion"),
     ],
 )
 async def test_a_failure_is_explained_without_the_key(waits, monkeypatch, answer, tries, message):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from hs_jax.acting.tasks.judge import EndpointJudge, Question, number_from, object_of, read_verdict, render
 from hs_jax.core.errors import JudgeError, UserError
+from tests.support.endpoint import answer, error
 from tests.support.scripted import settings_with
 from tests.support.suites import fenced, judging
 
@@ -127,3 +128,26 @@ async def test_a_wrong_key_is_named_but_never_shown(monkeypatch):
             await judge(keys).ask(question())
         with pytest.raises(UserError, match=r"judge.url, judge.model and the key in \$JUDGE_API_KEY"):
             await judge(keys, url=f"{keys['judge.url']}/nowhere").check()
+
+
+async def test_a_judge_that_takes_no_sampling_settings_and_little_evidence_gives_its_verdict():
+    def verdict(instructions, evidence):
+        if requests[-1].keys() & {"temperature", "top_p"}:
+            return error(400, "`temperature` is deprecated for this model.")
+        return error(400, "Input exceeds the maximum allowed length") if len(evidence) > 5000 else {"score": 0}
+
+    with judging(verdict) as (keys, requests):
+        assert await judge(keys).ask(question("y" * 9000)) == {"score": 0}
+
+
+@pytest.mark.parametrize("finish", ["length", "content_filter"])
+async def test_a_reply_that_breaks_off_after_a_quotation_is_no_verdict(finish):
+    quoting = answer({"content": 'The file says {"score": 1}'}, finish)
+    with judging(lambda *_: quoting) as (keys, _), pytest.raises(JudgeError, match=r"cut off|filtered"):
+        await judge(keys).ask(question())
+
+
+async def test_a_verdict_is_not_reused_under_other_request_fields():
+    with judging(lambda *_: {"score": int("reasoning_effort" in requests[-1])}) as (keys, requests):
+        verdicts = [await judge(keys, body=body).ask(question("z")) for body in ("", {"reasoning_effort": "high"})]
+    assert verdicts == [{"score": 0}, {"score": 1}]

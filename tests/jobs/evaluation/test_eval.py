@@ -8,7 +8,7 @@ import pytest
 
 import hs_jax
 from hs_jax.cli.main import main
-from tests.support.endpoint import completion, serving
+from tests.support.endpoint import completion, error, serving
 from tests.support.tasks import write_task
 
 PLAIN, OPAQUE = "S0T0O0C0W0", "S0T2O0C0W0"
@@ -131,3 +131,17 @@ def test_a_pool_that_does_not_open_leaves_a_finished_evaluation_as_it_was(comman
         with mock.patch("hs_jax.jobs.evaluation.run.open_pool", side_effect=hs_jax.UserError("No cluster.")):
             assert main(command(url, "--limit=1", "--runs=4")) == 2
     assert read(tmp_path, "config.json")["config"]["eval"]["runs"] == read(tmp_path, "summary.json")["runs"] == 1
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        (error(400, "Input length (9000 tokens) exceeds the maximum allowed length (8186 tokens)."), "token_limit"),
+        (completion("First, take", finish="content_filter"), "agent_crashed"),
+    ],
+)
+def test_what_a_model_provokes_in_its_server_is_scored(command, tmp_path, ending, status):
+    with serving(lambda body: ending if len(body["messages"]) > 2 else knows_only_plain_names(body)) as (url, _):
+        assert main(command(url, "--limit=1", f"--harnesses={PLAIN}")) == 0
+    assert [(row["status"], row["reward"]) for row in read(tmp_path, "results.jsonl")] == [(status, 1)]
