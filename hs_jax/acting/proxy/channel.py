@@ -1,12 +1,15 @@
 """One episode as the proxy sees it: its chat, its limits and its tools."""
 
 import asyncio
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from hs_jax.acting.chat.history import refuse_prefill
 from hs_jax.acting.chat.text import count_characters
 from hs_jax.acting.proxy.mcp import Toolbox
+from hs_jax.acting.proxy.responses import Stored
 from hs_jax.acting.proxy.wire import OverflowRefusalError
 from hs_jax.core.errors import ContextOverflowError, PromptTooLongError
 from hs_jax.core.protocols import Chat, LimitReachedError
@@ -16,6 +19,7 @@ from hs_jax.core.trajectory.tree import CallRole
 
 SETTLE_SECONDS = 10.0
 _CHARACTERS_PER_TOKEN = 32  # More than any text has on average.
+_ALWAYS_COUNTED = 1 << 16  # A count is given as if the context had at least this many tokens.
 
 
 class Channel:
@@ -28,7 +32,7 @@ class Channel:
         toolbox: Toolbox | None = None,
     ) -> None:
         self.chat, self.toolbox = chat, toolbox
-        self.stored_responses: dict[str, list[Message]] = {}
+        self.stored = Stored()
         self.overflowed = False  # Whether the last request did.
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._context_tokens, self._max_turns, self._patterns = context_tokens, max_turns, role_patterns or {}
@@ -44,7 +48,9 @@ class Channel:
         return task
 
     def count_tokens(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> int:
-        return self._far_too_many(messages, tools) or self.chat.count_tokens(messages, tools)
+        if tokens := self._far_too_many(messages, tools, max(self._context_tokens, _ALWAYS_COUNTED)):
+            raise OverflowRefusalError(tokens, self._context_tokens, "at least")
+        return self.chat.count_tokens(messages, tools)
 
     def fail(self, error: Exception) -> None:
         """The first failure is what ends the episode."""
@@ -72,26 +78,32 @@ class Channel:
 
     async def _sample(self, messages: Sequence[Message], tools: Sequence[ToolSpec], role: CallRole) -> Reply:
         self.overflowed = False
+        at_least = self._far_too_many(messages, tools, self._context_tokens)
         try:
-            if tokens := self._far_too_many(messages, tools):
+            if at_least:
                 too_long = ContextOverflowError if self.chat.calls else PromptTooLongError
-                raise too_long(f"A prompt has over {tokens} tokens; the context holds {self._context_tokens}.", tokens)
+                raise too_long(f"A prompt has at least {at_least} tokens; the context holds {self._context_tokens}.")
+            refuse_prefill(self.chat.calls, messages)
             return await self.chat.complete(messages, tools, role)
         except (ContextOverflowError, PromptTooLongError) as error:
             self.overflowed = True
             if isinstance(error, PromptTooLongError):
                 self.fail(error)
-            tokens = error.tokens or self._context_tokens
-            raise OverflowRefusalError(tokens, min(self._context_tokens, tokens)) from error
+            tokens = at_least or error.tokens or self.chat.count_tokens(messages, tools)
+            hedge = "at least" if at_least else "" if error.tokens else "about"
+            raise OverflowRefusalError(tokens, self._context_tokens, hedge) from error
 
-    def _far_too_many(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> int:
-        """A lower bound, where it alone is past the context. Tokenising so much would stall every episode.
-
-        Reasoning counts, although a template may drop it, since one that does not would have to tokenise it.
-        """
-        reasoning = sum(len(message.reasoning) for message in messages)
-        at_least = max((count_characters(messages, tools) + reasoning) // _CHARACTERS_PER_TOKEN, len(messages))
-        return at_least if at_least > self._context_tokens else 0
+    def _far_too_many(self, messages: Sequence[Message], tools: Sequence[ToolSpec], limit: int) -> int:
+        """A lower bound, where it alone is past `limit`. Tokenising so much would stall every episode."""
+        at_least = max(count_characters(messages, tools) // _CHARACTERS_PER_TOKEN, len(messages))
+        thoughts = [len(message.reasoning) for message in messages]
+        if at_least <= limit < sum(thoughts) // _CHARACTERS_PER_TOKEN:
+            # Only the chat knows which reasoning reaches the model, so it counts ever longer beginnings of it.
+            kept = _CHARACTERS_PER_TOKEN * limit // len(messages)
+            while at_least <= limit and kept < max(thoughts):
+                shortened = [dataclasses.replace(message, reasoning=message.reasoning[:kept]) for message in messages]
+                at_least, kept = self.chat.count_tokens(shortened, tools), 4 * kept
+        return at_least if at_least > limit else 0
 
     def _role_of(self, messages: Sequence[Message]) -> CallRole:
         """By the agent's own words. Replies and tool results could quote them, so those are never searched."""

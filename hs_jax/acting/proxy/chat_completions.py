@@ -4,12 +4,12 @@ import json
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 
 from hs_jax.acting.chat.openai_format import WireMessage, WireTools
-from hs_jax.acting.proxy.wire import Json, OverflowRefusalError, PartsAsText, RefusalError, event
+from hs_jax.acting.proxy.wire import Json, OverflowRefusalError, PartsAsText, RefusalError, event, unsupported
 from hs_jax.core.trajectory.messages import Reply
 
 
@@ -24,6 +24,7 @@ class _Request(pydantic.BaseModel):
     stream: bool | None = None
     stream_options: dict[str, object] | None = None
     n: Literal[1] | None = None
+    functions: Annotated[None, unsupported("declare them as tools")] = None
 
 
 class ChatCompletions:

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic.alias_generators import to_camel
@@ -47,10 +47,16 @@ class _Tool(_Model):
     function_declarations: list[_Function] = []
 
 
+class _Sampling(_Model):
+    candidate_count: Literal[0, 1] | None = None
+
+
 class _Request(_Model):
     system_instruction: _Content | None = None
     contents: list[_Content]
     tools: list[_Tool] | None = None
+    generation_config: _Sampling | None = None
+    cached_content: Annotated[None, wire.unsupported("send the contents themselves")] = None
 
 
 class Gemini:
@@ -105,7 +111,7 @@ def gemini_error(refusal: RefusalError) -> Json:
 
 
 def _messages(contents: Sequence[_Content]) -> Iterator[Message]:
-    for is_reply, run in itertools.groupby(contents, lambda content: content.role == "model"):
+    for is_reply, run in itertools.groupby(contents, lambda content: content.role in ("model", "assistant")):
         if is_reply:  # A client keeps each chunk of a stream as a content of its own.
             yield _reply([part for content in run for part in content.parts])
             continue

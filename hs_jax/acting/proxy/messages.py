@@ -81,9 +81,9 @@ class Messages:
         so_far = {"content": [], "stop_reason": None, "usage": whole["usage"] | {"output_tokens": 0}}
         yield _event("message_start", message=whole | so_far)
         for index, block in enumerate(whole["content"]):
-            blank, delta = _in_two_steps(block)
+            blank, deltas = _in_steps(block)
             yield _event("content_block_start", index=index, content_block=block | blank)
-            yield _event("content_block_delta", index=index, delta=delta)
+            yield from (_event("content_block_delta", index=index, delta=delta) for delta in deltas)
             yield _event("content_block_stop", index=index)
         ending = {"stop_reason": whole["stop_reason"], "stop_sequence": None}
         yield _event("message_delta", delta=ending, usage=whole["usage"])
@@ -125,11 +125,12 @@ def _blocks(message: Message) -> Iterator[Json]:
         yield {"type": "tool_use", "id": call.id, "name": call.name, "input": call.named_arguments}
 
 
-def _in_two_steps(block: Json) -> tuple[Json, Json]:
-    """The field that a block lacks as it starts, and the delta that fills it."""
-    if (kind := block["type"]) == "tool_use":
-        return {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
-    return {kind: ""}, {"type": f"{kind}_delta", kind: block[kind]}
+def _in_steps(block: Json) -> tuple[Json, list[Json]]:
+    """The fields that a block lacks as it starts, and the deltas that fill them."""
+    if block["type"] == "tool_use":
+        return {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
+    fields = [field for field in block if field != "type"]
+    return dict.fromkeys(fields, ""), [{"type": f"{field}_delta", field: block[field]} for field in fields]
 
 
 def _event(name: str, **fields: Any) -> str:

@@ -4,21 +4,25 @@ import itertools
 import json
 import secrets
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 
 from hs_jax.acting.chat.parsing import read_arguments
 from hs_jax.acting.proxy.chat_completions import openai_error
-from hs_jax.acting.proxy.wire import Json, PartsAsText, RefusalError, event
+from hs_jax.acting.proxy.wire import Json, PartsAsText, RefusalError, event, unsupported
 from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, tool_spec
+
+T = TypeVar("T")
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class _Item(pydantic.BaseModel):
-    type: str = "message"
+    type: str | None = "message"
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: PartsAsText = ""
     summary: PartsAsText = ""
@@ -28,6 +32,10 @@ class _Item(pydantic.BaseModel):
     arguments: Any = None
     input: str = ""
     output: PartsAsText = ""
+
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or self.model_fields_set - {"type"} == {"id"}  # Its type is optional.
 
 
 class _Tool(pydantic.BaseModel):
@@ -41,22 +49,51 @@ class _Tool(pydantic.BaseModel):
 class _Request(pydantic.BaseModel):
     model: str = "policy"
     instructions: str | None = None
-    input: str | list[_Item]
+    input: str | list[_Item] = []
     previous_response_id: str | None = None
+    conversation: str | _Item | None = None  # An id, or an object that has it.
+    prompt: Annotated[None, unsupported("send its text as instructions")] = None
     tools: list[_Tool] | None = None
     stream: bool | None = None
     store: bool | None = None
 
 
+class _NewConversation(pydantic.BaseModel):
+    items: list[_Item] | None = None
+
+
+@dataclass
+class Stored:
+    """What an episode's requests can refer to by id."""
+
+    responses: dict[str, list[Message]] = field(default_factory=dict)
+    conversations: dict[str, list[Message]] = field(default_factory=dict)
+    items: dict[str, _Item] = field(default_factory=dict)
+
+    def open_conversation(self, body: object) -> Json:
+        name = f"conv_{secrets.token_hex(12)}"
+        self.conversations[name] = self.read(_NewConversation.model_validate(body).items or [])
+        return {"id": name, "object": "conversation", "created_at": int(time.time()), "metadata": {}}
+
+    def read(self, items: Sequence[_Item]) -> list[Message]:
+        named = [item.id for item in items if item.is_reference]
+        if len(set(named)) < len(named):  # A small request could otherwise stand for a huge one.
+            raise RefusalError(400, "Duplicate item found. Refer to each item only once.")
+        return list(_messages([_find(self.items, "Item", item.id) if item.is_reference else item for item in items]))
+
+
 class Responses:
-    def __init__(self, body: object, stored: dict[str, list[Message]]) -> None:
-        """`stored` holds the episode's conversations by response id, for `previous_response_id`."""
+    def __init__(self, body: object, stored: Stored) -> None:
         request = _Request.model_validate(body)
-        if request.previous_response_id and request.previous_response_id not in stored:
-            raise RefusalError(400, f"Previous response with id '{request.previous_response_id}' not found.")
-        items = [_Item(content=request.input)] if isinstance(request.input, str) else request.input
-        self._history = [*stored.get(request.previous_response_id or "", []), *_messages(items)]
-        self._stored = {} if request.store is False else stored
+        previous, named = request.previous_response_id, request.conversation
+        if previous and named:
+            raise RefusalError(400, "previous_response_id and conversation cannot be used together.")
+        name = named.id if isinstance(named, _Item) else named
+        self._conversation = _find(stored.conversations, "Conversation", name) if named else []
+        earlier = _find(stored.responses, "Previous response", previous) if previous else self._conversation
+        self._added = stored.read([_Item(content=request.input)] if isinstance(request.input, str) else request.input)
+        self._history = [*earlier, *self._added]
+        self._stored = Stored() if request.store is False else stored
         self._offered = {_flat_name(space, tool.name): (space, tool) for space, tool in _flatten(request.tools or [])}
         self.messages = [Message("system", request.instructions or ""), *self._history]
         self.tools = [
@@ -72,7 +109,6 @@ class Responses:
         self._sent = 0
 
     def answer(self, reply: Reply) -> Json:
-        self._stored[self._pending["id"]] = [*self._history, reply.message]
         cut_off = reply.truncated and not reply.message.tool_calls
         usage = {
             "input_tokens": reply.prompt_tokens,
@@ -85,6 +121,9 @@ class Responses:
             {"id": f"item_{self._id}{index}", "status": "completed", **item}
             for index, item in enumerate(self._items(reply.message))
         ]
+        self._conversation += [*self._added, reply.message]
+        self._stored.responses[self._pending["id"]] = [*self._history, reply.message]
+        self._stored.items |= {item["id"]: _Item.model_validate(item) for item in output}
         details = {"reason": "max_output_tokens"} if cut_off else None
         status = "incomplete" if cut_off else "completed"
         return self._pending | {"status": status, "incomplete_details": details, "output": output, "usage": usage}
@@ -108,6 +147,12 @@ class Responses:
             elif item["type"] == "function_call":
                 yield self._event("function_call_arguments.delta", delta=item["arguments"], **at)
                 yield self._event("function_call_arguments.done", name=item["name"], arguments=item["arguments"], **at)
+            elif item["type"] == "custom_tool_call":
+                yield self._event("custom_tool_call_input.delta", delta=item["input"], **at)
+                yield self._event("custom_tool_call_input.done", input=item["input"], **at)
+            else:
+                yield self._event("reasoning_text.delta", delta=reply.message.reasoning, content_index=0, **at)
+                yield self._event("reasoning_text.done", text=reply.message.reasoning, content_index=0, **at)
             yield self._event("output_item.done", output_index=index, item=item)
         yield self._event(response["status"], response=response)
 
@@ -136,6 +181,12 @@ class Responses:
         return event({"type": f"response.{name}", "sequence_number": self._sent - 1, **fields}, named=True)
 
 
+def _find(stored: Mapping[str, T], kind: str, name: str | None) -> T:
+    if name is None or name not in stored:
+        raise RefusalError(400, f"{kind} with id '{name}' not found.")
+    return stored[name]
+
+
 def _flatten(tools: Sequence[_Tool], namespace: str | None = None) -> Iterator[tuple[str | None, _Tool]]:
     """Tools that the vendor would run itself, such as web search, are left out."""
     for tool in tools:
@@ -162,7 +213,7 @@ def _messages(items: Sequence[_Item]) -> Iterator[Message]:
 
 def _message(item: _Item) -> Message:
     match item.type:
-        case "message":
+        case "message" | None:
             return Message("system" if item.role == "developer" else item.role, item.content)
         case "reasoning":
             return Message("assistant", "", item.content or item.summary)

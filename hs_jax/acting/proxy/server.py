@@ -12,6 +12,7 @@ import jinja2
 import pydantic
 from aiohttp import web
 
+from hs_jax.acting.chat.history import PrefillError
 from hs_jax.acting.proxy.channel import Channel
 from hs_jax.acting.proxy.chat_completions import ChatCompletions, openai_error
 from hs_jax.acting.proxy.gemini import Gemini, gemini_error
@@ -55,8 +56,9 @@ async def serving(
 
 
 def key_of(request: web.Request) -> str:
+    named = (request.headers.get(name) for name in ("x-api-key", "x-goog-api-key", "api-key"))
     bearer = request.headers.get("Authorization", "").partition(" ")[2]
-    return (request.headers.get("x-api-key") or request.headers.get("x-goog-api-key") or bearer).strip()
+    return next(filter(None, (*named, bearer, request.query.get("key"))), "").strip()
 
 
 @web.middleware
@@ -97,6 +99,8 @@ def _as_refusal(channel: Channel) -> typing.Iterator[None]:
         raise
     except pydantic.ValidationError as error:
         raise RefusalError(400, f"The request is not valid. {describe_problems(error)}.") from error
+    except PrefillError as error:
+        raise RefusalError(400, str(error)) from error
     except jinja2.TemplateError as error:
         raise RefusalError(400, f"The model's chat template refuses these messages: {error}") from error
     except LimitReachedError as error:
@@ -153,7 +157,11 @@ async def _chat_completions(request: web.Request, channel: Channel, body: Any) -
 
 
 async def _responses(request: web.Request, channel: Channel, body: Any) -> web.StreamResponse:
-    return await _generate(request, channel, Responses(body, channel.stored_responses))
+    return await _generate(request, channel, Responses(body, channel.stored))
+
+
+async def _conversations(request: web.Request, channel: Channel, body: Any) -> web.StreamResponse:
+    return web.json_response(channel.stored.open_conversation(body))
 
 
 async def _messages(request: web.Request, channel: Channel, body: Any) -> web.StreamResponse:
@@ -185,6 +193,7 @@ _GEMINI_MODEL = "/{version:v1|v1alpha|v1beta}/models/{model:.+}"
 _ROUTES: dict[str, Handler] = {
     "/v1/chat/completions": _chat_completions,
     "/v1/responses": _responses,
+    "/v1/conversations": _conversations,
     "/v1/messages": _messages,
     "/v1/messages/count_tokens": _count_tokens,
     _GEMINI_MODEL + ":{method:generateContent|streamGenerateContent}": _gemini,

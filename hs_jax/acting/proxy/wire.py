@@ -27,9 +27,10 @@ class RefusalError(Exception):
 class OverflowRefusalError(RefusalError):
     """Agents know it by their vendor's wording, and compact."""
 
-    def __init__(self, tokens: int, limit: int) -> None:
-        super().__init__(400, f"The prompt has {tokens} tokens, and must have fewer than {limit}.")
-        self.tokens, self.limit = tokens, limit
+    def __init__(self, tokens: int, limit: int, hedge: str = "") -> None:
+        """`hedge` goes before a count that is not exact."""
+        self.tokens, self.limit = f"{hedge} {tokens}".strip(), min(limit, tokens)
+        super().__init__(400, f"The prompt has {self.tokens} tokens, and must have fewer than {self.limit}.")
 
 
 class Exchange(Protocol):
@@ -82,6 +83,16 @@ def _joined_parts(content: Any) -> Any:
 
 
 PartsAsText = Annotated[str, pydantic.BeforeValidator(_joined_parts)]
+
+
+def unsupported(advice: str) -> Any:
+    """For a field that changes what the model is asked, and so must not be ignored."""
+
+    def refuse(value: Any) -> None:
+        if value:
+            raise ValueError(f"this field is not supported: {advice}")
+
+    return pydantic.BeforeValidator(refuse)
 
 
 def tidy(messages: Sequence[Message]) -> list[Message]:

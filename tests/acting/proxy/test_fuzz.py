@@ -157,7 +157,7 @@ async def test_bodies_past_a_limit_or_badly_encoded_are_refused(tiny_model, tmp_
         assert not recorder.channel_of("key").failure.done()
 
 
-@pytest.mark.parametrize(("message", "count"), [({}, 10_000), ({"reasoning": "7 " * 200_000}, 1)])
+@pytest.mark.parametrize(("message", "count"), [({}, 10_000), ({"content": "7 " * 200_000}, 1)])
 async def test_what_is_far_too_long_is_never_tokenised(tiny_model, tmp_path, message, count):
     async with served(tiny_model, LookingEngine(tiny_model), tmp_path) as (url, recorder):
         recorder.channel_of("key").chat.complete = None

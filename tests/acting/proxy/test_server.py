@@ -3,6 +3,7 @@ import io
 import json
 import random
 import re
+import shutil
 
 import aiohttp
 import anthropic
@@ -13,10 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hs_jax
-from hs_jax.acting.proxy import server
-from hs_jax.acting.proxy.responses import Responses
-from hs_jax.acting.proxy.wire import NOT_TEXT, RefusalError, read_body
-from hs_jax.core.errors import EngineError
+from hs_jax.acting.chat.factory import make_budget, make_chat
+from hs_jax.acting.proxy import channel, server
+from hs_jax.acting.proxy.responses import Responses, Stored
+from hs_jax.acting.proxy.wire import NOT_TEXT, OverflowRefusalError, RefusalError, read_body
+from hs_jax.core.errors import ContextOverflowError, EngineError
+from hs_jax.core.settings import RolloutSettings
 from hs_jax.core.trajectory.messages import Message, Reply, ToolCall
 from hs_jax.core.trajectory.tree import token_ids
 from tests.support import proxy
@@ -94,8 +97,8 @@ async def test_an_engines_failure_is_the_clients_own_error(tiny_model, tmp_path,
     [
         (proxy.chat_completions, "maximum context length is 1000 tokens"),
         (proxy.responses, "exceeds the context window"),
-        (proxy.messages, r"prompt is too long: \d+ tokens > 999 maximum"),
-        (proxy.gemini, r"400 INVALID_ARGUMENT.*input token count \(\d+\) exceeds"),
+        (proxy.messages, r"prompt is too long: (at least )?\d+ tokens > 999 maximum"),
+        (proxy.gemini, r"400 INVALID_ARGUMENT.*input token count \((at least )?\d+\) exceeds"),
     ],
 )
 async def test_overflow_is_a_400_in_the_vendors_words(tiny_model, tmp_path, client, wording):
@@ -195,12 +198,135 @@ async def test_a_stored_response_belongs_to_its_episode(tiny_model, tmp_path):
 
 def test_namespaces_and_free_text_tools_go_there_and_back():
     tools = [{"type": "namespace", "name": "box", "tools": [{"type": "custom", "name": "patch"}]}, {"type": "search"}]
-    exchange = Responses({"input": "Go", "tools": tools}, {})
+    exchange = Responses({"input": "Go", "tools": tools}, Stored())
     assert [tool.name for tool in exchange.tools] == ["box__patch"]
     message = Message("assistant", "Now.", "Hm.", (ToolCall("c1", "box__patch", {"input": "+ a line"}),))
     output = exchange.answer(Reply(message))["output"]
     assert (output[-1]["type"], output[-1]["namespace"], output[-1]["name"]) == ("custom_tool_call", "box", "patch")
-    assert Responses({"input": output}, {}).messages[-1] == message
+    assert Responses({"input": output}, Stored()).messages[-1] == message
+
+
+def in_each_api(*texts):
+    """A conversation, in which the user and the assistant take turns, by the route that takes it."""
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    contents = [{"role": ("user", "model")[n % 2], "parts": [{"text": text}]} for n, text in enumerate(texts)]
+    bodies = {"/v1/chat/completions": {"messages": messages}, "/v1/messages": {"messages": messages}}
+    return bodies | {"/v1/responses": {"input": messages}, "/v1/models/m:generateContent": {"contents": contents}}
+
+
+@pytest.mark.parametrize("path", in_each_api())
+async def test_a_prefill_is_refused_unless_it_is_a_reply_that_lost_its_call(tiny_model, tmp_path, path):
+    tools = {"tools": [proxy.LOOK | {"type": "function", "input_schema": {}, "functionDeclarations": [proxy.LOOK]}]}
+    engine = ScriptedEngine(tiny_model, ["Looking." + call("unknown"), "Again." + call("unknown"), "Done."])
+    async with served(tiny_model, engine, tmp_path) as (url, recorder):
+        asked = [("Hi", "Well,"), ("Hi", ""), ("Hi",), ("Hi", "Looking."), ("Hi", "Looking.Again."), ("Hi", "Done.")]
+        answers = [await post(url, path, in_each_api(*texts)[path] | tools) for texts in asked]
+        assert (await post(url, "/v1/messages/count_tokens", in_each_api("Hi", "Well,")["/v1/messages"]))[0] == 200
+        assert not recorder.channel_of("key").failure.done()
+    assert [status for status, _ in answers] == [400, 400, 200, 200, 200, 400]
+    assert "prefill" in answers[0][1]["error"]["message"]
+
+
+@pytest.mark.parametrize(("query", "headers"), [("?key=mine", {}), ("", {"api-key": "mine"})])
+async def test_a_key_may_come_as_gemini_or_azure_takes_it(tiny_model, tmp_path, query, headers):
+    async with served(tiny_model, LookingEngine(tiny_model), tmp_path) as (url, recorder):
+        for path, body in in_each_api("Hi").items():
+            await post(url, path + query, body, key="", headers=headers)
+        assert len(recorder.channel_of("mine").chat.calls) == 4
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        ("/v1/chat/completions", "functions", [proxy.LOOK]),
+        ("/v1/responses", "prompt", {"id": "pmpt_1"}),
+        ("/v1/responses", "conversation", "conv_unknown"),
+        ("/v1/models/m:generateContent", "cachedContent", "cachedContents/1"),
+        ("/v1/models/m:generateContent", "generationConfig", {"candidateCount": 2}),
+    ],
+)
+async def test_a_field_that_would_change_the_question_is_not_ignored(tiny_model, tmp_path, path, field, value):
+    async with served(tiny_model, LookingEngine(tiny_model), tmp_path) as (url, _):
+        status, refusal = await post(url, path, in_each_api("Hi")[path] | {field: value})
+        assert (await post(url, path, in_each_api("Hi")[path] | {field: None}))[0] == 200
+    assert status == 400 and field.lower() in refusal["error"]["message"].lower()
+
+
+@pytest.mark.parametrize("kind", [{"type": "item_reference"}, {}])
+async def test_a_reply_may_come_back_as_references_to_its_items(tiny_model, tmp_path, kind):
+    tools = {"tools": [proxy.LOOK | {"type": "function"}]}
+    async with served(tiny_model, LookingEngine(tiny_model), tmp_path) as (url, recorder):
+        _, first = await post(url, "/v1/responses", {"input": HELLO} | tools)
+        references = [kind | {"id": item["id"]} for item in first["output"]]
+        asked = [("key", references), ("key", references * 2), ("another", references)]
+        answers = [
+            await post(url, "/v1/responses", {"input": HELLO + items + HELLO} | tools, key) for key, items in asked
+        ]
+        calls = recorder.channel_of("key").chat.calls
+    assert [status for status, _ in answers] == [200, 400, 400]
+    assert (calls[1].parent, calls[1].messages) == (0, (Message("user", "Hello"),))
+
+
+async def test_a_conversation_keeps_its_items_and_its_turns(tiny_model, tmp_path):
+    async with (
+        served(tiny_model, ScriptedEngine(tiny_model, ["One.", "Two."]), tmp_path) as (url, recorder),
+        openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0) as client,
+    ):
+        await client.conversations.create()
+        name = (await client.conversations.create(items=HELLO)).id
+        await client.responses.create(model="m", conversation=name)
+        await client.responses.create(model="m", conversation={"id": name}, input="Go on")
+        calls = recorder.channel_of("key").chat.calls
+    assert [(call.parent, call.messages[0].content) for call in calls] == [(None, "Hello"), (0, "Go on")]
+
+
+async def test_a_streamed_thought_comes_in_the_deltas_of_its_api(tiny_model, tmp_path):
+    async with served(tiny_model, LookingEngine(tiny_model), tmp_path) as (url, _):
+        async with anthropic.AsyncAnthropic(base_url=url, api_key="key") as client:
+            events = await client.messages.create(model="m", max_tokens=9, messages=HELLO, stream=True)
+            deltas = [event.delta.to_dict() async for event in events if event.type == "content_block_delta"]
+        async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="key") as client:
+            events = await client.responses.create(model="m", input="Hello", stream=True)
+            assert [event.delta async for event in events if event.type == "response.reasoning_text.delta"] == ["Hm."]
+    assert deltas[:2] == [
+        {"type": "thinking_delta", "thinking": "Hm."},
+        {"type": "signature_delta", "signature": "unsigned"},
+    ]
+
+
+SMALL = {"rollout.max_prompt_tokens": 1, "rollout.max_response_tokens": 199}
+
+
+async def test_a_count_is_exact_or_says_that_it_is_not(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(channel, "_ALWAYS_COUNTED", 1000)
+    long, huge = (in_each_api("7 " * size)["/v1/messages"] for size in (5000, 50_000))
+    async with served(tiny_model, LookingEngine(tiny_model), tmp_path, SMALL) as (url, recorder):
+        exact = recorder.channel_of("key").chat.count_tokens([Message("user", "7 " * 5000)])
+        assert await post(url, "/v1/messages/count_tokens", long) == (200, {"input_tokens": exact})
+        refusals = [await post(url, "/v1/messages", long), await post(url, "/v1/messages/count_tokens", huge)]
+    assert [(status, "too long: at least" in str(body)) for status, body in refusals] == [(400, True)] * 2
+
+
+@pytest.mark.parametrize("limit", [50, 5000])
+async def test_an_endpoints_overflow_gives_no_estimate_as_a_count(limit):
+    class Full:
+        async def reply(self, request):
+            raise ContextOverflowError("Too long.")
+
+    chat = make_chat(Full(), None, make_budget(None, RolloutSettings(max_prompt_tokens=limit)), 0)
+    with pytest.raises(OverflowRefusalError, match=r"has about 10\d tokens"):
+        await channel.Channel(chat, limit).start([Message("user", "7 " * 200)], (), None)
+
+
+@pytest.mark.parametrize(("shown", "status"), [("", 200), ("{{ message.reasoning_content }}", 400)])
+async def test_long_reasoning_counts_only_where_the_template_keeps_it(tiny_model, tmp_path, shown, status):
+    model, thought = shutil.copytree(tiny_model, tmp_path / "model"), "7 " * 20_000
+    template, first = model / "chat_template.jinja", "{% for message in messages %}" + shown + "{% endfor %}"
+    template.write_text(first + template.read_text())
+    body = {"messages": [*HELLO, {"role": "assistant", "content": "Hi", "reasoning_content": thought}, *HELLO]}
+    async with served(model, LookingEngine(model), tmp_path, SMALL) as (url, _):
+        answer = await post(url, "/v1/chat/completions", body)
+    assert (answer[0], "at least" in str(answer)) == (status, status == 400)  # So not all of it was tokenised.
 
 
 async def test_256_concurrent_episodes_lose_and_mix_nothing(tiny_model, tmp_path):
