@@ -1,10 +1,13 @@
 """Slips in a first suite, grader or tool. Each is named, and none passes for a reward of 0."""
 
+import asyncio
+
 import pytest
 
 import hs_jax
 from hs_jax.cli.main import main
 from tests.support.endpoint import completion, serving
+from tests.support.plugins import EchoEngine
 from tests.support.tasks import write_task
 
 
@@ -82,3 +85,15 @@ def test_a_checker_that_prints_no_score_is_told_what_one_is(tmp_path, bubblewrap
     (task / "reward/check.py").write_text("print({'correct': 1})")
     assert main(["tasks", "check", str(task)]) == 1
     assert "That is no score. Print one JSON value" in capsys.readouterr().err
+
+
+class Silent(EchoEngine):
+    async def generate(self, request):
+        await asyncio.Future()
+
+
+@pytest.mark.ci
+def test_an_engine_that_never_answers_is_named(tiny_model, task, tmp_path, capsys):
+    what = [f"--model={tiny_model}", f"--tasks={task}", "--harnesses=base", f"--workdir={tmp_path}/run"]
+    assert main(["eval", *what, f"--config.engine.plugin={__file__}:Silent", "--config.engine.seconds=0.01"]) == 1
+    assert "engine_error: engine.plugin gave no sample within engine.seconds=0.01" in capsys.readouterr().err

@@ -1,6 +1,6 @@
-"""An episode's time limit, which stands still while the episode waits for the engine.
+"""An episode's time limit, which stands still while the episode waits for the engine, and the limit on that wait.
 
-Otherwise a busy engine would cost the policy reward.
+A busy engine must not cost the policy reward.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from hs_jax.core.errors import ContextOverflowError, EngineError
-from hs_jax.core.protocols import LimitReachedError, ReplyRequest, Sample, SampleRequest
+from hs_jax.core.protocols import LimitReachedError, PolicyEngine, ReplyRequest, Sample, SampleRequest
 from hs_jax.core.trajectory.episode import Status
 from hs_jax.core.trajectory.messages import Reply
 
@@ -70,3 +70,20 @@ class ClockedEngine:
         if self._timeout and not self._timeout.expired():
             deadline = asyncio.get_running_loop().time() + self._max_seconds - self.seconds
             self._timeout.reschedule(None if self._waiting else deadline)
+
+
+class LimitedEngine:
+    """An engine plugin whose requests fail after `seconds`, so that no episode waits for ever."""
+
+    def __init__(self, engine: PolicyEngine, seconds: float) -> None:
+        self._engine, self._seconds = engine, seconds
+        self.publish, self.close = engine.publish, engine.close
+
+    async def generate(self, request: SampleRequest) -> Sample:
+        try:
+            async with asyncio.timeout(self._seconds) as timeout:
+                return await self._engine.generate(request)
+        except TimeoutError as error:
+            if timeout.expired():
+                raise EngineError(f"engine.plugin gave no sample within engine.seconds={self._seconds:g}.") from error
+            raise

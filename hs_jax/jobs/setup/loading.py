@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from hs_jax.acting.chat.budget import longest_sequence
 from hs_jax.acting.chat.template import load_template
+from hs_jax.acting.rollout.clock import LimitedEngine
 from hs_jax.acting.sglang.client import TOKEN_VARIABLE, SglangClient
 from hs_jax.acting.sglang.exports import Exports
 from hs_jax.acting.sglang.fleet import Fleet
@@ -81,7 +82,8 @@ def make_engine(
     if settings.sglang.servers:
         return _make_fleet(settings, model, workdir, score)
     if settings.engine.plugin:
-        return call_plugin(settings.engine.plugin, model.folder, needs=("generate", "publish", "close"))
+        plugin = call_plugin(settings.engine.plugin, model.folder, needs=("generate", "publish", "close"))
+        return LimitedEngine(plugin, settings.engine.seconds)
     template = load_template(model.folder, settings.model.thinking)
     engine = JaxEngine(
         architecture_of(model),
