@@ -30,6 +30,10 @@ class JudgeError(Exception):
     """The judge gave no valid verdict. The episode has no score, which is not a score of 0."""
 
 
+class JudgeRefusalError(JudgeError):
+    """The judge would not look at the work. A policy can cause that, so a grader gives 0."""
+
+
 class TooManyTokensError(Exception):
     def __init__(self, message: str, tokens: int = 0) -> None:
         super().__init__(message)

@@ -15,7 +15,7 @@ import aiohttp
 from yarl import URL
 
 from hs_jax.acting.chat.answers import Failure, read_answer
-from hs_jax.acting.chat.dialect import Dialect
+from hs_jax.acting.chat.server_dialect import ServerDialect
 from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
 from hs_jax.core.protocols import ReplyRequest
 from hs_jax.core.settings import EndpointSettings
@@ -34,7 +34,7 @@ class OpenAIEndpoint:
         self._key = os.environ.get(settings.key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"${settings.key_variable} holds a line break or another character that no key has.")
-        self._dialect = Dialect(settings.model, json.loads(settings.body or "{}"))
+        self._dialect = ServerDialect(settings.model, json.loads(settings.body or "{}"))
         self._not_before = 0.0  # What the last Retry-After asked for holds for every request.
 
     async def reply(self, request: ReplyRequest, images: Sequence[str] = ()) -> Reply:

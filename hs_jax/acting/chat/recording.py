@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 
 from hs_jax.acting.chat.budget import TokenBudget
-from hs_jax.acting.chat.history import Place, call_id, find_reply, place
+from hs_jax.acting.chat.history import Place, call_id, find_reply, place, refuse_prefill
 from hs_jax.acting.chat.template import ChatTemplate
 from hs_jax.core.errors import EngineError
 from hs_jax.core.protocols import Engine, Sample, SampleRequest
@@ -30,6 +30,7 @@ class RecordingChat:
     async def complete(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec] = (), role: CallRole = "main"
     ) -> Reply:
+        refuse_prefill(self.calls, messages)
         where = place(self.calls, messages, tools)
         context = self._context(where)
         prompt = (*token_ids(self.calls, where.parent), *context)

@@ -58,7 +58,7 @@ class TextChat:
         )
         self.calls.append(place(self.calls, messages, tools).call(role, reply))
         if reply.refused:
-            raise LimitReachedError(Status.AGENT_CRASHED)
+            raise LimitReachedError(Status.REFUSED)
         return reply
 
     def count_tokens(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> int:

@@ -13,7 +13,7 @@ from aiohttp import web
 from hs_jax.acting.sglang.client import RefusedError, ServerError, SglangClient
 from hs_jax.acting.sglang.gateway import serve_engine, serve_routes
 from hs_jax.acting.tasks.judge import Judge, Question, Verdict
-from hs_jax.core.errors import ContextOverflowError, EngineError, JudgeError
+from hs_jax.core.errors import ContextOverflowError, EngineError, JudgeError, JudgeRefusalError
 from hs_jax.core.protocols import ReplyRequest, TextEngine
 from hs_jax.core.trajectory.messages import Reply
 
@@ -41,7 +41,8 @@ class RelayedJudge(SglangClient):
         try:
             return await self.call("/ask", dataclasses.asdict(question))
         except ServerError as error:
-            raise JudgeError(str(error)) from error
+            refused = isinstance(error, RefusedError) and error.status == 422
+            raise (JudgeRefusalError if refused else JudgeError)(str(error)) from error
 
 
 @contextlib.contextmanager
@@ -55,7 +56,7 @@ def relay_judge(judge: Judge | None, host: str) -> Iterator[Judge | None]:
         try:
             return web.json_response(await judge.ask(question))
         except JudgeError as error:
-            return web.Response(status=400, text=ascii(str(error)))
+            return web.Response(status=422 if isinstance(error, JudgeRefusalError) else 400, text=ascii(str(error)))
 
     token = secrets.token_urlsafe(32)
     with serve_routes([web.post("/ask", ask)], host, 0, token) as url:

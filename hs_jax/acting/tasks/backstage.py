@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.tasks.judge import Judge, Question, Verdict
-from hs_jax.core.errors import JudgeError
+from hs_jax.core.errors import JudgeError, JudgeRefusalError, ToolError
 from hs_jax.core.protocols import CommandResult, Sandbox
 from hs_jax.core.settings import SandboxSettings
 
@@ -56,6 +56,8 @@ class Backstage(contextlib.AsyncExitStack):
         # All run to their end, so that after a failure the cache holds the others.
         outcomes = await asyncio.gather(*map(judge.ask, questions), return_exceptions=True)
         for outcome in outcomes:
+            if isinstance(outcome, JudgeRefusalError):  # Scored as a grader that the work broke.
+                raise ToolError(str(outcome)) from outcome
             if isinstance(outcome, BaseException):
                 raise outcome
         return [outcome for outcome in outcomes if isinstance(outcome, dict)]

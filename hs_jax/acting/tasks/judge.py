@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from jsonschema import Draft202012Validator
 
 from hs_jax.acting.chat.endpoint import OpenAIEndpoint
-from hs_jax.core.errors import ContextOverflowError, EngineError, JudgeError, UserError
+from hs_jax.core.errors import ContextOverflowError, EngineError, JudgeError, JudgeRefusalError, UserError
 from hs_jax.core.files.formats import VERSIONS, stamped
 from hs_jax.core.files.text import cache_folder
 from hs_jax.core.protocols import ReplyRequest
@@ -118,7 +118,8 @@ class EndpointJudge:
                 problem = str(error)[:500]
                 again = f"That reply cannot be used: {problem}. End with one JSON object that fits the schema."
                 messages = [*messages[:2], Message("assistant", text or "(nothing)"), Message("user", again)]
-        raise JudgeError(f"The judge gave {ATTEMPTS} invalid replies. In the last, {problem}.")
+        failure = JudgeRefusalError if reply.refused else JudgeError
+        raise failure(f"The judge gave {ATTEMPTS} invalid replies. In the last, {problem}.")
 
     async def _reply(self, messages: Sequence[Message], question: Question) -> Reply:
         temperature = 1.0 if self._fixed_temperature else question.temperature

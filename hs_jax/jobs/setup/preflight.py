@@ -73,7 +73,7 @@ def _check_judge(settings: Settings, catalog: Catalog, tasks: Sequence[str]) -> 
     if not (judge := judge_of(settings.judge)) or not any(JUDGE in catalog.needs[key] for key in tasks):
         return {}
     asyncio.run(judge.check())
-    return {"judge.model": settings.judge.model, "judge.max_chars": str(settings.judge.max_chars)}
+    return {f"judge.{key}": str(getattr(settings.judge, key)) for key in ("model", "max_chars", "body")}
 
 
 def _with_absolute_image(sandbox: SandboxSettings) -> SandboxSettings:

@@ -357,3 +357,9 @@ async def test_256_concurrent_episodes_lose_and_mix_nothing(tiny_model, tmp_path
     assert marks == [[str(number)] * 6 for number in range(256)]
     stored = [token_ids(e.calls, i)[: c.reply.prompt_tokens] for e in episodes for i, c in enumerate(e.calls)]
     assert sorted(stored) == sorted(engine.prompts)
+
+
+async def test_a_harness_cannot_send_a_prefill_to_the_chat_itself(tiny_model, tmp_path):
+    async with served(tiny_model, LookingEngine(tiny_model), tmp_path) as (_, recorder):
+        with pytest.raises(ValueError, match="prefill"):
+            await recorder.channel_of("key").chat.complete([Message("user", "Hi"), Message("assistant", "Well,")])

@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hs_jax.acting.ray.relay import relay_judge
+from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.judge import EndpointJudge, Question, number_from, object_of, read_verdict, render
-from hs_jax.core.errors import JudgeError, UserError
+from hs_jax.core.errors import JudgeError, ToolError, UserError
 from tests.support.endpoint import answer, error
 from tests.support.scripted import settings_with
 from tests.support.suites import fenced, judging
@@ -151,3 +153,10 @@ async def test_a_verdict_is_not_reused_under_other_request_fields():
     with judging(lambda *_: {"score": int("reasoning_effort" in requests[-1])}) as (keys, requests):
         verdicts = [await judge(keys, body=body).ask(question("z")) for body in ("", {"reasoning_effort": "high"})]
     assert verdicts == [{"score": 0}, {"score": 1}]
+
+
+async def test_work_that_the_judge_refuses_breaks_its_grader_and_so_scores_0():
+    with judging(lambda *_: answer({}, "content_filter")) as (keys, _), relay_judge(judge(keys), "127.0.0.1") as remote:
+        for either in (judge(keys), remote):
+            with pytest.raises(ToolError, match="filtered"):
+                await Backstage(settings_with({}).sandbox, either).ask(question())

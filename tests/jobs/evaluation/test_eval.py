@@ -138,7 +138,7 @@ def test_a_pool_that_does_not_open_leaves_a_finished_evaluation_as_it_was(comman
     ("ending", "status"),
     [
         (error(400, "Input length (9000 tokens) exceeds the maximum allowed length (8186 tokens)."), "token_limit"),
-        (completion("First, take", finish="content_filter"), "agent_crashed"),
+        (completion("First, take", finish="content_filter"), "refused"),
     ],
 )
 def test_what_a_model_provokes_in_its_server_is_scored(command, tmp_path, ending, status):

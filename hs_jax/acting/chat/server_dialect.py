@@ -14,7 +14,7 @@ _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ServerDialect:
     model: str
     users_fields: Mapping[str, Any]  # They have the last word. None takes a field out.
     length_field: str = "max_tokens"
@@ -38,7 +38,7 @@ class Dialect:
         }
         return {key: value for key, value in {**body, **self.users_fields}.items() if value is not None}
 
-    def corrected(self, request: ReplyRequest, refusal: str) -> "Dialect":
+    def corrected(self, request: ReplyRequest, refusal: str) -> "ServerDialect":
         """By the fields that a refusal names."""
         named = set(re.findall(r"\w+", refusal))
         if "max_completion_tokens" in named and self.length_field == "max_tokens":  # OpenAI's reasoning models.
@@ -49,7 +49,7 @@ class Dialect:
             return dataclasses.replace(self, needs_reasoning=True)
         return dataclasses.replace(self, unwanted=self.unwanted | (named & _added_fields(request)))
 
-    def plain(self, request: ReplyRequest) -> "Dialect":
+    def plain(self, request: ReplyRequest) -> "ServerDialect":
         """With nothing but OpenAI's own fields in the messages."""
         return dataclasses.replace(self, unwanted=self.unwanted | _added_fields(request))
 
