@@ -4,8 +4,10 @@ The host never opens a path that the model chose, so no path or symlink can lead
 """
 
 import io
+import shlex
 import tarfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from hs_jax.core.errors import ToolError
 from hs_jax.core.protocols import CommandResult, File, Sandbox
@@ -36,11 +38,12 @@ for path do
   elif [ -e "$path" ]; then chmod -R u+rwx -- "$path"; rm -rf -- "$path" || exit 1; fi
 done
 """
-# A link that leads nowhere yet could lead into the files that come next, and pass them off as the agent's work.
-_DROP_DANGLING_LINKS = """
-find . /root /tmp /dev/shm -xdev -type d ! -perm -u=rx -exec chmod u+rx {} \\; -o -xtype l -exec rm -f {} + || exit 1
+_UNPACK = "tar -x --no-same-owner --warning=no-timestamp || exit 1"
+# Most agents leave no link and nothing closed, and then no Python need start.
+_TIDY = f"""
+odd=$(find . /root /tmp /dev/shm -xdev \\( -type l -o ! -readable -o -type d ! -executable \\) -print -quit)
+[ -z "$odd" ] || exec python3 -I -S -c {shlex.quote(Path(__file__).with_name("tidy.py").read_text())} "$@"
 """
-_UNPACK = "exec tar -x --no-same-owner --warning=no-timestamp"
 
 
 async def read_file(sandbox: Sandbox, path: str) -> bytes:
@@ -69,8 +72,13 @@ async def put_files(sandbox: Sandbox, files: Sequence[File], replacing: Sequence
             entry.size, entry.mtime = len(file.content), int(file.modified)
             entry.mode = 0o755 if file.executable else 0o644
             tar.addfile(entry, io.BytesIO(file.content))
-    script = _REPLACE + _DROP_DANGLING_LINKS + _UNPACK if replacing else _UNPACK
+    script = _REPLACE + _UNPACK + _TIDY if replacing else _UNPACK
     _checked(await _shell(sandbox, script, *replacing, stdin=archive.getvalue()))
+
+
+async def make_readable(sandbox: Sandbox) -> None:
+    """As far as it can be done. What is still closed after that is for the grader to find."""
+    await _shell(sandbox, _TIDY)
 
 
 async def snapshot(sandbox: Sandbox) -> dict[str, str]:

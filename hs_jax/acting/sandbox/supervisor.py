@@ -152,8 +152,9 @@ class Relay:
 
 
 class Supervisor:
-    def __init__(self, memory_bytes: int, processes: int, threads: int, disks: "list[str]") -> None:
+    def __init__(self, memory_bytes: int, processes: int, threads: int, workspace: str, disks: "list[str]") -> None:
         self.memory_bytes, self.processes, self.threads = memory_bytes, processes, threads
+        self.workspace, self.devices = workspace, set(map(device_of, disks))
         self.inbox, self.outbox = bytearray(), bytearray(frame(ANSWER, 0))
         self.relay = Relay(self.outbox)
         self.next_input = os.memfd_create("stdin")
@@ -204,6 +205,8 @@ class Supervisor:
         self.inbox += data or b""
         while request := take_frame(self.inbox):
             verb, number, body = request
+            if verb in (RUN, DATA):  # An agent's own program starts its commands once it has the model's reply.
+                self.mend_workspace()
             if verb == INPUT:
                 os.write(self.next_input, body)
             elif verb == RUN:
@@ -222,6 +225,19 @@ class Supervisor:
             else:
                 self.relay.from_host(verb, number, body)
         return data != b""
+
+    def mend_workspace(self) -> None:
+        """Commands start in it, also after one has removed it, closed it or put something else in its place."""
+        if device_of(f"{self.workspace}/.") in self.devices:
+            return
+        path = ""
+        for name in self.workspace.strip("/").split("/"):
+            path += f"/{name}"
+            for repair in (os.unlink, os.mkdir, lambda folder: os.chmod(folder, 0o755)):
+                try:
+                    repair(path)
+                except OSError:  # That one was not needed.
+                    pass
 
     def start(self, number: int, argv: "list[str]", cwd: str, environment: "dict[str, str]") -> None:
         stdin, self.next_input = self.next_input, os.memfd_create("stdin")
@@ -329,6 +345,13 @@ def reserve_room(disk: str) -> int:
     return file
 
 
+def device_of(path: str) -> "int | None":
+    try:
+        return os.stat(path).st_dev
+    except OSError:
+        return None
+
+
 def private_memory(pid: str) -> int:
     try:
         with open(f"/proc/{pid}/statm", "rb") as file:
@@ -363,5 +386,5 @@ if __name__ == "__main__":
     os.umask(0o022)
     memory_bytes, processes, threads, workspace, *disks = sys.argv[1:]
     os.makedirs(workspace, exist_ok=True)
-    Supervisor(int(memory_bytes), int(processes), int(threads), disks).serve()
+    Supervisor(int(memory_bytes), int(processes), int(threads), workspace, disks).serve()
     os._exit(0)

@@ -17,7 +17,8 @@ _SECONDS = 60
 async def copy_out(sandbox: Sandbox, folder: str, is_wanted: Callable[[str], bool] = bool) -> list[File]:
     """The regular files under `folder`, in order, as far as the limits allow."""
     listing = await sandbox.run(["find", "-H", folder, "-xtype", "f", "-printf", r"%P\0"], seconds=_SECONDS)
-    paths = sorted(path for path in listing.stdout.decode(errors="replace").split("\0") if path and is_wanted(path))
+    names = listing.stdout.decode(errors="surrogateescape").split("\0")  # So a name that is not UTF-8 can be opened.
+    paths = sorted(path for path in names if path and is_wanted(path))
     files, room = [], MAX_BYTES
     for path in paths[:MAX_FILES]:
         if (content := await read_start(sandbox, posixpath.join(folder, path), room)) is not None:

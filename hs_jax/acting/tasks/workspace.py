@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from hs_jax.acting.sandbox.files import changes, put_files, snapshot
+from hs_jax.acting.sandbox.files import changes, make_readable, put_files, snapshot
 from hs_jax.core.errors import SandboxError, ToolError, UserError
 from hs_jax.core.protocols import LimitReachedError, Sandbox, Task
 from hs_jax.core.trajectory.episode import Grade
@@ -26,6 +26,7 @@ async def grade_workspace(
     changed: dict[str, str] = {}
     try:
         await sandbox.stop_processes()
+        await make_readable(sandbox)
         changed = changes(before, await snapshot(sandbox))
         grade = await task.grader(task, sandbox, transcript)
     except (LimitReachedError, ToolError) as error:
