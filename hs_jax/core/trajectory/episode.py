@@ -36,6 +36,13 @@ UNSCORED = frozenset(
 )
 
 
+MAX_SCORE = 1e15  # Its square, which a variance and a critic's loss take, fits in float32.
+
+
+def is_score(value: float) -> bool:
+    return abs(value) <= MAX_SCORE  # False for NaN.
+
+
 @dataclass(frozen=True)
 class Grade:
     reward: float

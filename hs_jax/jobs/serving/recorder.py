@@ -20,7 +20,7 @@ from hs_jax.core.seeds import derive_seed
 from hs_jax.core.settings import Settings
 from hs_jax.core.terminal import warn
 from hs_jax.core.trajectory import store
-from hs_jax.core.trajectory.episode import Episode, Grade, Status
+from hs_jax.core.trajectory.episode import MAX_SCORE, Episode, Grade, Status
 from hs_jax.core.trajectory.pruning import count_dead_leaves, main_transcript, prune
 from hs_jax.workdir.folder import Folder
 from hs_jax.workdir.layout import RESULT_OF_EPISODE
@@ -29,7 +29,7 @@ MAX_OPEN_EPISODES = 10_000
 
 
 class _Verdict(pydantic.BaseModel, extra="forbid"):
-    reward: Annotated[float, pydantic.Field(strict=True, allow_inf_nan=False)]
+    reward: Annotated[float, pydantic.Field(strict=True, allow_inf_nan=False, ge=-MAX_SCORE, le=MAX_SCORE)]
     task: str = ""
     harness: str = "served"
 
