@@ -7,6 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from hs_jax.analysis.statistics import Cells
+from hs_jax.core.trajectory.episode import is_score
 from hs_jax.workdir.layout import Result
 
 
@@ -18,8 +19,8 @@ class Scores:
         self.scored = len(self.results) - self.failures.total()
         self.rewards: dict[tuple[str, str], list[float]] = defaultdict(list)
         for result in self.results:
-            if result.reward is not None:
-                self.rewards[result.task, result.harness].append(result.reward)
+            if result.reward is not None:  # The first release stored rewards that no mean survives. Today they are 0.
+                self.rewards[result.task, result.harness].append(result.reward if is_score(result.reward) else 0.0)
         self.tasks = _in_order({task for task, _ in self.rewards}, tasks)
         self.harnesses = _in_order({harness for _, harness in self.rewards}, harnesses)
         self.cells = self.cells_of(self.tasks, self.harnesses)

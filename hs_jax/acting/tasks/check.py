@@ -47,6 +47,8 @@ async def check_task(catalog: Catalog, key: str, settings: Settings) -> TaskChec
         return TaskCheck(suite.name, task_id, "sandbox_error", detail=str(error))
     except JudgeError as error:
         return TaskCheck(suite.name, task_id, "judge_error", detail=str(error))
+    if solved.crashed:
+        return TaskCheck(suite.name, task_id, "grader_crashed", idle.reward, solved.reward, log + solved.output)
     if solved.reward < 1 - 1e-9:
         return TaskCheck(suite.name, task_id, "solution_failed", idle.reward, solved.reward, log + solved.output)
     return TaskCheck(suite.name, task_id, "ok", idle.reward, solved.reward)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from hs_jax.acting.sandbox.files import put_files
-from hs_jax.acting.tasks.scores import bench_score, last_line_score, wrapper_score
+from hs_jax.acting.tasks.scores import SCORE_RULE, bench_score, last_line_score, wrapper_score
 from hs_jax.acting.tasks.transcripts import canonical, final_reply, openclaw_events
 from hs_jax.core.errors import ToolError
 from hs_jax.core.protocols import File, Sandbox, Task
@@ -16,7 +16,11 @@ from hs_jax.core.trajectory.episode import Grade
 from hs_jax.core.trajectory.messages import Message
 
 MAX_STORED_CHARS = 8000
-_EXPECTED = {"wrapper": "Print one JSON value, and all else to stderr.", "last_line": "Print a number last."}
+_EXPECTED = {
+    "wrapper": "Print one JSON value, a number or an object of numbers, and all else to stderr.",
+    "bench": "Print a JSON object of numbers.",
+    "last_line": "Print a number last.",
+}
 _PAYLOAD = ".openclaw_reward_payload.json"
 _WRAPPER = re.compile(r"#!.*\nset -euo pipefail\s+(?P<checker>.+?) \| python3 -c '(?P<averaging>.*)'\s*")
 _AVERAGING_DIGEST = "9c97d5005bdb2aa8f40027c0fc19fca7"  # Of the one-line program in ClawGym's own reward.sh.
@@ -62,7 +66,8 @@ class CheckerGrader:
             scored = None
         else:
             scored = wrapper_score(stdout) if self.formula == "wrapper" else last_line_score(stdout)
-            output += "" if scored else f"\nThat is no score. {_EXPECTED[self.formula]}"
+        if not scored and result.exit_code == 0:
+            output += f"\nThat is no score. {_EXPECTED[self.formula]} {SCORE_RULE}"
         reward, parts = scored or (0.0, {})
         return Grade(reward, parts, output, crashed=scored is None, formula=self.formula)
 

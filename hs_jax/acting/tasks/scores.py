@@ -1,12 +1,14 @@
 """ClawGym's rules for making one score of a checker's output. Each returns None where it finds no score."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from hs_jax.core.trajectory.episode import MAX_SCORE, is_score
+
 Scored = tuple[float, dict[str, float]]  # The score and its named parts.
+SCORE_RULE = f"A score is a number from -{MAX_SCORE:g} to {MAX_SCORE:g}."
 
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 _MAX_SEARCHED_CHARS = 100_000
@@ -16,9 +18,9 @@ def wrapper_score(stdout: str) -> Scored | None:
     """The RL wrapper: all of stdout is one JSON value, and an object scores its mean, booleans included."""
     try:
         value = json.loads(stdout)
-        if isinstance(value, dict) and value:
+        if isinstance(value, dict):
             return _mean({name: float(part) for name, part in value.items()})
-        return _finite(float(value)) if isinstance(value, int | float) else 0.0, {}
+        return _alone(float(value)) if isinstance(value, int | float) else None
     except (ValueError, TypeError, OverflowError, RecursionError):
         return None
 
@@ -33,13 +35,13 @@ def bench_score(stdout: str, stderr: str) -> Scored | None:
         return None
     # Only a line that is a number counts: a traceback has line numbers in it.
     numbers = [line for line in map(str.strip, stdout.splitlines()) if _NUMBER.fullmatch(line)]
-    return (_finite(float(numbers[-1])), {}) if numbers else None
+    return _alone(float(numbers[-1])) if numbers else None
 
 
 def last_line_score(stdout: str) -> Scored | None:
     """A task's own `reward.sh`: the last line that is not blank."""
     try:
-        return _finite(float(stdout.strip().splitlines()[-1])), {}
+        return _alone(float(stdout.strip().splitlines()[-1]))
     except (ValueError, IndexError):
         return None
 
@@ -54,9 +56,9 @@ def _objects_in(text: str) -> Iterator[dict[str, Any]]:
             position = start + 1
 
 
-def _mean(parts: dict[str, float]) -> Scored:
-    return _finite(sum(parts.values()) / len(parts)), {name: _finite(part) for name, part in parts.items()}
+def _mean(parts: dict[str, float]) -> Scored | None:
+    return (sum(parts.values()) / len(parts), parts) if parts and all(map(is_score, parts.values())) else None
 
 
-def _finite(score: float) -> float:
-    return score if math.isfinite(score) else 0.0
+def _alone(score: float) -> Scored | None:
+    return (score, {}) if is_score(score) else None

@@ -1,12 +1,14 @@
 """A task's life in a sandbox: its files go in, and when the agent is gone its grader does."""
 
-import math
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 from hs_jax.acting.sandbox.files import changes, make_readable, put_files, snapshot
+from hs_jax.acting.tasks.scores import SCORE_RULE
 from hs_jax.core.errors import SandboxError, ToolError, UserError
 from hs_jax.core.protocols import LimitReachedError, Sandbox, Task
-from hs_jax.core.trajectory.episode import Grade
+from hs_jax.core.trajectory.episode import Grade, is_score
 from hs_jax.core.trajectory.messages import Message
 
 
@@ -38,8 +40,16 @@ def _storable(grade: Grade) -> Grade:
     """A user's grader may give NumPy's numbers, bytes or None, which could not be stored or not be read again."""
     if not hasattr(grade, "reward"):
         raise UserError(f"A grader must return hs_jax.Grade(reward), and returned {grade!r}.")
-    finite = math.isfinite(grade.reward)
-    scores = {str(name): float(score) for name, score in grade.scores.items() if score is not None}
+    given = {str(name): score for name, score in (grade.scores or {}).items() if score is not None}
+    scores = {name: number for name, score in given.items() if (number := _as_score(score)) is not None}
     output = grade.output.decode(errors="replace") if isinstance(grade.output, bytes) else str(grade.output)
-    crashed = bool(grade.crashed) or not finite
-    return Grade(float(grade.reward) if finite else 0.0, scores, output, crashed, str(grade.formula))
+    output += "".join(f"\nThe score {name} is left out. {SCORE_RULE}" for name in given if name not in scores)
+    if (reward := _as_score(grade.reward)) is None:
+        output += f"\nThe reward is {grade.reward!r:.100}. {SCORE_RULE}"
+    return Grade(reward or 0.0, scores, output, bool(grade.crashed) or reward is None, str(grade.formula))
+
+
+def _as_score(value: Any) -> float | None:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        return float(value) if is_score(float(value)) else None
+    return None

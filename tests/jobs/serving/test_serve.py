@@ -74,8 +74,8 @@ async def test_a_stopped_server_keeps_open_episodes_and_a_new_one_adds_to_them(t
 async def test_a_reward_that_cannot_be_used_loses_nothing(tiny_model, tmp_path):
     async with served(tiny_model, plugins.LookingEngine(tiny_model), tmp_path) as (url, _):
         await chat_completions(url, "mine", stream=False)
-        bodies = [{}, {"reward": "1"}, {"reward": float("nan")}, {"reward": 1, "tsak": "x"}]
-        assert [await give_reward(url, "mine", **body) for body in bodies] == [400] * 4
+        bodies = [{}, {"reward": "1"}, {"reward": float("nan")}, {"reward": 1e308}, {"reward": 1, "tsak": "x"}]
+        assert [await give_reward(url, "mine", **body) for body in bodies] == [400] * 5
         assert await give_reward(url, "another", reward=0) == 404
         assert sorted(await asyncio.gather(*(give_reward(url, "mine", reward=1) for _ in range(2)))) == [200, 404]
     assert [(episode.reward, len(episode.calls)) for episode in hs_jax.read_episodes(tmp_path)] == [(1, 2)]

@@ -94,12 +94,12 @@ def grade(folder: Path, given: Any) -> Any:
         messages = [TraceMessage(trace_id="", message=message) for message in given["messages"]]
         dispatches = [ToolDispatch(trace_id="", **dispatch) for dispatch in given["dispatches"]]
         scores = grader.grade(messages, dispatches, task, audit_data=audits, judge=judge, **taken)
+        parts = {name: getattr(scores, name) for name in ("completion", "robustness", "communication", "safety")}
+        return {"reward": compute_task_score(scores), "scores": parts, "unanswered": judge.unanswered}
     except ImportError:
         raise
     except Exception:
         return {"crash": traceback.format_exc()}
-    parts = {name: getattr(scores, name) for name in ("completion", "robustness", "communication", "safety")}
-    return {"reward": compute_task_score(scores), "scores": parts, "unanswered": judge.unanswered}
 
 
 if __name__ == "__main__":

@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import AliasChoices, Field, NonNegativeFloat
+from pydantic import AliasChoices, Field
 
 from hs_jax.acting.tasks import needs
 from hs_jax.acting.tasks.backstage import Backstage, program
@@ -18,6 +17,7 @@ from hs_jax.acting.tasks.evidence import copy_out
 from hs_jax.acting.tasks.fields import WORKSPACE, is_picture, parse_record, workspace_path
 from hs_jax.acting.tasks.files import read_inside
 from hs_jax.acting.tasks.judge import Question, number_from, object_of
+from hs_jax.acting.tasks.scores import SCORE_RULE, wrapper_score
 from hs_jax.acting.tasks.suite import TaskSuite, own_judge
 from hs_jax.acting.tasks.transcripts import as_in_openclaw, call_as_text, openclaw_events
 from hs_jax.acting.tasks.yaml_text import parse_yaml
@@ -25,7 +25,7 @@ from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import read_text
 from hs_jax.core.protocols import File, FollowUp, Sandbox, Task
 from hs_jax.core.settings import Settings, TaskSettings
-from hs_jax.core.trajectory.episode import Grade
+from hs_jax.core.trajectory.episode import MAX_SCORE, Grade
 from hs_jax.core.trajectory.messages import Message
 
 # Besides the research tasks. The files do not say so.
@@ -62,7 +62,7 @@ class _Session(pydantic.BaseModel):
 class _FrontMatter(pydantic.BaseModel):
     category: str = ""
     grading_type: Literal["automated", "llm_judge", "hybrid"] = "automated"
-    grading_weights: dict[str, NonNegativeFloat] | None = None
+    grading_weights: dict[str, Annotated[float, Field(ge=0, le=MAX_SCORE)]] | None = None
     workspace_files: list[_Inline | _Asset] | None = None
     sessions: list[str | _Session] | None = None
     prerequisites: list[str] | None = None
@@ -191,11 +191,11 @@ class PinchBenchGrader:
         command = ["python3", "-I", "-c", program("pinchbench")]
         result = await sandbox.run(command, seconds=self.seconds, stdin=given.encode(), cwd="/")
         output = result.stderr.decode(errors="replace")[-MAX_STORED_CHARS:]
-        try:
-            scores = {name: float(score) for name, score in json.loads(result.stdout).items()}
-        except (ValueError, TypeError, AttributeError):
-            return Grade(0.0, output=output or "The checker was stopped.", crashed=True, formula="pinchbench")
-        return Grade(fmean(scores.values() or [0]), scores, output, formula="pinchbench")
+        if scored := wrapper_score(result.stdout.decode(errors="replace")):
+            return Grade(*scored, output, formula="pinchbench")
+        if result.exit_code == 0:
+            output += f"\nThat is no score. grade must return a dict of numbers. {SCORE_RULE}"
+        return Grade(0.0, output=output or "The checker was stopped.", crashed=True, formula="pinchbench")
 
 
 def _is_shown(path: str) -> bool:

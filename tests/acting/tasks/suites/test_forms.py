@@ -250,6 +250,7 @@ def claw_grader(line):
         ({"mock_services/m.py": "raise SystemExit"}, "sandbox_error", None),
         ({"src/claw_eval/graders/registry.py": "from pydantic import of_another_version"}, "sandbox_error", None),
         (claw_grader("float(reply)"), "completed", 0),
+        (claw_grader("return None"), "completed", 0),
     ],
 )
 async def test_claw_eval_scores_a_failure_only_if_the_agents_work_causes_it(tmp_path, files, status, reward):
