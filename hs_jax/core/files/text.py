@@ -55,17 +55,23 @@ def shipped_folder(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
-def files_under(folder: Path) -> list[Path]:
+def files_under(folder: Path, empty_folders: bool = False) -> list[Path]:
     """In order, without what file managers, archivers and Python leave behind. Links are listed, not followed."""
     found = []
     for parent, folders, names in os.walk(folder, onerror=raise_unreadable):
         folders[:] = itertools.filterfalse(_STRAY.fullmatch, folders)
         links = (name for name in folders if Path(parent, name).is_symlink())
         found += [Path(parent, name) for name in (*names, *links) if not _STRAY.fullmatch(name)]
+        if empty_folders and not folders and all(map(_STRAY.fullmatch, names)):
+            found.append(Path(parent))
     for path in found:
         if LONE_SURROGATE.search(str(path.relative_to(folder))):  # As from a ZIP file that was made on Windows.
             raise UserError(f"The name of {os.fsencode(path)!r} is not UTF-8. Rename it.")
     return sorted(found)
+
+
+def is_stray(path: Path) -> bool:
+    return bool(_STRAY.fullmatch(path.name))
 
 
 def raise_unreadable(error: OSError) -> NoReturn:
