@@ -214,7 +214,7 @@ class Component(Protocol):
 
 @dataclass(frozen=True)
 class File:
-    path: str  # Relative to the workspace.
+    path: str  # Relative to the workspace. One that ends in / is a folder, and has no content.
     content: bytes
     executable: bool = False
     modified: float = 0.0

@@ -65,7 +65,9 @@ def input_digests(environment: Environment) -> dict[str, str]:
     catalog = open_catalog(environment.suites, environment.tasks)
     sandboxes = [with_task_image(environment.sandbox, image) for image in ("", *sorted(catalog.images))]
     images = {f"The image {sandbox.image}": image_digest(sandbox) for sandbox in sandboxes}
-    return {f"What {environment.suites} gives as tasks": catalog.fingerprint(), **images}
+    catalog.fingerprint()
+    tasks = hashlib.sha256(ascii(catalog.digests).encode()).hexdigest()
+    return {f"What {environment.suites} gives as tasks": tasks, **images}
 
 
 class Worker:

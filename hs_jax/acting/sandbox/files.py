@@ -46,6 +46,10 @@ odd=$(find . /root /tmp /dev/shm -xdev \\( -type l -o ! -readable -o -type d ! -
 """
 
 
+def is_folder(file: File) -> bool:
+    return file.path.endswith("/")
+
+
 async def read_file(sandbox: Sandbox, path: str) -> bytes:
     content = _checked(await _shell(sandbox, _READ, path, str(MAX_FILE_BYTES + 1)))
     if len(content) > MAX_FILE_BYTES:
@@ -70,7 +74,8 @@ async def put_files(sandbox: Sandbox, files: Sequence[File], replacing: Sequence
         for file in files:
             entry = tarfile.TarInfo(file.path)
             entry.size, entry.mtime = len(file.content), int(file.modified)
-            entry.mode = 0o755 if file.executable else 0o644
+            entry.type = tarfile.DIRTYPE if is_folder(file) else tarfile.REGTYPE
+            entry.mode = 0o755 if file.executable or is_folder(file) else 0o644
             tar.addfile(entry, io.BytesIO(file.content))
     script = _REPLACE + _UNPACK + _TIDY if replacing else _UNPACK
     _checked(await _shell(sandbox, script, *replacing, stdin=archive.getvalue()))

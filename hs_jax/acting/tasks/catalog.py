@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hs_jax.acting.sandbox.factory import with_task_image
@@ -26,8 +27,9 @@ from hs_jax.acting.tasks.suites.pinchbench import PinchBench
 from hs_jax.core.errors import UserError, did_you_mean
 from hs_jax.core.files.text import copy_of, raise_unreadable, user_path
 from hs_jax.core.plugins import call_plugin, load_plugin
-from hs_jax.core.protocols import Grader, Task
+from hs_jax.core.protocols import File, Grader, Task
 from hs_jax.core.settings import SandboxSettings, TaskSettings, split_list
+from hs_jax.core.terminal import warn
 
 # In the order in which a bare path is tried.
 _BENCHMARKS: dict[str, type[ClawGymBench | ClawEval | OfficeQA | PinchBench | JobBench]] = {
@@ -52,13 +54,17 @@ class Catalog:
             self.suites = {spec: _open_suite(spec, settings) for spec in split_list(specs)}
         except OSError as error:
             raise_unreadable(error)
-        # What the tasks name, need and are about. `fingerprint` fills these in.
+        # What the tasks name, need, are about and hold. `fingerprint` fills these in.
         self.images: set[str] = set()
         self.needs: dict[str, tuple[str, ...]] = {}
         self.categories: dict[str, str] = {}
+        self.digests: dict[str, str] = {}
         for spec in split_list(specs):
             if not (ids := (suite := self.suites[spec]).ids()):
                 raise UserError(f"{spec} holds no tasks. docs/tasks.md describes the formats.")
+            if unread := suite.unread:
+                named = ", ".join(map(str, unread[:3])) + f" and {len(unread) - 3} more" * (len(unread) > 3)
+                warn(f"Not read, as neither a task nor a part of one: {named}. docs/tasks.md describes the formats.")
             for task_id in ids:
                 if (key := f"{suite.name}/{task_id}") in self.entries:
                     raise UserError(f"{specs} names the task {key} twice. Give the suites different names.")
@@ -83,20 +89,20 @@ class Catalog:
         return with_task_image(settings, task.image)
 
     def fingerprint(self) -> str:
-        """Loads every task, so a broken one is found now, and digests what they hold."""
+        """Loads every task, so a broken one is found now, and digests what they hold.
+
+        Stored runs hold the result, so it covers just what the first release loaded. `digests` covers all.
+        """
         digest, self.images = hashlib.sha256(), set()
-        for key in self.entries:
+        for key, (suite, task_id) in self.entries.items():
             task = self.load(key)
-            command = task.grader.command if isinstance(task.grader, CheckerGrader) else ""
-            digest.update(ascii((key, task.prompt, command, json.dumps(dict(task.metadata), default=_kind))).encode())
             self.needs[key], self.categories[key] = task.needs, str(task.metadata.get("category") or "")
             if task.image:
                 self.images.add(task.image)
-                digest.update(ascii(task.image).encode())
-            for follow_up in task.follow_ups:
-                digest.update(ascii(follow_up).encode())
-            for file in (*task.files, *task.grader_files):
-                digest.update(ascii((file.path, file.executable, len(file.content))).encode() + file.content)
+            if (files := suite.first_files(task_id, task)) is not None:
+                digest.update(b"".join(_contents(key, task, files)))
+            own = hashlib.sha256(b"".join(_contents(key, task, (*task.files, *task.grader_files))))
+            self.digests[key] = own.hexdigest()[:16]
         return digest.hexdigest()
 
 
@@ -143,6 +149,14 @@ def _open_clawgym(path: Path, location: str, settings: TaskSettings) -> TaskSuit
         # Not opened together: that would quietly train on the evaluation split.
         raise UserError(f"{location} holds splits, not tasks. Name one or more of them: {','.join(map(str, splits))}")
     return ClawGymFolder(path, settings)
+
+
+def _contents(key: str, task: Task, files: Sequence[File]) -> Iterator[bytes]:
+    command = task.grader.command if isinstance(task.grader, CheckerGrader) else ""
+    yield ascii((key, task.prompt, command, json.dumps(dict(task.metadata), default=_kind))).encode()
+    yield from (ascii(part).encode() for part in (task.image, *task.follow_ups) if part)
+    for file in files:
+        yield from (ascii((file.path, file.executable, len(file.content))).encode(), file.content)
 
 
 def _kind(value: object) -> str:

@@ -43,9 +43,10 @@ class CheckerGrader:
 
     async def __call__(self, task: Task, sandbox: Sandbox, transcript: Sequence[Message]) -> Grade:
         payload = File(_PAYLOAD, json.dumps(_payload(task, transcript)).encode())
+        folders = {"reward", *(file.path.partition("/")[0] for file in task.grader_files)}
         try:
             # Deleted, not merged into: a module that the agent left in reward/ would shadow an import.
-            await put_files(sandbox, [*task.grader_files, payload], replacing=["reward", _PAYLOAD])
+            await put_files(sandbox, [*task.grader_files, payload], replacing=[*folders, _PAYLOAD])
         except ToolError as error:
             return Grade(0.0, output=str(error), crashed=True, formula=self.formula)
         result = await sandbox.run(

@@ -1,14 +1,18 @@
 """ClawGym's directory form: a folder of tasks, each with `data_entry.json`, `reward/` and `input_files/`."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import pydantic
 
+from hs_jax.acting.sandbox.files import is_folder
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.checker import CheckerGrader, checker_inside
 from hs_jax.acting.tasks.fields import (
     WORKSPACE,
     ClawGymRecord,
+    as_first_split,
     parse_own_record,
     runnable,
     split_off_grader,
@@ -17,12 +21,13 @@ from hs_jax.acting.tasks.fields import (
 from hs_jax.acting.tasks.files import read_tree
 from hs_jax.acting.tasks.suite import TaskSuite
 from hs_jax.core.errors import UserError
-from hs_jax.core.files.text import read_json
-from hs_jax.core.protocols import Task
+from hs_jax.core.files.text import is_stray, read_json
+from hs_jax.core.protocols import File, Task
 from hs_jax.core.settings import TaskSettings
 
 ENTRY = "data_entry.json"
-_TASK_PARTS = (ENTRY, "reward", "input_files")
+_SURE_SIGN = re.compile(r"data[-_ ]?entry\.json|reward|input[-_ ]?files", re.IGNORECASE)
+_SPELLINGS = {"input_files": r"input[-_ ]?(file)?s?", "reward": "rewards?", "solution": "solutions?"}
 
 
 class _Entry(ClawGymRecord):
@@ -32,17 +37,42 @@ class _Entry(ClawGymRecord):
 
 def task_folders(split: Path) -> list[Path]:
     """Stray files and folders are passed over. One that holds any part of a task counts, so none is lost."""
-    folders = (path for path in sorted(split.iterdir()) if not path.name.startswith((".", "__")))
-    return [folder for folder in folders if any((folder / part).exists() for part in _TASK_PARTS)]
+    folders = filter(Path.is_dir, _entries(split))
+    return [folder for folder in folders if any(_SURE_SIGN.fullmatch(path.name) for path in folder.iterdir())]
+
+
+def _deeper_tasks(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """`seen` keeps links from leading in circles, or to a task a second time."""
+    for path in filter(Path.is_dir, _entries(folder)):
+        if (real := path.resolve()) not in seen:
+            seen.add(real)
+            yield from [path] if (path / ENTRY).is_file() else _deeper_tasks(path, seen)
+
+
+def _entries(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.iterdir()) if not (path.name.startswith((".", "__")) or is_stray(path))]
+
+
+def _parts(folder: Path) -> tuple[dict[str, Path], list[Path]]:
+    """Each under its own name, or else under one such as `Input_Files` or `inputs`. And what is no part."""
+    entries, parts = {path.name: path for path in _entries(folder) if path.name != ENTRY}, {}
+    for part, spelling in _SPELLINGS.items():
+        others = (name for name, path in entries.items() if re.fullmatch(spelling, name.lower()) and path.is_dir())
+        parts[part] = entries.pop(part if part in entries else next(others, part), folder / part)
+    return parts, [path for path in entries.values() if path.stem.upper() != "README"]
 
 
 class ClawGymFolder(TaskSuite):
-    """A task's id is its folder's name. `path` may also be a single task."""
+    """A task's id is the way to its folder from `path`, which may also be a single task."""
 
     def __init__(self, path: Path, settings: TaskSettings) -> None:
         single = (path / ENTRY).is_file()
         self.name = (path.parent if single else path).name
         self._folders = {folder.name: folder for folder in ([path] if single else task_folders(path))}
+        if self._folders and not single:
+            seen = {folder.resolve() for folder in (path, *self._folders.values())}
+            self._folders |= {str(folder.relative_to(path)): folder for folder in _deeper_tasks(path, seen)}
+        self.unread = [entry for folder in self._folders.values() for entry in _parts(folder)[1]]
         self._settings = settings
 
     def ids(self) -> list[str]:
@@ -50,19 +80,29 @@ class ClawGymFolder(TaskSuite):
 
     def load(self, task_id: str, backstage: Backstage | None = None) -> Task:
         folder = self._folders[task_id]
-        where = str(folder / ENTRY)
+        where, (paths, _) = str(folder / ENTRY), _parts(folder)
         entry = parse_own_record(_Entry, read_json(folder / ENTRY), where)
-        if entry.input_mount_dir and not (folder / "input_files").is_dir():
+        if entry.input_mount_dir and not paths["input_files"].is_dir():
             raise UserError(f"{where} sets input_mount_dir, but {folder / 'input_files'} does not exist.")
         mount = workspace_path(entry.input_mount_dir or ".", where)
-        inputs, hidden = split_off_grader(read_tree(folder / "input_files", mount))
-        grader_files = runnable([*hidden, *read_tree(folder / "reward", "reward")], str(folder))
-        solution = runnable(read_tree(folder / "solution", "."), str(folder / "solution"))
+        inputs, hidden = split_off_grader(read_tree(paths["input_files"], mount))
+        grader_files = runnable([*hidden, *read_tree(paths["reward"], "reward")], str(folder))
+        solution = runnable(read_tree(paths["solution"], "."), str(paths["solution"]))
         if solution and not any(file.path == "solve.sh" for file in solution):
-            raise UserError(f"{folder / 'solution'} has no solve.sh.")
+            raise UserError(f"{paths['solution']} has no solve.sh.")
         grader = self._grader({file.path: file.content for file in grader_files}, folder)
         parts = {"files": inputs, "grader_files": grader_files, "solution": solution}
         return entry.task(task_id, entry.user_query, grader, metadata=entry.metadata or {}, **parts)
+
+    def first_files(self, task_id: str, task: Task) -> list[File] | None:
+        if "/" in task_id:
+            return None
+        folder, files = self._folders[task_id], [*task.files, *task.grader_files]
+        is_respelt = any(path.name != part for part, path in _parts(folder)[0].items())
+        if is_respelt or not all(file.path.startswith("reward/") for file in task.grader_files):
+            mount = workspace_path(read_json(folder / ENTRY).get("input_mount_dir") or ".", "")
+            files = as_first_split([*read_tree(folder / "input_files", mount), *read_tree(folder / "reward", "reward")])
+        return [file for file in files if not is_folder(file)]
 
     def inputs(self) -> list[Path]:
         return [path for folder in self._folders.values() for path in (folder, folder / ENTRY)]  # Either may be a link.

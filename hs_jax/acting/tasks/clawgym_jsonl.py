@@ -11,6 +11,8 @@ from hs_jax.acting.tasks.checker import CheckerGrader
 from hs_jax.acting.tasks.fields import (
     WORKSPACE,
     ClawGymRecord,
+    as_first_split,
+    inline_file,
     parse_own_record,
     runnable,
     split_off_grader,
@@ -28,6 +30,12 @@ _ID_LINE = re.compile(r"^[ \t]*id:[ \t]*(\S.*)", re.MULTILINE)
 class _InputFile(pydantic.BaseModel):
     file_path: str = pydantic.Field(min_length=1)
     content: str
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _a_folder_needs_no_content(cls, given: Any) -> Any:
+        is_folder = isinstance(given, dict) and str(given.get("file_path")).endswith("/")
+        return given | {"content": given.get("content") or ""} if is_folder else given
 
 
 class _Row(ClawGymRecord):
@@ -60,25 +68,29 @@ class ClawGymJsonl(TaskSuite):
     def load(self, task_id: str, backstage: Backstage | None = None) -> Task:
         where, row = self._rows[task_id]
         inputs, hidden = split_off_grader(
-            [self._file(workspace_path(file.file_path, where), file.content) for file in row.input_files or []]
+            [inline_file(file.file_path, file.content, where, self._modified) for file in row.input_files or []]
         )
         command = (row.hook_code or "").strip().replace("\r\n", "\n")
         if not command:
-            checkers = [file.path for file in hidden if file.path in ("reward/test.py", "reward/check.py")]
+            checkers = [file.path for file in hidden if file.path.lower() in ("reward/test.py", "reward/check.py")]
             if checkers:
                 command = f"python3 {checkers[0]} {WORKSPACE}"
             elif not self._settings.grader:
                 raise UserError(f"{where}: the task has no hook_code and no reward/test.py. Or set tasks.grader.")
         grader = CheckerGrader(command, self._settings.score_formula, self._settings.grader_seconds, True)
-        solution = runnable([self._file("solve.sh", row.solution)] if row.solution else [], where)
+        solution = runnable(
+            [inline_file("solve.sh", row.solution, where, self._modified)] if row.solution else [], where
+        )
         metadata = {"category": row.macro_category or "", "grading_type": "automated"} | (row.metadata or {})
         if rules := row.rules or row.rule:
             metadata["rule"] = rules
         parts = {"files": inputs, "grader_files": runnable(hidden, where), "solution": solution}
         return row.task(task_id, row.prompt, grader, metadata=metadata, **parts)
 
+    def first_files(self, task_id: str, task: Task) -> list[File]:
+        where, row = self._rows[task_id]
+        listed = row.input_files or []
+        return as_first_split([File(workspace_path(file.file_path, where), file.content.encode()) for file in listed])
+
     def inputs(self) -> list[Path]:
         return [self._path]
-
-    def _file(self, path: str, content: str) -> File:
-        return File(path, content.encode(), modified=self._modified)

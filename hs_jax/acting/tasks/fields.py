@@ -4,6 +4,7 @@ import codecs
 import dataclasses
 import difflib
 import hashlib
+import importlib.util
 import posixpath
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -64,11 +65,21 @@ def workspace_path(path: str, where: str) -> str:
     return relative
 
 
+def inline_file(path: str, content: str, where: str, modified: float = 0.0) -> File:
+    """A file, or a folder, that a task spells out."""
+    inside = workspace_path(path, where)
+    if not path.endswith("/") and inside != ".":
+        return File(inside, content.encode(errors="replace"), modified=modified)
+    if content.strip():
+        raise UserError(f"{where}: {path} is a folder, so it cannot have content. Name a file in it.")
+    return File(f"{inside}/", b"", modified=modified)
+
+
 def runnable(files: Sequence[File], where: str) -> tuple[File, ...]:
     """A grader's or a solution's files. A script saved on Windows would fail, and that would read as a reward of 0."""
     ready = []
     for file in files:
-        if file.path.endswith((".sh", ".py")) and b"\0" in file.content:
+        if file.path.endswith((".sh", ".py")) and not _is_source(file):
             raise UserError(f"{where}: {file.path} is not UTF-8, so it cannot run. Save it as UTF-8 text.")
         if file.path.endswith(".sh"):
             file = dataclasses.replace(file, content=file.content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
@@ -76,7 +87,23 @@ def runnable(files: Sequence[File], where: str) -> tuple[File, ...]:
     return tuple(ready)
 
 
+def _is_source(script: File) -> bool:
+    """Python reads UTF-8, or the encoding that a script declares. A shell reads any bytes but NUL."""
+    try:
+        if script.path.endswith(".py"):
+            importlib.util.decode_source(script.content)
+    except (SyntaxError, UnicodeDecodeError):
+        return False
+    return b"\0" not in script.content
+
+
 def split_off_grader(files: Sequence[File]) -> tuple[tuple[File, ...], tuple[File, ...]]:
-    """The files that the agent sees, and those under reward/, which it never does."""
-    hidden = tuple(file for file in files if file.path.startswith("reward/"))
-    return tuple(file for file in files if not file.path.startswith("reward/")), hidden
+    """The files that the agent sees, and those under reward/ or Reward/, which it never does."""
+    hidden = tuple(file for file in files if file.path.lower().startswith("reward/"))
+    return tuple(file for file in files if not file.path.lower().startswith("reward/")), hidden
+
+
+def as_first_split(files: Sequence[File]) -> list[File]:
+    """For `TaskSuite.first_files`. The first release hid only what is under reward/."""
+    hidden = runnable([file for file in files if file.path.startswith("reward/")], "")
+    return [*(file for file in files if not file.path.startswith("reward/")), *hidden]

@@ -4,10 +4,11 @@ import abc
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from hs_jax.acting.sandbox.files import is_folder
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.grader_limit import with_grader_time_limit
 from hs_jax.core.errors import UserError
-from hs_jax.core.protocols import Suite, Task
+from hs_jax.core.protocols import File, Suite, Task
 from hs_jax.core.settings import Settings, TaskSettings
 
 
@@ -16,6 +17,7 @@ class TaskSuite(abc.ABC):
     size = 0  # How many tasks its owners publish. 0 if that is not known.
     mounts: Sequence[str] = ()  # For the agent's sandbox, as in `sandbox.mounts`.
     needs_extras = True  # Its tasks may use more of the sandbox than a shell and a bare Python.
+    unread: Sequence[Path] = ()  # What looks as if it was meant to be a task, or a part of one, and is not.
 
     @abc.abstractmethod
     def ids(self) -> Sequence[str]: ...
@@ -23,6 +25,10 @@ class TaskSuite(abc.ABC):
     @abc.abstractmethod
     def load(self, task_id: str, backstage: Backstage) -> Task:
         """Called for each episode. Loading starts nothing, and the task's grader keeps to its own time limit."""
+
+    def first_files(self, task_id: str, task: Task) -> Sequence[File] | None:
+        """The task's files as the first release loaded them, for `Catalog.fingerprint`. None if it missed the task."""
+        return *task.files, *task.grader_files
 
     def inputs(self) -> Iterable[Path]:
         """What a worker needs a copy of."""
@@ -44,6 +50,8 @@ class PluginSuite(TaskSuite):
         task = self._own.load(task_id)
         if any(isinstance(file.content, str) for file in task.files):
             raise UserError(f"{self.name}/{task_id}: a File's content must be bytes. Use text.encode().")
+        if folder := next((file.path for file in task.files if is_folder(file) and file.content), None):
+            raise UserError(f"{self.name}/{task_id}: {folder} is a folder, so it cannot have content.")
         if any(isinstance(tool, type) for tool in task.tools):
             raise UserError(f"{self.name}/{task_id}: a Task's tools must be instances, as in tools=(MyTool(),).")
         return with_grader_time_limit(task, self._seconds)

@@ -30,7 +30,8 @@ def write_jobbench(folder):
 
 
 def fingerprint(spec):
-    return Catalog(str(spec), TaskSettings()).fingerprint()
+    catalog = Catalog(str(spec), TaskSettings())
+    return catalog.fingerprint(), catalog.digests
 
 
 def only_task(spec):
@@ -77,9 +78,16 @@ def test_a_windows_path_cannot_show_the_checker_to_the_agent(tmp_path):
         fingerprint(write_files(tmp_path, {"t.jsonl": json.dumps(row)}) / "t.jsonl")
 
 
-def test_a_checker_that_could_never_run_is_refused(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+@pytest.mark.parametrize("start", ["", "\n\n\n"])
+def test_a_checker_that_could_never_run_is_refused(tmp_path, encoding, start):
     with pytest.raises(UserError, match=r"reward/check\.py is not UTF-8"):
-        fingerprint(write_task(tmp_path / "a", checker="print(1)".encode("utf-16")))
+        fingerprint(write_task(tmp_path / "a", checker=f"{start}print(len('é'))".encode(encoding)))
+
+
+def test_a_checker_may_declare_its_encoding(tmp_path):
+    checker = "# coding: cp1252\nprint(len('é'))".encode("cp1252")
+    assert only_task(write_task(tmp_path / "a", checker=checker)).grader_files[0].content == checker
 
 
 def test_a_huge_input_is_refused_without_being_read(tmp_path):

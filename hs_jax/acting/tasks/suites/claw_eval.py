@@ -76,6 +76,7 @@ class ClawEval(TaskSuite):
         if not self.is_at(path):
             raise UserError(f"{path} is no checkout of claw-eval/claw-eval: its graders and services are only in git.")
         self._root, self._seconds = path, settings.grader_seconds
+        self.unread = sorted(task for task in path.glob("tasks/T*/") if not (task / "task.yaml").exists())
 
     @staticmethod
     def is_at(path: Path) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pydantic
 
+from hs_jax.acting.sandbox.files import is_folder
 from hs_jax.acting.tasks import needs
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.checker import MAX_STORED_CHARS
@@ -71,6 +72,10 @@ class JobBench(TaskSuite):
 
     def __init__(self, path: Path, settings: TaskSettings) -> None:
         folders = _task_folders(path)
+        occupations = {folder.parent for folder in folders if folder != path}
+        self.unread = sorted(
+            {task for held in occupations for task in held.glob("[!._]*/") if task.is_dir()} - {*folders}
+        )
         splits = sorted({folder.parents[1] for folder in folders})
         if len(splits) > 1:  # Their tasks share names.
             raise UserError(f"{path} holds splits, not tasks. Name one or more of them: {','.join(map(str, splits))}")
@@ -108,6 +113,9 @@ class JobBench(TaskSuite):
             metadata={"category": folder.parent.name, "rubrics": [rubric.model_dump() for rubric in rubrics]},
             needs=tuple(need for need, is_wanted in wanted.items() if is_wanted),
         )
+
+    def first_files(self, task_id: str, task: Task) -> list[File]:
+        return [file for file in task.files if not is_folder(file)]
 
     def inputs(self) -> list[Path]:
         return list(self._folders.values())

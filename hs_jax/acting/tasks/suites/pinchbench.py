@@ -14,7 +14,7 @@ from hs_jax.acting.tasks import needs
 from hs_jax.acting.tasks.backstage import Backstage, program
 from hs_jax.acting.tasks.checker import MAX_STORED_CHARS
 from hs_jax.acting.tasks.evidence import copy_out
-from hs_jax.acting.tasks.fields import WORKSPACE, is_picture, parse_record, workspace_path
+from hs_jax.acting.tasks.fields import WORKSPACE, inline_file, is_picture, parse_record, workspace_path
 from hs_jax.acting.tasks.files import read_inside
 from hs_jax.acting.tasks.judge import Question, number_from, object_of
 from hs_jax.acting.tasks.scores import SCORE_RULE, wrapper_score
@@ -30,6 +30,7 @@ from hs_jax.core.trajectory.messages import Message
 
 # Besides the research tasks. The files do not say so.
 _ONLINE = ("codebase_navigation", "earnings_analysis", "financial_ratio_calculation", "video_transcript_extraction")
+_TEMPLATE = "task_XX_name"
 _PERSONA = {f"{name}.md" for name in ("AGENTS", "BOOTSTRAP", "HEARTBEAT", "IDENTITY", "SOUL", "TOOLS", "USER")}
 _JUDGING = (
     "Grade an agent's work on a task. Score each criterion of the rubric from 0 to 1, and give their mean as the "
@@ -83,8 +84,12 @@ class PinchBench(TaskSuite):
         file = self._folder / "manifest.yaml"
         listed = parse_record(_Manifest, parse_yaml(read_text(file), file) if file.exists() else {}, str(file))
         self._categories = {task: category for category, tasks in listed.categories.items() for task in tasks or ()}
-        found = sorted({task.stem for task in self._folder.glob("task_*.md")} - {"task_XX_name"})
+        found = sorted({task.stem for task in self._folder.glob("task_*.md")} - {_TEMPLATE})
         self._ids = list(dict.fromkeys([*listed.run_first, *(self._categories or listed.tasks or found)]))
+        files = sorted(self._folder.rglob("task_*.md"))
+        self.unread = [
+            file for file in files if str(file.relative_to(self._folder))[:-3] not in (*self._ids, _TEMPLATE)
+        ]
 
     @staticmethod
     def is_at(path: Path) -> bool:
@@ -133,6 +138,9 @@ class PinchBench(TaskSuite):
             needs=(*(need for need, is_wanted in wanted.items() if is_wanted), *lacking),
         )
 
+    def first_files(self, task_id: str, task: Task) -> list[File]:
+        return [File(file.path.removesuffix("/"), file.content) for file in task.files]
+
     def inputs(self) -> list[Path]:
         return [self._folder, self._assets]
 
@@ -148,7 +156,7 @@ class PinchBench(TaskSuite):
         files, lacking = [], []
         for item in front.workspace_files or ():
             if isinstance(item, _Inline):
-                files.append(File(workspace_path(item.path, where), item.content.encode(errors="replace")))
+                files.append(inline_file(item.path, item.content, where))
             elif (content := read_inside(self._assets, item.source)) is not None:
                 files.append(File(workspace_path(item.path, where), content))
             else:
