@@ -29,6 +29,17 @@ def step_name(step: int) -> str:
     return f"step_{step:06d}"
 
 
+def task_fingerprints(key: str, digests: Mapping[str, str]) -> dict[str, str]:
+    """Of each task that the config key names, so that a refusal to resume can say which has changed."""
+    return {f"{key} has {task}": digest for task, digest in digests.items()}
+
+
+def task_digests(key: str, fingerprints: Mapping[str, str]) -> dict[str, str]:
+    """The inverse. Empty for a run of the first release."""
+    start = f"{key} has "
+    return {name.removeprefix(start): digest for name, digest in fingerprints.items() if name.startswith(start)}
+
+
 @dataclass(frozen=True)
 class RunRecord:
     command: str  # Such as train or eval.
