@@ -9,7 +9,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from hs_jax.core.errors import UserError
@@ -22,6 +22,7 @@ from hs_jax.workdir.mirror import Mirror
 from hs_jax.workdir.reader import StoredRun
 
 _OF_A_STEP = re.compile(rf"{layout.EPISODES}/step_(\d+)\.jsonl$|{layout.EVALUATIONS}/step_(\d+)(/|$)")
+_TASK_KEYS, _MAX_NAMED = ("tasks.train", "eval.tasks"), 10
 # What a run may write over or remove.
 _OUR_NAMES = (
     *(layout.METRICS, layout.RESULTS, layout.BEHAVIOURS, layout.TASKS, layout.SUMMARY, layout.SANDBOX),
@@ -61,9 +62,7 @@ class Workdir(StoredRun):
         """Refuses, by name, each change that would make this a different run from the one stored."""
         if not self.folder.has(layout.CONFIG):
             return
-        changes, stored = list(self.changes_to(run).values()), self._fingerprints()
-        edited = [key for key, digest in run.fingerprints.items() if stored.get(key, digest) != digest]
-        if changes := changes + [f"  what {key} names is not what it was" for key in edited]:
+        if changes := [*self.changes_to(run).values(), *_edits(self._fingerprints(), run.fingerprints)]:
             advice = "Restore these to resume, or choose another --workdir."
             raise UserError("\n".join([f"{self} holds a different run:", *changes, advice]))
 
@@ -124,3 +123,18 @@ class Workdir(StoredRun):
         for torn in (folder / name for name in folder.listing()[1] if name.isdigit() and int(name) not in kept):
             for name, generation in torn.listing(deep=True)[0].items():
                 (torn / name).remove(generation)
+
+
+def _edits(stored: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
+    for key, digest in now.items():
+        is_of_one_task = key.startswith(_TASK_KEYS) and key not in _TASK_KEYS
+        if key in stored and not is_of_one_task:
+            tasks = _edited_tasks(layout.task_digests(key, stored), layout.task_digests(key, now))
+            if tasks or stored[key] != digest:
+                yield from [f"  what {key} names is not what it was", *tasks]
+
+
+def _edited_tasks(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    edited = [task for task in {**before, **now} if before.get(task) != now.get(task)] if before else []
+    lines = [f"    {t} {'is new' if t not in before else 'was edited' if t in now else 'is gone'}" for t in edited]
+    return lines[:_MAX_NAMED] + [f"    and {len(lines) - _MAX_NAMED} more"] * (len(lines) > _MAX_NAMED)
