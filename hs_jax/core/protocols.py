@@ -1,5 +1,6 @@
 """The extension points, and the small vocabulary that they speak. See `docs/extending.md`."""
 
+import math
 import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -243,6 +244,7 @@ class Task:
     image: str = ""  # A container image, in place of `sandbox.image`.
     follow_ups: tuple[FollowUp, ...] = ()
     needs: tuple[str, ...] = ()  # Without one of these it is skipped: "network", or any other words as the reason.
+    max_seconds: float = math.inf  # Its own time limit, which `rollout.max_seconds` caps.
 
 
 class Grader(Protocol):

@@ -41,6 +41,8 @@ class Slips:
             "string": {"grader": runs_a_string},
             "number": {"grader": returns_a_number},
             "text": {"files": (hs_jax.File("a.txt", "text"),)},
+            "folder": {"files": (hs_jax.File("a/", b"text"),)},
+            "limit": {"max_seconds": None},
             "class": {"tools": (SaysPlainText,)},
             "result": {"tools": (SaysPlainText(),)},
         }
@@ -53,6 +55,8 @@ class Slips:
         ("string", """["sh", "-c", 'ls -l']"""),
         ("number", "must return hs_jax.Grade(reward), and returned 1.0"),
         ("text", "content must be bytes"),
+        ("folder", "a/ is a folder"),
+        ("limit", "max_seconds must be a number above 0"),
         ("class", "tools must be instances"),
     ],
 )

@@ -85,7 +85,7 @@ class EpisodeSpec:
 async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Judge | None = None) -> Episode:
     """Never raises, unless it is cancelled: a failure is an episode with a status and no grade."""
     environment = spec.environment
-    clock = ClockedEngine(engine, environment.rollout.max_seconds)
+    clock: ClockedEngine | None = None
     chat: Chat | None = None
     proxy: EpisodeProxy | None = None
     transcript: list[Message] = []
@@ -93,6 +93,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
     try:
         catalog = open_catalog(environment.suites, environment.tasks)
         task = catalog.load(spec.task, backstage := Backstage(environment.sandbox, judge))
+        clock = ClockedEngine(engine, min(task.max_seconds, environment.rollout.max_seconds))
         harness = make_harness(spec.harness, environment.harnesses, environment.tools, task.tools)
         agent = harness if isinstance(harness, ExternalHarness) else None
         budget = make_budget(environment.template, environment.rollout)
@@ -133,7 +134,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
         grade=grade,
         error=redact(error),
         changed_files=changed,
-        seconds=round(clock.seconds, 3),
+        seconds=round(clock.seconds, 3) if clock else 0.0,
         messages=tuple(transcript),
         calls=calls,
         dropped=count_dead_leaves(calls) > environment.rollout.max_dead_leaves,

@@ -101,8 +101,8 @@ class Catalog:
                 self.images.add(task.image)
             if (files := suite.first_files(task_id, task)) is not None:
                 digest.update(b"".join(_contents(key, task, files)))
-            own = hashlib.sha256(b"".join(_contents(key, task, (*task.files, *task.grader_files))))
-            self.digests[key] = own.hexdigest()[:16]
+            whole = [*_contents(key, task, (*task.files, *task.grader_files)), b"%a" % float(task.max_seconds)]
+            self.digests[key] = hashlib.sha256(b"".join(whole)).hexdigest()[:16]
         return digest.hexdigest()
 
 

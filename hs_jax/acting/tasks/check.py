@@ -59,7 +59,9 @@ async def _attempt(catalog: Catalog, key: str, settings: Settings, solve: bool) 
         task = catalog.load(key, backstage)
         async with make_sandbox(catalog.sandbox_for(key, task, settings.sandbox), task.workspace) as sandbox:
             before = await prepare_workspace(task, sandbox)
-            log = await _run_solution(task, sandbox, settings.rollout.max_seconds) if solve else ""
+            log = (
+                await _run_solution(task, sandbox, min(task.max_seconds, settings.rollout.max_seconds)) if solve else ""
+            )
             grade, _ = await grade_workspace(task, sandbox, [], before)
     return grade, log
 
@@ -73,4 +75,5 @@ async def _run_solution(task: Task, sandbox: Sandbox, seconds: float) -> str:
         result = await sandbox.run(["sh", "-c", script], seconds=seconds)
     except LimitReachedError as error:
         return f"The solution stopped: {error}\n"
-    return result.stderr.decode(errors="replace")[-2000:]
+    stopped = f"The solution was stopped after {seconds:g} seconds.\n" * result.timed_out
+    return result.stderr.decode(errors="replace")[-2000:] + stopped

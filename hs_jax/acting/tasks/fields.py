@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import hashlib
 import importlib.util
+import math
 import posixpath
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -28,11 +29,15 @@ class ClawGymRecord(pydantic.BaseModel):
     metadata: dict[str, Any] | None = None
     sandbox_image: str | None = None
     needs: list[str] | None = None
+    timeout_seconds: pydantic.PositiveFloat | None = None
 
     def task(self, task_id: str, prompt: str, grader: Grader, **parts: Any) -> Task:
         online = hashlib.sha256(prompt.strip().encode(errors="replace")).hexdigest()[:12] in _ONLINE.split()
         needs, image = tuple(self.needs or [NETWORK] * online), self.sandbox_image or ""
-        return Task(task_id, prompt, grader, workspace=WORKSPACE, image=image, needs=needs, **parts)
+        seconds = self.timeout_seconds or math.inf
+        return Task(
+            task_id, prompt, grader, workspace=WORKSPACE, image=image, needs=needs, max_seconds=seconds, **parts
+        )
 
 
 def parse_record(kind: type[Record], value: Any, where: str) -> Record:

@@ -1,6 +1,7 @@
 """The one kind of suite that the rest of the code knows. A user's `Suite` is wrapped into one."""
 
 import abc
+import numbers
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from hs_jax.acting.tasks.grader_limit import with_grader_time_limit
 from hs_jax.core.errors import UserError
 from hs_jax.core.protocols import File, Suite, Task
 from hs_jax.core.settings import Settings, TaskSettings
+
+OWN_CLOCK = "A task's time limit leaves out the wait for the model, and is at most rollout.max_seconds."
 
 
 class TaskSuite(abc.ABC):
@@ -54,6 +57,8 @@ class PluginSuite(TaskSuite):
             raise UserError(f"{self.name}/{task_id}: {folder} is a folder, so it cannot have content.")
         if any(isinstance(tool, type) for tool in task.tools):
             raise UserError(f"{self.name}/{task_id}: a Task's tools must be instances, as in tools=(MyTool(),).")
+        if not (isinstance(task.max_seconds, numbers.Real) and task.max_seconds > 0):
+            raise UserError(f"{self.name}/{task_id}: max_seconds must be a number above 0, not {task.max_seconds!r}.")
         return with_grader_time_limit(task, self._seconds)
 
 

@@ -19,7 +19,7 @@ from hs_jax.acting.tasks.checker import MAX_STORED_CHARS
 from hs_jax.acting.tasks.fields import is_picture, parse_record, workspace_path
 from hs_jax.acting.tasks.files import read_inside
 from hs_jax.acting.tasks.judge import Question, number_from, object_of
-from hs_jax.acting.tasks.suite import TaskSuite, own_judge
+from hs_jax.acting.tasks.suite import OWN_CLOCK, TaskSuite, own_judge
 from hs_jax.acting.tasks.transcripts import canonical, final_reply
 from hs_jax.acting.tasks.yaml_text import parse_yaml
 from hs_jax.core.errors import JudgeError, SandboxError, UserError
@@ -54,6 +54,7 @@ class _Definition(pydantic.BaseModel):
 
     class Environment(pydantic.BaseModel):
         fixtures: list[str] = []
+        timeout_seconds: pydantic.PositiveFloat = 300
         env_snapshot_timeout: float = 10
 
     prompt: Prompt
@@ -117,6 +118,7 @@ class ClawEval(TaskSuite):
             metadata={"category": task.category, "digest": hashlib.sha256((text + source).encode()).hexdigest()},
             tools=trial.tools,
             needs=tuple(need for need, is_wanted in wanted.items() if is_wanted),
+            max_seconds=task.environment.timeout_seconds,
         )
 
     def inputs(self) -> list[Path]:
@@ -124,7 +126,7 @@ class ClawEval(TaskSuite):
         return [self._root / "src", self._root / "mock_services", *general]
 
     def deviations(self, settings: Settings) -> list[str]:
-        found = ["The limits on time and turns are those of rollout, not each task's own."]
+        found = [OWN_CLOCK, "The limit on turns is that of rollout, not each task's own."]
         found += own_judge(settings, "Gemini 3 Flash")
         if (settings.eval.runs, settings.eval.pass_score) != (3, 0.75):
             found.append("The headline figure is Pass^3 at 0.75, which takes eval.runs=3 and eval.pass_score=0.75.")

@@ -18,7 +18,7 @@ from hs_jax.acting.tasks.fields import WORKSPACE, inline_file, is_picture, parse
 from hs_jax.acting.tasks.files import read_inside
 from hs_jax.acting.tasks.judge import Question, number_from, object_of
 from hs_jax.acting.tasks.scores import SCORE_RULE, wrapper_score
-from hs_jax.acting.tasks.suite import TaskSuite, own_judge
+from hs_jax.acting.tasks.suite import OWN_CLOCK, TaskSuite, own_judge
 from hs_jax.acting.tasks.transcripts import as_in_openclaw, call_as_text, openclaw_events
 from hs_jax.acting.tasks.yaml_text import parse_yaml
 from hs_jax.core.errors import UserError
@@ -67,6 +67,7 @@ class _FrontMatter(pydantic.BaseModel):
     workspace_files: list[_Inline | _Asset] | None = None
     sessions: list[str | _Session] | None = None
     prerequisites: list[str] | None = None
+    timeout_seconds: pydantic.PositiveFloat = 120
 
     @property
     def judge_share(self) -> float:
@@ -136,6 +137,7 @@ class PinchBench(TaskSuite):
             metadata={"category": category, "judge_share": front.judge_share, "grading": [code, *brief]},
             follow_ups=tuple(turns[1:]),
             needs=(*(need for need, is_wanted in wanted.items() if is_wanted), *lacking),
+            max_seconds=front.timeout_seconds,
         )
 
     def first_files(self, task_id: str, task: Task) -> list[File]:
@@ -146,7 +148,7 @@ class PinchBench(TaskSuite):
 
     def deviations(self, settings: Settings) -> list[str]:
         return [
-            "The limits on time are those of rollout, not each task's own.",
+            OWN_CLOCK,
             "A follow-up in the same conversation starts the harness again, with the exchange so far in its prompt.",
             *own_judge(settings, "Claude Haiku 4.5"),
         ]
