@@ -14,6 +14,8 @@ from hs_jax.core.protocols import CommandResult, File, Sandbox
 
 MAX_FILE_BYTES = 2 << 20
 MAX_CHANGES = 1000
+MAX_COPIED_BYTES = 512 << 20
+_CHUNK_BYTES = 7 << 20  # Within what a command's output may hold.
 _SECONDS = 30
 
 _READ = """
@@ -79,6 +81,16 @@ async def put_files(sandbox: Sandbox, files: Sequence[File], replacing: Sequence
             tar.addfile(entry, io.BytesIO(file.content))
     script = _REPLACE + _UNPACK + _TIDY if replacing else _UNPACK
     _checked(await _shell(sandbox, script, *replacing, stdin=archive.getvalue()))
+
+
+async def copy_workspace(source: Sandbox, target: Sandbox) -> None:
+    """Without what tar cannot make again: sockets, and paths that are too long. Nothing may be writing to `source`."""
+    script, archive = 'tar -c --sparse . | tail -c "+$1" | head -c "$2"', bytearray()
+    while chunk := _checked(await _shell(source, script, str(len(archive) + 1), str(_CHUNK_BYTES))):
+        archive += chunk
+        if len(archive) > MAX_COPIED_BYTES:
+            raise ToolError(f"The workspace holds over {MAX_COPIED_BYTES >> 20} MB, which is too much to copy.")
+    await _shell(target, _UNPACK, stdin=bytes(archive))
 
 
 async def make_readable(sandbox: Sandbox) -> None:

@@ -44,7 +44,7 @@ class Workshop:
 
 
 class Backstage(contextlib.AsyncExitStack):
-    """Leaving it destroys the workshops that it opened."""
+    """Leaving it destroys the sandboxes that it opened."""
 
     def __init__(self, sandbox: SandboxSettings, judge: Judge | None = None) -> None:
         super().__init__()
@@ -59,6 +59,12 @@ class Backstage(contextlib.AsyncExitStack):
             if isinstance(outcome, BaseException):
                 raise outcome
         return [outcome for outcome in outcomes if isinstance(outcome, dict)]
+
+    async def open_sandbox(self, workspace: str) -> Sandbox:
+        """A new one like the agent's, ready for grading."""
+        sandbox = await self.enter_async_context(make_sandbox(self._sandbox, workspace))
+        await sandbox.stop_processes()  # Which frees the room that is held back for a grader.
+        return sandbox
 
     async def open_workshop(self, mounts: Sequence[str] = ()) -> Workshop:
         """bubblewrap lends it this process's own Python. In a container the image has to bring the packages."""

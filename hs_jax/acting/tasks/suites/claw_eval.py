@@ -12,7 +12,6 @@ from typing import Any
 
 import pydantic
 
-from hs_jax.acting.sandbox.files import put_files
 from hs_jax.acting.tasks import needs
 from hs_jax.acting.tasks.backstage import Backstage, Workshop, program
 from hs_jax.acting.tasks.checker import MAX_STORED_CHARS
@@ -20,6 +19,7 @@ from hs_jax.acting.tasks.fields import is_picture, parse_record, workspace_path
 from hs_jax.acting.tasks.files import read_inside
 from hs_jax.acting.tasks.judge import Question, number_from, object_of
 from hs_jax.acting.tasks.suite import OWN_CLOCK, TaskSuite, own_judge
+from hs_jax.acting.tasks.suites.claw_eval_verify import verify
 from hs_jax.acting.tasks.transcripts import canonical, final_reply
 from hs_jax.acting.tasks.yaml_text import parse_yaml
 from hs_jax.core.errors import JudgeError, SandboxError, UserError
@@ -183,10 +183,11 @@ class _Trial:
         return await self._run(self._workshop, verb, given, self._seconds if verb == "grade" else _CALL_SECONDS)
 
     async def claw_eval_grader(self, task: Task, sandbox: Sandbox, transcript: Sequence[Message]) -> Grade:
+        commands, seconds = self._task.env_snapshot_commands, self._task.environment.env_snapshot_timeout
         given: dict[str, Any] = {
             "messages": list(self._messages(task, transcript)),
             "dispatches": self._all_dispatches(transcript),
-            "snapshot": await self._snapshot(task, sandbox),
+            "snapshot": await verify(task, sandbox, self._backstage, commands, seconds),
             "verdicts": {},
         }
         # The grader cannot reach the judge. It is run again with the verdicts until it asks for no more.
@@ -211,17 +212,6 @@ class _Trial:
             output = result.stderr.decode(errors="replace")[-MAX_STORED_CHARS:]
             raise SandboxError(f"Claw-Eval failed to {verb}: {output}")
         return json.loads(result.stdout)
-
-    async def _snapshot(self, task: Task, sandbox: Sandbox) -> dict[str, Any]:
-        if task.grader_files:
-            await put_files(sandbox, task.grader_files, replacing=[file.path for file in task.grader_files])
-        snapshot, seconds = {}, self._task.environment.env_snapshot_timeout
-        for command in self._task.env_snapshot_commands:
-            result = await sandbox.run(["sh", "-c", command], seconds=seconds, env={"PYTHONNOUSERSITE": "1"})
-            stdout, stderr = (stream.decode(errors="replace") for stream in (result.stdout, result.stderr))
-            code, stdout = (-1, "") if result.timed_out else (result.exit_code, stdout)
-            snapshot[f"cmd:{command}"] = {"exit_code": code, "stdout": stdout, "stderr": stderr}
-        return snapshot
 
     def _messages(self, task: Task, transcript: Sequence[Message]) -> Iterator[dict[str, Any]]:
         """What a harness says itself is left out, so that no harness changes a grade."""

@@ -202,6 +202,7 @@ async def test_claw_eval():
             assert not grade.crashed, grade.output
             assert needs.JUDGE in task.needs or not stage.asked, key
             snapshot = {}
+            await put_files(sandbox, task.grader_files)
             for command in definition.get("env_snapshot_commands", []):
                 ran = await sandbox.run(["sh", "-c", command], seconds=10)
                 streams = {"stdout": ran.stdout.decode(), "stderr": ran.stderr.decode()}
