@@ -68,6 +68,13 @@ async def test_pinchbench_weighs_the_judge_and_a_crashed_checker_zeroes_the_task
     assert titles == ["Transcript", "File answer.txt", "File notes.md", "File sub/inline.txt"]
 
 
+async def test_a_judge_sees_files_that_are_closed_or_oddly_named(tmp_path):
+    script = "mkdir a; echo one > a/b; echo two > $'\\xff'; ln -s c c; mkfifo d; chmod 000 a/b a"
+    with judging(lambda *_: {"scores": {}, "total": 1}) as (keys, requests):
+        await attempt(suites.write_pinchbench(tmp_path), Moves(shell(script), "Done."), keys, task=1)
+    assert {"File a/b:\none\n", "File ?:\ntwo\n"} < set(fenced(requests[0]["messages"][1]["content"]))
+
+
 @pytest.mark.parametrize("agent", [False, True])
 async def test_follow_ups_keep_the_files_and_a_new_conversation_forgets_the_rest(tmp_path, agent):
     harness = write_tiny_agent(tmp_path) if agent else "S0T0O0C0W0"
