@@ -37,8 +37,11 @@ class _Entry(ClawGymRecord):
 
 def task_folders(split: Path) -> list[Path]:
     """Stray files and folders are passed over. One that holds any part of a task counts, so none is lost."""
-    folders = filter(Path.is_dir, _entries(split))
-    return [folder for folder in folders if any(_SURE_SIGN.fullmatch(path.name) for path in folder.iterdir())]
+    return [path for path in _entries(split) if path.is_dir() and _holds_a_part(path)]
+
+
+def _holds_a_part(folder: Path) -> bool:
+    return any(_SURE_SIGN.fullmatch(path.name) for path in folder.iterdir())
 
 
 def _deeper_tasks(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -46,7 +49,7 @@ def _deeper_tasks(folder: Path, seen: set[Path]) -> Iterator[Path]:
     for path in filter(Path.is_dir, _entries(folder)):
         if (real := path.resolve()) not in seen:
             seen.add(real)
-            yield from [path] if (path / ENTRY).is_file() else _deeper_tasks(path, seen)
+            yield from [path] if _holds_a_part(path) else _deeper_tasks(path, seen)
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -69,10 +72,11 @@ class ClawGymFolder(TaskSuite):
         single = (path / ENTRY).is_file()
         self.name = (path.parent if single else path).name
         self._folders = {folder.name: folder for folder in ([path] if single else task_folders(path))}
-        if self._folders and not single:
-            seen = {folder.resolve() for folder in (path, *self._folders.values())}
-            self._folders |= {str(folder.relative_to(path)): folder for folder in _deeper_tasks(path, seen)}
-        self.unread = [entry for folder in self._folders.values() for entry in _parts(folder)[1]]
+        seen = {folder.resolve() for folder in (path, *self._folders.values())}
+        deeper = list(_deeper_tasks(path, seen)) if self._folders and not single else []
+        self._folders |= {str(folder.relative_to(path)): folder for folder in deeper if (folder / ENTRY).is_file()}
+        partial = [folder for folder in deeper if not (folder / ENTRY).is_file()]
+        self.unread = partial + [entry for folder in self._folders.values() for entry in _parts(folder)[1]]
         self._settings = settings
 
     def ids(self) -> list[str]:

@@ -110,6 +110,7 @@ def test_tasks_that_lie_deeper_than_their_neighbours_are_found(tmp_path):
     [
         (folder_with_empty_folders, "t/a/data/x.csv"),
         (folder_with_empty_folders, "t/a/inputs/x.csv"),
+        (folder_with_empty_folders, "t/more/b/Data-Entry.json"),
         (jobbench_with_empty_folders, "dataset_easy/accountant/task2/rubric.json"),
         (suites.write_pinchbench, "tasks/task_new.md"),
         (suites.write_claw_eval, "tasks/T002/task.yml"),
