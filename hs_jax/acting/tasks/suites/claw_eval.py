@@ -12,14 +12,14 @@ from typing import Any
 
 import pydantic
 
-from hs_jax.acting.sandbox.files import put_files
 from hs_jax.acting.tasks import needs
 from hs_jax.acting.tasks.backstage import Backstage, Workshop, program
 from hs_jax.acting.tasks.checker import MAX_STORED_CHARS
 from hs_jax.acting.tasks.fields import is_picture, parse_record, workspace_path
 from hs_jax.acting.tasks.files import read_inside
 from hs_jax.acting.tasks.judge import Question, number_from, object_of
-from hs_jax.acting.tasks.suite import TaskSuite, own_judge
+from hs_jax.acting.tasks.suite import OWN_CLOCK, TaskSuite, own_judge
+from hs_jax.acting.tasks.suites.claw_eval_verify import verify
 from hs_jax.acting.tasks.transcripts import canonical, final_reply
 from hs_jax.acting.tasks.yaml_text import parse_yaml
 from hs_jax.core.errors import JudgeError, SandboxError, UserError
@@ -54,6 +54,7 @@ class _Definition(pydantic.BaseModel):
 
     class Environment(pydantic.BaseModel):
         fixtures: list[str] = []
+        timeout_seconds: pydantic.PositiveFloat = 300
         env_snapshot_timeout: float = 10
 
     prompt: Prompt
@@ -76,6 +77,7 @@ class ClawEval(TaskSuite):
         if not self.is_at(path):
             raise UserError(f"{path} is no checkout of claw-eval/claw-eval: its graders and services are only in git.")
         self._root, self._seconds = path, settings.grader_seconds
+        self.unread = sorted(task for task in path.glob("tasks/T*/") if not (task / "task.yaml").exists())
 
     @staticmethod
     def is_at(path: Path) -> bool:
@@ -116,6 +118,7 @@ class ClawEval(TaskSuite):
             metadata={"category": task.category, "digest": hashlib.sha256((text + source).encode()).hexdigest()},
             tools=trial.tools,
             needs=tuple(need for need, is_wanted in wanted.items() if is_wanted),
+            max_seconds=task.environment.timeout_seconds,
         )
 
     def inputs(self) -> list[Path]:
@@ -123,7 +126,7 @@ class ClawEval(TaskSuite):
         return [self._root / "src", self._root / "mock_services", *general]
 
     def deviations(self, settings: Settings) -> list[str]:
-        found = ["The limits on time and turns are those of rollout, not each task's own."]
+        found = [OWN_CLOCK, "The limit on turns is that of rollout, not each task's own."]
         found += own_judge(settings, "Gemini 3 Flash")
         if (settings.eval.runs, settings.eval.pass_score) != (3, 0.75):
             found.append("The headline figure is Pass^3 at 0.75, which takes eval.runs=3 and eval.pass_score=0.75.")
@@ -180,10 +183,11 @@ class _Trial:
         return await self._run(self._workshop, verb, given, self._seconds if verb == "grade" else _CALL_SECONDS)
 
     async def claw_eval_grader(self, task: Task, sandbox: Sandbox, transcript: Sequence[Message]) -> Grade:
+        commands, seconds = self._task.env_snapshot_commands, self._task.environment.env_snapshot_timeout
         given: dict[str, Any] = {
             "messages": list(self._messages(task, transcript)),
             "dispatches": self._all_dispatches(transcript),
-            "snapshot": await self._snapshot(task, sandbox),
+            "snapshot": await verify(task, sandbox, self._backstage, commands, seconds),
             "verdicts": {},
         }
         # The grader cannot reach the judge. It is run again with the verdicts until it asks for no more.
@@ -208,17 +212,6 @@ class _Trial:
             output = result.stderr.decode(errors="replace")[-MAX_STORED_CHARS:]
             raise SandboxError(f"Claw-Eval failed to {verb}: {output}")
         return json.loads(result.stdout)
-
-    async def _snapshot(self, task: Task, sandbox: Sandbox) -> dict[str, Any]:
-        if task.grader_files:
-            await put_files(sandbox, task.grader_files, replacing=[file.path for file in task.grader_files])
-        snapshot, seconds = {}, self._task.environment.env_snapshot_timeout
-        for command in self._task.env_snapshot_commands:
-            result = await sandbox.run(["sh", "-c", command], seconds=seconds, env={"PYTHONNOUSERSITE": "1"})
-            stdout, stderr = (stream.decode(errors="replace") for stream in (result.stdout, result.stderr))
-            code, stdout = (-1, "") if result.timed_out else (result.exit_code, stdout)
-            snapshot[f"cmd:{command}"] = {"exit_code": code, "stdout": stdout, "stderr": stderr}
-        return snapshot
 
     def _messages(self, task: Task, transcript: Sequence[Message]) -> Iterator[dict[str, Any]]:
         """What a harness says itself is left out, so that no harness changes a grade."""

@@ -5,31 +5,32 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import AliasChoices, Field, NonNegativeFloat
+from pydantic import AliasChoices, Field
 
 from hs_jax.acting.tasks import needs
 from hs_jax.acting.tasks.backstage import Backstage, program
 from hs_jax.acting.tasks.checker import MAX_STORED_CHARS
 from hs_jax.acting.tasks.evidence import copy_out
-from hs_jax.acting.tasks.fields import WORKSPACE, is_picture, parse_record, workspace_path
+from hs_jax.acting.tasks.fields import WORKSPACE, inline_file, is_picture, parse_record, workspace_path
 from hs_jax.acting.tasks.files import read_inside
 from hs_jax.acting.tasks.judge import Question, number_from, object_of
-from hs_jax.acting.tasks.suite import TaskSuite, own_judge
+from hs_jax.acting.tasks.scores import SCORE_RULE, wrapper_score
+from hs_jax.acting.tasks.suite import OWN_CLOCK, TaskSuite, own_judge
 from hs_jax.acting.tasks.transcripts import as_in_openclaw, call_as_text, openclaw_events
 from hs_jax.acting.tasks.yaml_text import parse_yaml
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import read_text
 from hs_jax.core.protocols import File, FollowUp, Sandbox, Task
 from hs_jax.core.settings import Settings, TaskSettings
-from hs_jax.core.trajectory.episode import Grade
+from hs_jax.core.trajectory.episode import MAX_SCORE, Grade
 from hs_jax.core.trajectory.messages import Message
 
 # Besides the research tasks. The files do not say so.
 _ONLINE = ("codebase_navigation", "earnings_analysis", "financial_ratio_calculation", "video_transcript_extraction")
+_TEMPLATE = "task_XX_name"
 _PERSONA = {f"{name}.md" for name in ("AGENTS", "BOOTSTRAP", "HEARTBEAT", "IDENTITY", "SOUL", "TOOLS", "USER")}
 _JUDGING = (
     "Grade an agent's work on a task. Score each criterion of the rubric from 0 to 1, and give their mean as the "
@@ -62,10 +63,11 @@ class _Session(pydantic.BaseModel):
 class _FrontMatter(pydantic.BaseModel):
     category: str = ""
     grading_type: Literal["automated", "llm_judge", "hybrid"] = "automated"
-    grading_weights: dict[str, NonNegativeFloat] | None = None
+    grading_weights: dict[str, Annotated[float, Field(ge=0, le=MAX_SCORE)]] | None = None
     workspace_files: list[_Inline | _Asset] | None = None
     sessions: list[str | _Session] | None = None
     prerequisites: list[str] | None = None
+    timeout_seconds: pydantic.PositiveFloat = 120
 
     @property
     def judge_share(self) -> float:
@@ -83,8 +85,12 @@ class PinchBench(TaskSuite):
         file = self._folder / "manifest.yaml"
         listed = parse_record(_Manifest, parse_yaml(read_text(file), file) if file.exists() else {}, str(file))
         self._categories = {task: category for category, tasks in listed.categories.items() for task in tasks or ()}
-        found = sorted({task.stem for task in self._folder.glob("task_*.md")} - {"task_XX_name"})
+        found = sorted({task.stem for task in self._folder.glob("task_*.md")} - {_TEMPLATE})
         self._ids = list(dict.fromkeys([*listed.run_first, *(self._categories or listed.tasks or found)]))
+        files = sorted(self._folder.rglob("task_*.md"))
+        self.unread = [
+            file for file in files if str(file.relative_to(self._folder))[:-3] not in (*self._ids, _TEMPLATE)
+        ]
 
     @staticmethod
     def is_at(path: Path) -> bool:
@@ -131,14 +137,18 @@ class PinchBench(TaskSuite):
             metadata={"category": category, "judge_share": front.judge_share, "grading": [code, *brief]},
             follow_ups=tuple(turns[1:]),
             needs=(*(need for need, is_wanted in wanted.items() if is_wanted), *lacking),
+            max_seconds=front.timeout_seconds,
         )
+
+    def first_files(self, task_id: str, task: Task) -> list[File]:
+        return [File(file.path.removesuffix("/"), file.content) for file in task.files]
 
     def inputs(self) -> list[Path]:
         return [self._folder, self._assets]
 
     def deviations(self, settings: Settings) -> list[str]:
         return [
-            "The limits on time are those of rollout, not each task's own.",
+            OWN_CLOCK,
             "A follow-up in the same conversation starts the harness again, with the exchange so far in its prompt.",
             *own_judge(settings, "Claude Haiku 4.5"),
         ]
@@ -148,7 +158,7 @@ class PinchBench(TaskSuite):
         files, lacking = [], []
         for item in front.workspace_files or ():
             if isinstance(item, _Inline):
-                files.append(File(workspace_path(item.path, where), item.content.encode(errors="replace")))
+                files.append(inline_file(item.path, item.content, where))
             elif (content := read_inside(self._assets, item.source)) is not None:
                 files.append(File(workspace_path(item.path, where), content))
             else:
@@ -191,11 +201,11 @@ class PinchBenchGrader:
         command = ["python3", "-I", "-c", program("pinchbench")]
         result = await sandbox.run(command, seconds=self.seconds, stdin=given.encode(), cwd="/")
         output = result.stderr.decode(errors="replace")[-MAX_STORED_CHARS:]
-        try:
-            scores = {name: float(score) for name, score in json.loads(result.stdout).items()}
-        except (ValueError, TypeError, AttributeError):
-            return Grade(0.0, output=output or "The checker was stopped.", crashed=True, formula="pinchbench")
-        return Grade(fmean(scores.values() or [0]), scores, output, formula="pinchbench")
+        if scored := wrapper_score(result.stdout.decode(errors="replace")):
+            return Grade(*scored, output, formula="pinchbench")
+        if result.exit_code == 0:
+            output += f"\nThat is no score. grade must return a dict of numbers. {SCORE_RULE}"
+        return Grade(0.0, output=output or "The checker was stopped.", crashed=True, formula="pinchbench")
 
 
 def _is_shown(path: str) -> bool:

@@ -68,6 +68,13 @@ async def test_pinchbench_weighs_the_judge_and_a_crashed_checker_zeroes_the_task
     assert titles == ["Transcript", "File answer.txt", "File notes.md", "File sub/inline.txt"]
 
 
+async def test_a_judge_sees_files_that_are_closed_or_oddly_named(tmp_path):
+    script = "mkdir a; echo one > a/b; echo two > $'\\xff'; ln -s c c; mkfifo d; chmod 000 a/b a"
+    with judging(lambda *_: {"scores": {}, "total": 1}) as (keys, requests):
+        await attempt(suites.write_pinchbench(tmp_path), Moves(shell(script), "Done."), keys, task=1)
+    assert {"File a/b:\none\n", "File ?:\ntwo\n"} < set(fenced(requests[0]["messages"][1]["content"]))
+
+
 @pytest.mark.parametrize("agent", [False, True])
 async def test_follow_ups_keep_the_files_and_a_new_conversation_forgets_the_rest(tmp_path, agent):
     harness = write_tiny_agent(tmp_path) if agent else "S0T0O0C0W0"
@@ -250,6 +257,7 @@ def claw_grader(line):
         ({"mock_services/m.py": "raise SystemExit"}, "sandbox_error", None),
         ({"src/claw_eval/graders/registry.py": "from pydantic import of_another_version"}, "sandbox_error", None),
         (claw_grader("float(reply)"), "completed", 0),
+        (claw_grader("return None"), "completed", 0),
     ],
 )
 async def test_claw_eval_scores_a_failure_only_if_the_agents_work_causes_it(tmp_path, files, status, reward):
