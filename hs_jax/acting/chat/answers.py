@@ -77,7 +77,7 @@ class _Completion(pydantic.BaseModel):
     error: Any = None
 
 
-def read_answer(status: int, text: str, has_tools: bool) -> Reply | Failure:
+def read_answer(status: int, text: str, has_tools: bool, starts_in_thought: bool = False) -> Reply | Failure:
     body: Any = text
     with contextlib.suppress(ValueError):
         body = parse_json(text)
@@ -85,18 +85,18 @@ def read_answer(status: int, text: str, has_tools: bool) -> Reply | Failure:
     if status != 200:
         return _read_error(error, status, f"status {status}")
     try:
-        return _read_completion(_Completion.model_validate(body), has_tools)
+        return _read_completion(_Completion.model_validate(body), has_tools, starts_in_thought)
     except pydantic.ValidationError:
         if error is body and re.search(r'"choices":\s*\[\s*\{', text):
             error = None  # The model's own words are never searched.
         return _read_error(error, _status_in(error), "no chat completion")
 
 
-def _read_completion(completion: _Completion, has_tools: bool) -> Reply | Failure:
+def _read_completion(completion: _Completion, has_tools: bool, starts_in_thought: bool) -> Reply | Failure:
     choice, usage = completion.choices[0], completion.usage or _Usage()
     given, error = choice.message or {}, choice.error or completion.error
     finish = f"{choice.finish_reason or ''} {choice.native_finish_reason or ''}".strip()
-    reply = _wire_message(given).reply(bool(_CUT_OFF.search(finish)), has_tools)
+    reply = _wire_message(given).reply(bool(_CUT_OFF.search(finish)), has_tools, starts_in_thought)
     if given.get("refusal") or _WITHHELD.search(finish):
         said = Message("assistant", reply.message.content or str(given.get("refusal") or ""))
         reply = dataclasses.replace(_REFUSAL, message=said)

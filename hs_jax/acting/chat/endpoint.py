@@ -15,6 +15,7 @@ import aiohttp
 from yarl import URL
 
 from hs_jax.acting.chat.answers import Failure, read_answer
+from hs_jax.acting.chat.parsing import END_OF_THOUGHT, THOUGHT
 from hs_jax.acting.chat.server_dialect import ServerDialect
 from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
 from hs_jax.core.protocols import ReplyRequest
@@ -35,10 +36,19 @@ class OpenAIEndpoint:
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"${settings.key_variable} holds a line break or another character that no key has.")
         self._dialect = ServerDialect(settings.model, json.loads(settings.body or "{}"))
+        self._opens_thoughts = False
         self._not_before = 0.0  # What the last Retry-After asked for holds for every request.
+
+    async def greet(self, request: ReplyRequest) -> None:
+        """A first request. A reply that closes a thought and never opened one shows that the server's prompts do."""
+        reply, text = await self._negotiate(request, ())
+        self._opens_thoughts = bool(reply.message.reasoning) and END_OF_THOUGHT in text and THOUGHT not in text
 
     async def reply(self, request: ReplyRequest, images: Sequence[str] = ()) -> Reply:
         """`images` are data URLs, and go with the first user message."""
+        return (await self._negotiate(request, images))[0]
+
+    async def _negotiate(self, request: ReplyRequest, images: Sequence[str]) -> tuple[Reply, str]:
         dialect, is_a_guess, tried, problems = self._dialect, False, [], []
         while (body := dialect.body(request, images)) not in tried:
             tried.append(body)
@@ -46,7 +56,7 @@ class OpenAIEndpoint:
             if isinstance(answer, Reply):
                 if len(tried) > 1 and not is_a_guess:
                     self._dialect = dialect
-                return answer
+                return answer, text
             problems.append(f"The endpoint answered with {answer.summary}: {self._excerpt(text)}")
             if answer.too_long:
                 raise ContextOverflowError(problems[-1])
@@ -74,7 +84,7 @@ class OpenAIEndpoint:
             except (aiohttp.ClientError, TimeoutError) as error:
                 problem = f"{type(error).__name__}: {self._excerpt(str(error))}"
                 continue
-            answer = read_answer(response.status, text, "tools" in body)
+            answer = read_answer(response.status, text, "tools" in body, self._opens_thoughts)
             if isinstance(answer, Reply) or not answer.may_pass:
                 return answer, text
             problem = f"{answer.summary}: {self._excerpt(text)}"

@@ -81,19 +81,22 @@ class WireMessage(pydantic.BaseModel):
         role = "system" if self.role == "developer" else self.role
         return Message(role, self.content, self.reasoning, calls, self.tool_call_id)
 
-    def reply(self, truncated: bool = False, has_tools: bool = True) -> Reply:
+    def reply(self, truncated: bool, has_tools: bool, starts_in_thought: bool) -> Reply:
         """Servers without a parser leave reasoning and calls in the text, and their prompt may open the thought."""
         given = self.message()
-        parsed = parse_reply(self.content, has_tools=has_tools)
-        if not given.reasoning and _closes_a_thought(parsed.content):
-            parsed = parse_reply(self.content, not parsed.reasoning, has_tools)
+        parsed = parse_reply(self.content, starts_in_thought and not (given.reasoning or given.tool_calls), has_tools)
+        if not (given.reasoning or parsed.reasoning) and _closes_a_thought(parsed.content):
+            parsed = parse_reply(self.content, True, has_tools)
         elif truncated and parsed.calls and not (given.reasoning or parsed.reasoning):
             parsed = parse_reply(self.content, has_tools=False)  # They may be drafts, in a thought that never ended.
         known = [(call.name, call.arguments) for call in given.tool_calls]
         calls = (*given.tool_calls, *(ToolCall("", *call) for call in parsed.calls if call not in known))
         content = self.content if parsed.content == self.content.strip() and not calls else parsed.content
         message = Message("assistant", content, given.reasoning or parsed.reasoning, calls)
-        return Reply(message, truncated, parsed.unparsed_calls)
+        only_reasoning = bool(given.reasoning) and not (
+            content.strip() or calls
+        )  # All that a server's parser shows of it.
+        return Reply(message, truncated, parsed.unparsed_calls, in_thought=parsed.in_thought or only_reasoning)
 
 
 def _closes_a_thought(text: str) -> bool:

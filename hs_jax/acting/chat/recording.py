@@ -76,4 +76,6 @@ class RecordingChat:
         calls = tuple(ToolCall(call_id(number, i), *call) for i, call in enumerate(parsed.calls))
         message = Message("assistant", parsed.content, parsed.reasoning, calls)
         truncated = sample.ids[-1] not in self._template.stop_ids
-        return Reply(message, truncated, parsed.unparsed_calls, len(prompt), len(sample.ids))
+        return Reply(
+            message, truncated, parsed.unparsed_calls, len(prompt), len(sample.ids), in_thought=parsed.in_thought
+        )

@@ -50,9 +50,7 @@ class Tokeniser:
             tools = [tool_to_wire(tool) for tool in tools_of(calls, index)]
             prompt = self._prompt_in_a_run(texts[call.parent], call.messages, tools)
             texts[index] = prompt + self.reply(call.reply.message, bool(tools))
-            message = call.reply.message  # Cut off while thinking, it would be taught with an end to the thought.
-            unfinished_thought = call.reply.truncated and not (message.content or message.tool_calls)
-            call = dataclasses.replace(call, dead=call.dead or unfinished_thought)
+            call = dataclasses.replace(call, dead=call.dead or _ends_in_thought(call.reply))
             done.append(self._with_tokens(call, done, prompt, texts[index]))
         return tuple(done)
 
@@ -173,6 +171,11 @@ class Tokeniser:
         said = (message.content for message in messages if message.role in ("system", "user"))
         if any(self._template.text.shield(text).strip() not in prompt for text in said):
             self.deviations.add(Deviation.MESSAGE)
+
+
+def _ends_in_thought(reply: Reply) -> bool:
+    """Such a reply would be taught with an end to its thought. Not every stored one has the flag."""
+    return reply.in_thought or (reply.truncated and not (reply.message.content or reply.message.tool_calls))
 
 
 def _before_the_thought(prompt: str) -> str:

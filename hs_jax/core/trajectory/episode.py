@@ -19,6 +19,7 @@ class Status(StrEnum):
     PROCESS_LIMIT = "process_limit"
     SANDBOX_LOST = "sandbox_lost"
     AGENT_CRASHED = "agent_crashed"
+    UNFINISHED_THOUGHT = "unfinished_thought"  # The last reply ended within its thought.
     REFUSED = "refused"  # By an endpoint, or its content filter.
     # The rest are not the policy's doing. They have no grade, and stay out of the baseline and the loss.
     PROMPT_TOO_LONG = "prompt_too_long"

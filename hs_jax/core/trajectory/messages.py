@@ -63,3 +63,4 @@ class Reply:
     prompt_tokens: int = 0  # Both are 0 where they are not known.
     reply_tokens: int = 0
     refused: Annotated[bool, _NOT_STORED] = False  # By an endpoint or its content filter, which ends the episode.
+    in_thought: bool = False  # It ended before its thought did, so it says and calls nothing.

@@ -70,7 +70,7 @@ def _endpoint(settings: Settings) -> TextEngine:
     request = ReplyRequest((Message("user", "Say OK."),), (tool,), limits.max_new_tokens, limits.temperature, 0)
     endpoint = OpenAIEndpoint(settings.endpoint)
     try:
-        asyncio.run(endpoint.reply(request))
+        asyncio.run(endpoint.greet(request))
     except ContextOverflowError as error:
         raise UserError(f"{error}\nLower --config.rollout.max_new_tokens.") from error
     except EngineError as error:

@@ -8,9 +8,10 @@ import pytest
 from hs_jax.acting.chat.endpoint import OpenAIEndpoint, retry_after
 from hs_jax.acting.chat.factory import make_budget, make_chat
 from hs_jax.core.errors import ContextOverflowError, EngineError, PromptTooLongError, UserError
+from hs_jax.core.protocols import ReplyRequest
 from hs_jax.core.settings import EndpointSettings, RolloutSettings
 from hs_jax.core.trajectory.messages import Message, ToolSpec
-from tests.support.endpoint import completion, serving
+from tests.support.endpoint import answer, completion, serving
 
 HELLO = [Message("user", "Hello")]
 TOOLS = [ToolSpec("ls", "", {})]
@@ -22,6 +23,9 @@ def waits(monkeypatch):
     asked, sleep = [], asyncio.sleep
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: asked.append(seconds) or sleep(0))
     return asked
+
+
+DRAFT = 'Maybe <tool_call>{"name": "rm"}</tool_call> or'
 
 
 def chat_at(url, **settings):
@@ -54,6 +58,9 @@ async def test_retry_after_holds_for_the_next_episode_too(waits):
     ("answer", "expected"),
     [
         (completion('Maybe <tool_call>{"name": "rm"}</tool_call> no.\n</think>\n\nDone.'), ("Done.", [])),
+        (completion('Maybe <tool_call>{"name": "rm"}</tool_call> no.</think>Done.'), ("Done.", [])),
+        (completion(DRAFT, finish="length"), (DRAFT, [])),
+        (completion("End with `</think>`."), ("End with `</think>`.", [])),
         (completion('<tool_call>{"name": "ls"}</tool_call>', calls=[("ls", "{}")]), ("", ["ls"])),
         (completion("    indented\n"), ("    indented\n", [])),
     ],
@@ -62,6 +69,22 @@ async def test_markup_that_a_server_leaves_in_the_text_is_read_once(answer, expe
     with in_turn(answer) as (url, _):
         message = (await chat_at(url).complete(HELLO, TOOLS)).message
     assert (message.content, [call.name for call in message.tool_calls]) == expected
+
+
+async def test_a_reply_of_reasoning_alone_ended_within_its_thought():
+    parsed = answer({"content": None, "reasoning_content": "Hm"})
+    with in_turn(completion(f"<think>{DRAFT}"), parsed, completion("<think>Hm</think>")) as (url, _):
+        replies = [await chat_at(url).complete(HELLO, TOOLS) for _ in range(3)]
+    assert [(reply.in_thought, reply.message.tool_calls) for reply in replies] == [(True, ()), (True, ()), (False, ())]
+
+
+@pytest.mark.parametrize(("greeting", "calls"), [("Hm.\n</think>OK", 0), ("<think>Hm.</think>OK", 1), ("OK", 1)])
+async def test_the_first_reply_shows_whether_a_servers_prompts_open_a_thought(greeting, calls):
+    request = ReplyRequest(tuple(HELLO), tuple(TOOLS), 100, 1.0, 0)
+    with in_turn(completion(greeting), completion(DRAFT)) as (url, _):
+        await (endpoint := OpenAIEndpoint(EndpointSettings(url=url, model="m"))).greet(request)
+        reply = await endpoint.reply(request)
+    assert (len(reply.message.tool_calls), reply.in_thought) == (calls, not calls)
 
 
 def test_retry_after_may_be_a_date_or_nonsense():

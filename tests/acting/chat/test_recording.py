@@ -118,6 +118,13 @@ async def test_replies_cut_off_while_thinking_keep_their_own_ids_after_compactio
     assert found == [["AAA", "BBB"], ["BBB", "CCC"]]
 
 
+async def test_a_thought_that_only_some_prompts_open_is_known_for_one(tmp_path):
+    file = write_model(tmp_path) / "chat_template.jinja"
+    file.write_text(file.read_text() + "{{- '<think>\\n' if tools }}")
+    chat, _ = chat_on(tmp_path, lambda prompt: call("look", path="a"))
+    assert [(await chat.complete(OPENING, tools)).in_thought for tools in ([TOOL], [])] == [True, False]
+
+
 async def test_thinking_can_be_switched_off(tmp_path):
     chat, engine = chat_on(write_model(tmp_path, chat_template="qwen3"), ["One.", "Two."], thinking=False)
     reply = await chat.complete(OPENING)

@@ -7,6 +7,7 @@ import pytest
 
 from hs_jax.acting.rollout.episode import run_episode
 from hs_jax.core.trajectory.episode import Status
+from tests.support.models import write_model
 from tests.support.processes import processes_with, unique_seconds
 from tests.support.scripted import ScriptedEngine, bash, call, episode_spec, observations, play
 from tests.support.tasks import write_task
@@ -24,6 +25,14 @@ async def test_an_episode_holds_its_grade_and_what_changed(tiny_model, task):
     assert (episode.status, episode.reward, episode.grade.scores) == (Status.COMPLETED, 1, {"right": 1})
     assert episode.grade.output == '{"right": 1.0}\n'
     assert episode.changed_files == {"answer.txt": "added", "gone.txt": "deleted", "old.txt": "modified"}
+
+
+@pytest.mark.parametrize(("name", "opener"), [("qwen3_thinking_2507", ""), ("qwen3", "<think>")])
+async def test_a_reply_that_ends_within_its_thought_runs_nothing_and_says_so(tmp_path, task, name, opener):
+    model = write_model(tmp_path / "model", chat_template=name)
+    episode = await play(model, task, [f"{opener}I could {SOLVE}"])
+    assert (episode.status, episode.reward, episode.changed_files) == (Status.UNFINISHED_THOUGHT, 0, {})
+    assert (await play(model, task, [f"{opener}No.</think>"])).status == Status.COMPLETED
 
 
 @pytest.mark.parametrize(
