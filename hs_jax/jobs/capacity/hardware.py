@@ -14,6 +14,8 @@ class Chip(NamedTuple):
     hbm_bytes: int  # What a program can have.
     flops: float
     layouts: dict[int, str]  # By the number in the name.
+    alone: int = 8  # The most chips on a single host,
+    joined: int = 8  # and those on each of several.
 
 
 def _gpus(gib: float, flops: float) -> Chip:
@@ -24,8 +26,8 @@ def _gpus(gib: float, flops: float) -> Chip:
 _V5P = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8", 512: "4x8x8", 1024: "8x8x8"}
 _V6E = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 CHIPS = {
-    "v5p": Chip("tpu", 95 * GIB, 459e12, _V5P),  # Its names count cores, of which a chip has two.
-    "v6e": Chip("tpu", int(31.25 * GIB), 918e12, _V6E),
+    "v5p": Chip("tpu", 95 * GIB, 459e12, _V5P, 4, 4),  # Its names count cores, of which a chip has two.
+    "v6e": Chip("tpu", int(31.25 * GIB), 918e12, _V6E, 8, 4),
     "a100": _gpus(79.2, 312e12),
     "h100": _gpus(79.2, 989e12),
     "h200": _gpus(139.8, 989e12),
@@ -54,7 +56,7 @@ class Hardware(NamedTuple):
 
     @property
     def chips_on_a_host(self) -> int:
-        return self.chips if self.chips <= 8 else 4 if self.chip.platform == "tpu" else 8
+        return self.chips if self.chips <= self.chip.alone else self.chip.joined
 
     @property
     def larger(self) -> list["Hardware"]:

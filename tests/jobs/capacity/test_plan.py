@@ -16,6 +16,7 @@ from hs_jax.cli.main import main
 from hs_jax.jobs.capacity import offline, workload
 from hs_jax.jobs.capacity.compile import trace_programs
 from hs_jax.jobs.capacity.estimate import memory_parts, micro_batch_flops, parameter_count
+from hs_jax.jobs.capacity.hardware import CHIPS, Hardware
 from hs_jax.jobs.capacity.offline import NoCompilerError, cached_libtpu, has_tpu_compiler
 from hs_jax.jobs.training.updates import make_updates
 from hs_jax.learning.kernels.choice import PORTABLE
@@ -193,8 +194,21 @@ def test_a_model_that_states_no_context_length_is_refused_as_in_training(capsys,
         (["--topology=h100-4"], "leaves the trainer none"),
         (["--topology=v5p-32", "--config.engine.plugin=mine.py:engine"], "sglang.chips=0"),
         (["--topology=h100-2", "--config.sglang.chips=0"], "cannot run on 4 devices"),
+        (["--topology=v5p-16", "--config.sglang.chips=0", "--config.engine.tensor=8"], "a host's 4 devices"),
     ],
 )
 def test_mistakes_are_told_before_anything_compiles(capsys, flags, message):
     assert main(["plan", "--config=qwen3_4b_grpo", *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("family", "machines"),
+    [  # The VMs of each size, from cloud.google.com/tpu/docs/v5p and /v6e.
+        ("v5p", {8: 1, 16: 2, 32: 4, 64: 8, 128: 16, 256: 32, 512: 64, 1024: 128}),
+        ("v6e", {1: 1, 4: 1, 8: 1, 16: 4, 32: 8, 64: 16, 128: 32, 256: 64}),
+    ],
+)
+def test_every_slice_has_the_hosts_that_google_lists(family, machines):
+    slices = [Hardware(family, size) for size in CHIPS[family].layouts]
+    assert {one.size: one.chips / one.chips_on_a_host for one in slices} == machines
