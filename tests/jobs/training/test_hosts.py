@@ -128,7 +128,9 @@ def test_sigterm_stops_a_rollout_and_keeps_the_step_before(tiny_model, suite, tm
     assert list(tmp_path.glob("compiled/*")), "compiled programs are kept for the resume"
 
 
-@pytest.mark.parametrize("values", [("host:1", "2", ""), ("host", "2", "0"), ("host:1", "2", "2")])
+@pytest.mark.parametrize(
+    "values", [("a:1", "2", ""), ("a", "2", "0"), ("a:1", "2", "2"), ("127.0.0.1:70000", "2", "0")]
+)
 def test_half_a_cluster_is_refused(train, tmp_path, monkeypatch, values):
     for name, value in zip(("COORDINATOR", "PROCESSES", "PROCESS_ID"), values, strict=True):
         monkeypatch.setenv(f"HS_JAX_{name}", value)

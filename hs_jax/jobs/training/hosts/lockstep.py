@@ -20,13 +20,13 @@ from jax._src.distributed import global_state  # The store has no public name; O
 from jax.experimental import multihost_utils
 
 from hs_jax.core.errors import EngineError, UserError
-from hs_jax.jobs.training.hosts.cluster import Cluster
+from hs_jax.jobs.setup.devices import checked_backend
+from hs_jax.jobs.training.hosts.cluster import PATIENCE_SECONDS, Cluster, await_coordinator
 from hs_jax.jobs.training.hosts.termination import Terminated
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_PATIENCE_SECONDS = 3600  # For a host that is still starting, or downloading weights.
 _CHUNK_BYTES = (1 << 16, 1 << 24)  # Two sizes, so that two programs carry every message.
 _STOP = "hs_jax/stop"
 _ENDS: tuple[type[BaseException], ...] = (UserError, EngineError, KeyboardInterrupt)  # Each has its exit status.
@@ -37,14 +37,15 @@ def join(cluster: Cluster) -> None:
     if jax.distributed.is_initialized():
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
+    cluster = cluster._replace(coordinator=await_coordinator(cluster))
     jax.distributed.initialize(
         *cluster,
         cluster_detection_method="deactivate",  # It would ask a cloud's metadata server.
         coordinator_bind_address=cluster.coordinator,
-        initialization_timeout=_PATIENCE_SECONDS,
+        initialization_timeout=PATIENCE_SECONDS,
         shutdown_timeout_seconds=60,
     )
-    jax.devices()  # The processes describe their devices to each other now, while all are here.
+    checked_backend()  # The processes describe their devices to each other now, while all are here.
 
 
 @contextlib.contextmanager
@@ -98,7 +99,7 @@ def on_every_host(method: Callable[Arguments, Result]) -> Callable[Arguments, Re
 
 def wait_for_all_hosts() -> None:
     if jax.process_count() > 1:
-        _store().wait_at_barrier(f"hs_jax/barrier/{next(_barriers)}", 1000 * _PATIENCE_SECONDS)
+        _store().wait_at_barrier(f"hs_jax/barrier/{next(_barriers)}", 1000 * PATIENCE_SECONDS)
 
 
 def a_follower_was_told_to_stop() -> bool:
