@@ -62,6 +62,8 @@ spec:
                     - --config.tasks.train=TASKS
                     - --workdir=gs://BUCKET/run
                   env: # GKE sets libtpu's own variables. Set none of them here or in the image.
+                    - name: JAX_PLATFORMS
+                      value: tpu,cpu # So that a pod without its chips stops, and does not train on the CPU.
                     - name: HS_JAX_COORDINATOR
                       value: hs-jax-worker-0-0.hs-jax:8476 # JOBSET-JOB-REPLICA-POD.JOBSET
                     - name: HS_JAX_PROCESSES

@@ -131,14 +131,16 @@ main() {
   parse "$@"
   find_gpus
   learn_share
+  # JAX takes its memory at once on every GPU that it sees, so it must not see the servers'. `hs-jax plan` assumes 0.9.
+  local for_jax=("CUDA_VISIBLE_DEVICES=$(gpu_list 0 $((${#gpus[@]} - chips)))" "JAX_PLATFORMS=cuda,cpu")
+  [[ ${XLA_CLIENT_MEM_FRACTION:-} ]] || for_jax+=("XLA_PYTHON_CLIENT_MEM_FRACTION=${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9}")
+  [[ $dry_run ]] || env "${for_jax[@]}" "$venv/bin/python" -m hs_jax.cli.backend
   server_pids=() trainer_pid='' stopping=''
   trap end_all EXIT
   trap stop_trainer INT TERM HUP PIPE
   unset HS_JAX_COORDINATOR HS_JAX_PROCESSES HS_JAX_PROCESS_ID
   ((chips == 0)) || start_servers
-  # JAX takes its memory at once on every GPU that it sees, so it must not see the servers'. `hs-jax plan` assumes 0.9.
-  PATH=$venv/bin:$PATH spawn "CUDA_VISIBLE_DEVICES=$(gpu_list 0 $((${#gpus[@]} - chips)))" \
-    "XLA_PYTHON_CLIENT_MEM_FRACTION=${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9}" hs-jax train "${arguments[@]}"
+  PATH=$venv/bin:$PATH spawn "${for_jax[@]}" hs-jax train "${arguments[@]}"
   [[ -z $dry_run ]] || exit 0
   trainer_pid=$!
   watch

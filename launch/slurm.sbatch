@@ -21,8 +21,7 @@
 set -euo pipefail
 
 # sbatch copies your environment. These are for compiling without an accelerator, and would hide the GPUs.
-unset JAX_PLATFORMS TPU_SKIP_MDS_QUERY TPU_WORKER_HOSTNAMES TPU_WORKER_ID TPU_ACCELERATOR_TYPE TPU_LIBRARY_PATH \
-  ALLOW_MULTIPLE_LIBTPU_LOAD
+unset TPU_SKIP_MDS_QUERY TPU_WORKER_HOSTNAMES TPU_WORKER_ID TPU_ACCELERATOR_TYPE TPU_LIBRARY_PATH ALLOW_MULTIPLE_LIBTPU_LOAD
 
 launch/setup.sh cuda # If the nodes have no internet, run this on the login node first.
 PATH=$(realpath "${VENV:-.venv}")/bin:$PATH
@@ -31,7 +30,12 @@ PATH=$(realpath "${VENV:-.venv}")/bin:$PATH
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 export HS_JAX_COORDINATOR=$address:8476 HS_JAX_PROCESSES=$SLURM_JOB_NUM_NODES PYTHONUNBUFFERED=1
-export XLA_PYTHON_CLIENT_MEM_FRACTION=${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9} # As `hs-jax plan` assumes.
+# As `hs-jax plan` assumes. JAX refuses to be given both variables.
+[[ ${XLA_CLIENT_MEM_FRACTION:-} ]] || export XLA_PYTHON_CLIENT_MEM_FRACTION=${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9}
+
+# Each node alone, since the others would wait for one whose CUDA fails. CUDA 13 needs driver 580 or later.
+export JAX_PLATFORMS=cuda,cpu
+srun --label python -m hs_jax.cli.backend
 
 # srun returns the highest status, which may be that of a process it killed, so each process notes its own.
 notes=$(mktemp -d "$PWD/.slurm-XXXXXX")

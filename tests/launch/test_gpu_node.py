@@ -58,7 +58,8 @@ def test_the_parts_get_their_own_gpus_and_a_dead_server_comes_back(start, tmp_pa
     [trainer], servers = starts_of(tmp_path, "trainer", 1), starts_of(tmp_path, "server", 2)
     assert gpus_of([trainer, *servers]) == ["0,1,2,3", "4,5", "6,7"]
     fractions = [part.variables.get("XLA_PYTHON_CLIENT_MEM_FRACTION") for part in [trainer, *servers]]
-    assert fractions == ["0.9", None, None] and "JAX_PLATFORMS" not in trainer.variables
+    assert fractions == ["0.9", None, None]
+    assert [part.variables.get("JAX_PLATFORMS") for part in [trainer, *servers]] == ["cuda,cpu", None, None]
     assert trainer.arguments[:3] == ["train", "--workdir=run", override] and trainer.variables["PWD"] == str(tmp_path)
     assert trainer.flag("config.sglang.exports") == str(tmp_path / "run/exports")
     urls = sorted(f"http://127.0.0.1:{server.flag('port')}" for server in servers)
@@ -150,10 +151,13 @@ def test_a_dry_run_on_a_laptop_is_told_how_to_name_gpus(start, tmp_path):
     assert launch.wait() == 2 and "name the GPUs: CUDA_VISIBLE_DEVICES=" in launch.output
 
 
-def test_without_a_share_the_trainer_has_every_gpu(start):
-    launch = start("--dry-run", share={"chips": 0})
+@pytest.mark.parametrize(
+    ("given", "added"), [({}, ["XLA_PYTHON_CLIENT_MEM_FRACTION=0.9"]), ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, [])]
+)
+def test_without_a_share_the_trainer_has_every_gpu_and_one_memory_fraction(start, given, added):
+    launch = start("--dry-run", share={"chips": 0}, **given)
     assert launch.wait() == 0
-    variables = ["CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7", "XLA_PYTHON_CLIENT_MEM_FRACTION=0.9"]
+    variables = ["CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7", "JAX_PLATFORMS=cuda,cpu", *added]
     assert shlex.split(launch.output) == [*variables, "hs-jax", "train", "--workdir=run"]
 
 
@@ -164,3 +168,11 @@ def test_a_dry_run_reads_a_real_config_without_jax(start, tmp_path):
     assert launch.wait() == 0, launch.output
     assert re.findall(r"CUDA_VISIBLE_DEVICES=(\S+)", launch.output) == ["5", "6", "7", "0,1,2,3,4"]
     assert not list(tmp_path.glob("*.start")) and not (tmp_path / "run").exists()
+
+
+@pytest.mark.ci
+def test_nothing_starts_when_jax_would_run_on_the_cpu(start, tmp_path):
+    python = f'PYTHONPATH={shlex.quote(str(ROOT))} exec {shlex.quote(sys.executable)} "$@"'
+    launch = start(PYTHON, "--config=quickstart", "--config.sglang.chips=1", share=python, CUDA_VISIBLE_DEVICES="98,99")
+    assert launch.wait() == 2 and "driver 580" in launch.output, launch.output
+    assert not list(tmp_path.glob("*.start"))

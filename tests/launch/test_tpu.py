@@ -82,7 +82,7 @@ def test_a_launch_delivers_arguments_files_and_secrets_and_nothing_else(pod, pla
         seen = dict(word.split("=", 1) for word in words(tmp_path / f"worker-{worker}.environment"))
         wanted = {"HS_JAX_COORDINATOR": f"127.0.0.1:{pod.port}", "HS_JAX_PROCESSES": "2", "HF_TOKEN": SECRET}
         assert (wanted | {"HS_JAX_PROCESS_ID": str(worker), "WANTED": "a 'b'\n"}).items() <= seen.items()
-        assert not {*OFFLINE, "UNWANTED"} & set(seen)
+        assert seen.pop("JAX_PLATFORMS") == "tpu,cpu" and not {*OFFLINE, "UNWANTED"} & set(seen)
         code = pod.home(worker) / "hs-jax/code"
         assert {path.name for path in code.iterdir()} == {"launch", "fake-bin", "my tasks"}
         assert (code / "my tasks/task.json").resolve().is_relative_to(code.resolve())

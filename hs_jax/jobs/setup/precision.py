@@ -13,15 +13,16 @@ _NARROWEST_WIDTH = 512  # A narrower model spends too little of its time in matm
 
 
 def with_chosen_dtype(settings: Settings, model: Model | None, workdir: Workdir) -> Settings:
-    """On a CPU a run resumes in the dtype that it last had."""
-    if model is None or settings.model.dtype != "auto":
+    """On a CPU a run resumes in the dtype that it last had. This is a job's first look at its devices."""
+    if model is None:
         return settings
-    import jax  # An audit of an endpoint needs no JAX.
-
+    from hs_jax.jobs.setup.devices import checked_backend  # An audit of an endpoint needs no JAX.
     from hs_jax.learning.model.architecture import read_architecture
 
-    dtype = "bfloat16"
-    if jax.default_backend() == "cpu":
+    backend, dtype = checked_backend(), "bfloat16"
+    if settings.model.dtype != "auto":
+        return settings
+    if backend == "cpu":
         # A plugin's engine is handed the weights, and may not expect bfloat16.
         faster = not settings.engine.plugin and bfloat16_is_faster(read_architecture(model.folder).width)
         dtype = "bfloat16" if faster else "float32"
