@@ -20,7 +20,8 @@ DESCRIPTION_FILES = (
     "vocab.json",
     "merges.txt",
 )
-WEIGHT_INDEX = "model.safetensors.index.json"
+WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+NAMED_WEIGHTS = "transformers_weights"  # In a config.json: a file to read in place of those.
 NANO = Path(__file__).parents[2] / "nano" / "model"
 
 
@@ -44,8 +45,17 @@ def read_context_tokens(folder: Path) -> int:
 
 
 def weight_files(folder: Path) -> list[str]:
-    index = folder / WEIGHT_INDEX
-    return sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
+    """Those that transformers reads. It prefers one file to an index, which an earlier save may have left."""
+    sharded = (folder / WEIGHT_INDEX).is_file() and not (folder / WEIGHTS).is_file()
+    name = read_json(folder / "config.json").get(NAMED_WEIGHTS) or (WEIGHT_INDEX if sharded else WEIGHTS)
+    if not isinstance(name, str) or ".." in Path(name).parts or Path(name).is_absolute():
+        raise UserError(f"model.path: {NAMED_WEIGHTS} in {folder / 'config.json'} must name a file of that folder.")
+    if not name.endswith(".index.json"):
+        return [name]
+    try:
+        return sorted(set(read_json(folder / name)["weight_map"].values()))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"model.path: {folder / name} has no weight_map from tensors to files.") from error
 
 
 def copy_description(source: Path, target: Path) -> None:
@@ -72,7 +82,7 @@ def _download(model_id: str, weights: bool) -> Path:
     from hs_jax.core.files.hub import fetch_description, fetch_into
 
     try:
-        folder = fetch_description(model_id, [*DESCRIPTION_FILES, *[WEIGHT_INDEX] * weights])
+        folder = fetch_description(model_id, [*DESCRIPTION_FILES, *[WEIGHTS, WEIGHT_INDEX] * weights])
         fetch_into(folder, model_id, weight_files(folder) if weights else [])
     except Exception as error:
         raise UserError(
