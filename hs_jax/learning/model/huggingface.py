@@ -1,6 +1,5 @@
 """Weights in from, and out to, a Hugging Face folder of safetensors."""
 
-import contextlib
 import functools
 import itertools
 import json
@@ -13,15 +12,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from hs_jax.core.errors import UserError
-from hs_jax.core.files.models import WEIGHT_INDEX, copy_description, weight_files
+from hs_jax.core.files.models import NAMED_WEIGHTS, WEIGHT_INDEX, copy_description
 from hs_jax.core.files.text import read_json
 from hs_jax.learning.model.architecture import read_architecture
 from hs_jax.learning.model.decoder import Decoder
 from hs_jax.learning.model.sharding import sharding_for
+from hs_jax.learning.model.tensor_files import open_tensors
 from hs_jax.learning.model.weights import Weight, weight_table
 
 SHARD_BYTES = 1 << 30
@@ -31,13 +29,12 @@ def load_decoder(folder: Path, mesh: Mesh, dtype: DTypeLike = np.float32) -> Dec
     """Each device's shard is read straight from the files."""
     architecture = read_architecture(folder)
     table = weight_table(architecture)
-    with _open_tensors(folder) as tensors:
-        _check_tensors(tensors, _tensor_shapes(table), folder)
+    with open_tensors(folder, _tensor_shapes(table)) as tensors:
 
         def read(weight: Weight, index: Any) -> np.ndarray:
             names = _tensor_names(weight)[*index[: weight.stacked], ...]
             parts = np.stack(
-                [tensors[name][index[weight.stacked :]] for name in names.flat], dtype=dtype, casting="unsafe"
+                [tensors[name].read(index[weight.stacked :]) for name in names.flat], dtype=dtype, casting="unsafe"
             )
             return parts.reshape(*names.shape, *parts.shape[1:])
 
@@ -61,6 +58,7 @@ def save_model(weights: Mapping[str, Any], description: Path, out: Path, dtype: 
 
     copy_description(description, out)
     config = read_json(description / "config.json")
+    config.pop(NAMED_WEIGHTS, None)
     config |= {key: np.dtype(dtype).name for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
@@ -105,30 +103,3 @@ def _tensor_names(weight: Weight) -> np.ndarray:
 def _tensor_shapes(table: Mapping[str, Weight]) -> dict[str, tuple[int, ...]]:
     """By their names in the files."""
     return {name: weight.shape[weight.stacked :] for weight in table.values() for name in _tensor_names(weight).flat}
-
-
-@contextlib.contextmanager
-def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
-    with contextlib.ExitStack() as stack:
-        tensors: dict[str, Any] = {}
-        for name in weight_files(folder):
-            try:
-                file = stack.enter_context(safe_open(folder / name, framework="numpy"))
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"model.path: cannot read the weights in {folder / name}: {error}") from error
-            tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
-        yield tensors
-
-
-def _check_tensors(tensors: Mapping[str, Any], expected: Mapping[str, tuple[int, ...]], folder: Path) -> None:
-    for name, shape in expected.items():
-        if name not in tensors:
-            raise UserError(f"model.path: the weights in {folder} lack {name}.")
-        if (found := tuple(tensors[name].get_shape())) != shape:
-            raise UserError(f"model.path: {name} in {folder} has shape {found}, but config.json implies {shape}.")
-    for name in tensors.keys() - expected.keys():
-        spare_head = name == "lm_head.weight" and np.array_equal(
-            tensors[name][:], tensors["model.embed_tokens.weight"][:]
-        )
-        if not (spare_head or name.endswith("rotary_emb.inv_freq")):
-            raise UserError(f"model.path: the weights in {folder} hold {name}, which config.json has no place for.")
