@@ -1,6 +1,7 @@
 """The errors that cross module boundaries."""
 
 import difflib
+import errno
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -8,6 +9,7 @@ if TYPE_CHECKING:
     import pydantic
 
 T = TypeVar("T")
+REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EFBIG)  # Of a file, by the system. A user can fix these.
 
 
 class UserError(Exception):
