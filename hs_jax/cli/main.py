@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from hs_jax.core.errors import EngineError, UserError
+from hs_jax.core.errors import REFUSALS, EngineError, UserError
 from hs_jax.core.files.logs import explaining_a_full_disk
 from hs_jax.core.redaction import redact
 
@@ -39,6 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in REFUSALS:
+            raise
+        print(f"hs-jax: Cannot use {redact(str(error.filename or 'a file'))}: {error.strerror}.", file=sys.stderr)
+        return 2
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:

@@ -1,9 +1,13 @@
 """A full disk, torn lines and torn checkpoints, for each thing that writes."""
 
 import contextlib
+import errno
 import itertools
 import json
+import os
 import shutil
+import subprocess
+from unittest import mock
 
 import aiohttp
 import jax
@@ -28,7 +32,7 @@ from hs_jax.workdir.writer import Workdir
 from tests.support.endpoint import completion, serving
 from tests.support.plugins import LookingEngine
 from tests.support.proxy import chat_completions, served
-from tests.support.runs import metrics
+from tests.support.runs import HS_JAX, flags, metrics
 from tests.support.workdirs import episode, write_config, write_results
 
 FULL = "No space left on device. What was stored before is whole"
@@ -107,6 +111,12 @@ def test_any_command_explains_a_full_disk(disk, capsys):
     disk.fill()
     assert main(["tasks", "write", "builtin:test", str(disk.path / "tasks")]) == 2
     assert "No space left on device" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.EACCES, errno.EFBIG])
+def test_any_command_explains_a_file_that_the_system_refuses(monkeypatch, capsys, number):
+    monkeypatch.setattr("hs_jax.cli.commands.doctor", mock.Mock(side_effect=OSError(number, "Refused", "run/a")))
+    assert (main(["doctor"]), capsys.readouterr().err) == (2, "hs-jax: Cannot use run/a: Refused.\n")
 
 
 # Torn lines
@@ -231,3 +241,23 @@ def test_half_a_copy_of_a_checkpoint_is_named_when_a_run_starts_from_it(tmp_path
     (tmp_path / "checkpoints" / "1").mkdir(parents=True)
     with pytest.raises(UserError, match="checkpoints/1 is incomplete"):
         Model(str(tmp_path), tmp_path, Workdir(tmp_path), 1).fingerprint()
+
+
+@pytest.mark.parametrize("limit", ["room", "file size"])
+@pytest.mark.ci
+def test_a_checkpoint_that_cannot_be_written_is_one_line(bubblewrap, tmp_path, limit):
+    (chats := tmp_path / "chats.jsonl").write_text(
+        '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}'
+    )
+    (small := tmp_path / "disk").mkdir()
+    limited = {
+        "room": ["bwrap", "--unshare-user", "--dev-bind", "/", "/", "--size", "1000000", "--tmpfs", small],
+        "file size": ["prlimit", "--fsize=200000"],
+    }
+    config = {"model.path": "nano", "sft.data": chats, "sft.batch_size": 1, "train.steps": 1}
+    command = [*limited[limit], *HS_JAX, "sft", f"--workdir={small}/run", *flags(config)]
+    environment = os.environ | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "999"}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    *before, last = run.stderr.splitlines()
+    assert (run.returncode, len(before)) == (2, 2), run.stderr
+    assert last.startswith(f"hs-jax: Cannot write to {small}/run/checkpoints")

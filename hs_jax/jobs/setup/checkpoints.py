@@ -2,15 +2,17 @@
 
 import contextlib
 import logging
+import os
 import shutil
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 
-from hs_jax.core.errors import UserError
+from hs_jax.core.errors import REFUSALS, UserError
 from hs_jax.core.files.bucket import is_url
 from hs_jax.core.files.formats import check_version, stamped
 from hs_jax.core.files.logs import DiskFullError, explaining_a_full_disk, lack_of_room
@@ -20,9 +22,30 @@ from hs_jax.learning.update.state import TrainState, from_named, to_named
 _NO_DAMAGE = (MemoryError, jax.errors.JaxRuntimeError)
 _PREFIX = {"policy": "", "critic": "critic_"}
 
-# A failed save is logged with a traceback for each array before it raises. Of a full disk, one line says all.
+
+def _refusal(error: BaseException | None) -> str:
+    """The system's words, if it will not let a file be written. Tensorstore gives only those, in a `ValueError`."""
+    said = str(error) if isinstance(error, OSError | ValueError) else ""
+    return next((words for words in map(os.strerror, REFUSALS) if words in said), "") or (
+        _refusal(error.__cause__) if error else ""
+    )
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A failed save is logged with a traceback for each array before it raises."""
+    return not (record.exc_info and (lack_of_room(record.exc_info[1]) or _refusal(record.exc_info[1])))
+
+
+def _print_unless_late(unraisable: "sys.UnraisableHookArgs", hook: Callable[..., object] = sys.unraisablehook) -> None:
+    """Orbax closes its event loop at the first array that fails. Tensorstore then reports that for each of the rest."""
+    trace = unraisable.exc_traceback
+    if not (trace and trace.tb_frame.f_code.co_name == "call_soon_threadsafe"):
+        hook(unraisable)
+
+
+sys.unraisablehook = _print_unless_late
 for _logger in ("absl", "asyncio"):
-    logging.getLogger(_logger).addFilter(lambda record: not (record.exc_info and lack_of_room(record.exc_info[1])))
+    logging.getLogger(_logger).addFilter(_is_news)
 
 
 class Checkpoints:
@@ -70,6 +93,10 @@ class Checkpoints:
         try:
             with explaining_a_full_disk(self._folder):
                 yield
+        except (OSError, ValueError) as error:
+            if is_url(self._folder) or not (reason := _refusal(error)):
+                raise
+            raise UserError(f"Cannot write to {self._folder}: {reason}. What was stored before is whole.") from error
         except DiskFullError:
             for torn in self._folder.glob("*.orbax-checkpoint-tmp*"):  # It holds the room that a resume needs.
                 shutil.rmtree(torn, ignore_errors=True)
