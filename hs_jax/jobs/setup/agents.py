@@ -36,10 +36,10 @@ class _Measure:
         raise EngineError
 
 
-def check_agents(agents: Sequence[ExternalHarness], environment: Environment, task: str) -> None:
+def check_agents(agents: Sequence[ExternalHarness], environment: Environment, task: str, at_once: int) -> None:
     if missing := " ".join(agent.name for agent in agents if not is_installed(agent.definition.install)):
         raise UserError(f"Not installed: {missing}. Run: hs-jax harness install {missing}")
-    memory, at_once = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), environment.rollout.concurrency
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     large_and_here = any(agent.definition.install.npm for agent in agents) and not environment.rollout.ray
     if large_and_here and at_once * _BYTES_PER_AGENT > memory:
         fitting = max(memory // _BYTES_PER_AGENT, 1)

@@ -82,6 +82,14 @@ def _with_absolute_image(sandbox: SandboxSettings) -> SandboxSettings:
     return replace(sandbox, image=str(user_path(sandbox.image).resolve())) if is_folder else sandbox
 
 
+def _agents_at_once(settings: Settings, tasks_key: str, tasks: int, agents: int) -> int:
+    train, rollout = settings.train, settings.rollout
+    if tasks_key != "tasks.train":
+        return min(rollout.concurrency, min(tasks, settings.eval.limit or tasks) * agents * settings.eval.runs)
+    in_flight = train.tasks_per_step * rollout.group_size * min(train.staleness + 1, train.steps)
+    return rollout.concurrency if settings.schedule.plugin else min(rollout.concurrency, in_flight)
+
+
 def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suites: str, harness_set: str) -> Arena:
     """`tasks_key` is the config key that `suites` came from."""
     if not suites.strip(", "):
@@ -125,5 +133,5 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         settings.rollout,
         _with_absolute_image(settings.sandbox),
     )
-    check_agents(agents, environment, tasks[0])
+    check_agents(agents, environment, tasks[0], _agents_at_once(settings, tasks_key, len(tasks), len(agents)))
     return Arena(environment, tasks, harnesses, fingerprints, skipped)
