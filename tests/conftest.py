@@ -95,7 +95,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def one_compile_cache(tmp_path_factory):
-    """For all the runs of the session, in place of one in each workdir."""
+    """For all the runs of the session, in place of the user's own."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(shared / "compiled"))

@@ -15,10 +15,10 @@ _ADVICE = {"cuda": _CUDA, "gpu": _CUDA, "tpu": 'A TPU needs free chips, and the 
 
 def checked_backend() -> str:
     """Never a CPU in place of what `JAX_PLATFORMS` names first. JAX itself passes over a GPU that it cannot see."""
-    wanted = (jax.config.jax_platforms or "cpu").split(",")[0]
+    wanted = (jax.config.values["jax_platforms"] or "cpu").split(",")[0]
     if wanted == "cpu":
         return jax.default_backend()
-    causes, log = [], logging.getLogger("jax._src.xla_bridge")
+    causes, log = list[BaseException | None](), logging.getLogger("jax._src.xla_bridge")
 
     def keep_cause(record: logging.LogRecord) -> bool:
         """JAX logs a plugin's failure with its traceback, and goes on."""

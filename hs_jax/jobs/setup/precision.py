@@ -35,8 +35,13 @@ def with_chosen_dtype(settings: Settings, model: Model | None, workdir: Workdir)
 
 def bfloat16_is_faster(width: int) -> bool:
     """On this CPU. XLA's matmuls have been timed on two kinds of bfloat16 unit: Intel's AMX and AMD's AVX-512."""
-    cpu = set(_cpu_words())
+    cpu = cpu_features()
     return width >= _NARROWEST_WIDTH and ("amx_bf16" in cpu or {"AuthenticAMD", "avx512_bf16"} <= cpu)
+
+
+def cpu_features() -> set[str]:
+    """Its words without its numbers, some of which change from moment to moment."""
+    return {word for word in _cpu_words() if word[0].isalpha()}
 
 
 def _cpu_words() -> list[str]:

@@ -117,7 +117,7 @@ def test_sigterm_to_a_follower_keeps_the_last_step_and_a_mistake_ends_all_hosts(
 def test_sigterm_stops_a_rollout_and_keeps_the_step_before(tiny_model, suite, tmp_path):
     config = flags(short_run(tiny_model, suite, {"train.steps": 19, "checkpoint.every": 999}))
     environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
-    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    environment |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "HS_JAX_CACHE": str(tmp_path / "cache")}
     with subprocess.Popen([*HS_JAX, "train", f"--workdir={tmp_path}", *config], env=environment) as run:
         try:
             wait_until(lambda: logged_steps(tmp_path) or run.poll() is not None, seconds=600)
@@ -125,7 +125,7 @@ def test_sigterm_stops_a_rollout_and_keeps_the_step_before(tiny_model, suite, tm
             run.terminate()
     assert run.returncode == 143
     assert Workdir(tmp_path).kept_steps() == [logged_steps(tmp_path)]
-    assert list(tmp_path.glob("compiled/*")), "compiled programs are kept for the resume"
+    assert list(tmp_path.glob("cache/compiled/*/*")), "compiled programs are kept for the resume"
 
 
 @pytest.mark.parametrize(
