@@ -6,7 +6,6 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from hs_jax.acting.chat.budget import longest_sequence
@@ -33,8 +32,8 @@ from hs_jax.learning.model.decoder import Decoder, compute_dtype, without_adapte
 from hs_jax.learning.model.huggingface import load_decoder, save_model
 from hs_jax.learning.model.sharding import make_mesh
 from hs_jax.learning.sampler.engine import JaxEngine
+from hs_jax.learning.update.divergence import fault_in_weights
 from hs_jax.learning.update.state import abstract_state
-from hs_jax.workdir.reader import StoredRun
 from hs_jax.workdir.writer import Workdir
 
 
@@ -47,6 +46,14 @@ def architecture_of(model: Model) -> Architecture:
 
 def load_weights(model: Model, mesh: Mesh, dtype: jnp.dtype | type = jnp.float32) -> Decoder:
     """Plain weights: a run's adapters are merged."""
+    decoder = _read_weights(model, mesh, dtype)
+    if fault := fault_in_weights(decoder):
+        which = f"Step {model.step} of {model.path}" if model.workdir else f"The model {model.path}"
+        raise UserError(f"{which} has diverged or is damaged: {fault}. Use an earlier step of its training.")
+    return decoder
+
+
+def _read_weights(model: Model, mesh: Mesh, dtype: jnp.dtype | type) -> Decoder:
     if model.workdir is None:
         return load_decoder(find_model(model.path, weights=True), mesh, dtype)
     lora = LoraSettings(**model.workdir.read_record().config.get("lora", {}))
@@ -63,15 +70,6 @@ def choose_kernels(settings: ModelSettings, model: Model) -> Kernels:
     for warning in warnings:
         warn(warning)
     return kernels
-
-
-def use_compile_cache(workdir: StoredRun) -> None:
-    """So that a resume compiles nothing again. JAX's own variable comes first."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        compilation_cache.set_cache_dir(workdir.compiled)
-        compilation_cache.reset_cache()
-        if is_url(workdir.compiled):  # XLA's own caches, which JAX puts beside its own, cannot open a bucket.
-            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def make_engine(

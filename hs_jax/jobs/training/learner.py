@@ -10,7 +10,8 @@ import numpy as np
 from hs_jax.acting.chat.template import load_template
 from hs_jax.core.settings import Settings
 from hs_jax.jobs.setup.checkpoints import Checkpoints
-from hs_jax.jobs.setup.loading import architecture_of, load_weights, use_compile_cache
+from hs_jax.jobs.setup.compile_cache import use_compile_cache
+from hs_jax.jobs.setup.loading import architecture_of, load_weights
 from hs_jax.jobs.setup.models import locate_model
 from hs_jax.jobs.training.hosts.lockstep import is_leader, on_every_host, wait_for_all_hosts
 from hs_jax.jobs.training.prepare import longest_row
@@ -21,8 +22,9 @@ from hs_jax.learning.model.gather import gather_to_host
 from hs_jax.learning.model.sharding import make_mesh, rows_per_batch
 from hs_jax.learning.model.weights import LORA_B
 from hs_jax.learning.update.batch import Batch
+from hs_jax.learning.update.divergence import CriticWatch, PolicyWatch, fault_in_state, fault_in_weights
 from hs_jax.learning.update.forward import Policy
-from hs_jax.learning.update.measures import Metrics
+from hs_jax.learning.update.measures import WITNESS, Metrics
 from hs_jax.learning.update.packing import bucket_sizes
 from hs_jax.learning.update.rows import Rows, padding_rows
 from hs_jax.learning.update.state import TrainState, initial_state, zeros_like
@@ -52,6 +54,9 @@ class Learner:
         self._updates = make_updates(
             settings, architecture, self._mesh, kernels, template.vocabulary_size, supervised, free_bytes
         )
+        temperature = 1.0 if supervised else settings.rollout.temperature
+        self._policy_watch = PolicyWatch(self._updates["policy"], template.vocabulary_size, temperature)
+        self._critic_watch = CriticWatch(self._updates["critic"]) if "critic" in self._updates else None
         self._plain = Policy(self._mesh, self._dtype, "none", 1.0, architecture.vocabulary, kernels)
         self.buckets = bucket_sizes(longest_row(settings, template.context_tokens))
         self.rows_per_batch = rows_per_batch(self._mesh)
@@ -97,14 +102,27 @@ class Learner:
     def train(self, step: int, batches: Sequence[Batch]) -> Metrics:
         settings, states, updates = self._settings, self._states, self._updates
         metrics: Metrics = {}
-        if "critic" in updates:
+        if self._critic_watch:
+            self._critic_watch.see(batches)
             states["critic"], metrics = critic_step(updates["critic"], states["critic"], batches, settings.train.epochs)
             if step <= settings.ppo.critic_warmup_steps:
                 return idle_step(updates["policy"], states["policy"].params, batches) | metrics
         states["policy"], policy_metrics = policy_step(
             updates["policy"], states["policy"], batches, settings.train.epochs, self._reference()
         )
+        self._policy_watch.see(policy_metrics.pop(WITNESS, None))
         return policy_metrics | metrics
+
+    @on_every_host
+    def faults(self, *, thorough: bool) -> dict[str, str]:
+        """What shows that a model has diverged, by its role. To be thorough costs a micro-batch."""
+        faults = {}
+        for role, state in self._states.items():
+            watch = self._critic_watch if role == "critic" and self._critic_watch else self._policy_watch
+            faults[role] = (
+                (fault_in_state(state) or watch.fault(state.params)) if thorough else fault_in_weights(state.params)
+            )
+        return {role: fault for role, fault in faults.items() if fault}
 
     @on_every_host
     def policy_for_sampling(self, *, untrained: bool = False) -> Decoder | None:

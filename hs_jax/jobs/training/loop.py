@@ -58,7 +58,7 @@ def _train(trainer: Trainer, batches: Iterator[StepData], stop: StopRequest) -> 
             trainer.evaluate_if_due(data.step)  # Last, so that a stop loses no training.
     except (Terminated, Interrupted, EngineError, UserError):
         if unsaved:
-            say(f"Stopping. Keeping step {unsaved}; run this again to go on.")
             with stop.shielded():
-                trainer.save(unsaved)
+                trainer.save(unsaved)  # If the model has diverged, this raises that as the cause.
+            say(f"Stopping. Keeping step {unsaved}; run this again to go on.")
         raise

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from hs_jax.acting.rollout.pool import Pool
-from hs_jax.core.config import changed
+from hs_jax.core.config import changed, values_of
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.models import copy_description
 from hs_jax.core.protocols import Feedback, PolicyEngine
@@ -49,6 +49,11 @@ class Trainer:
         stream_state = self.learner.start(step)
         if step:
             self.stream.state = stream_state
+        for role, fault in self.learner.faults(thorough=True).items():
+            raise UserError(
+                f"The {role} in {self.workdir.checkpoints / str(step)} has diverged: {fault}. Move that checkpoint out "
+                "of its folder, and the one before it is the last."
+            )
         if _compiles_ahead(self.plan, step):
             self.display.activity("compiling")
             self.learner.compile()
@@ -64,6 +69,7 @@ class Trainer:
     def update(self, data: StepData) -> Metrics:
         self.display.activity("update")
         metrics = self.learner.train(data.step, data.batches)
+        self._refuse_if_diverged(data.step, thorough=False)
         data.watch.lap("update")
         return metrics
 
@@ -93,11 +99,20 @@ class Trainer:
             warn(f"step {data.step}: {warning}")
 
     def save(self, step: int) -> None:
+        self._refuse_if_diverged(step, thorough=True)  # It would push out a good checkpoint.
         self.workdir.sync()  # So that a checkpoint is never ahead of the log.
         self.learner.save(step, self.stream.state)
 
     def evaluate_if_due(self, step: int) -> None:
         self.log.add(step, evaluate_if_due(self.plan, self.workdir, self.pool, step))
+
+    def _refuse_if_diverged(self, step: int, *, thorough: bool) -> None:
+        for role, fault in self.learner.faults(thorough=thorough).items():
+            key = "ppo.critic_learning_rate" if role == "critic" else "optimizer.learning_rate"
+            raise UserError(
+                f"The {role} has diverged by step {step}: {fault}. That step is not saved, and earlier checkpoints are "
+                f"kept. Lower {key}={values_of(self.plan.settings)[key]:g}, in a new workdir."
+            )
 
 
 @contextlib.contextmanager

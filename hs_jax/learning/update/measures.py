@@ -4,13 +4,25 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from hs_jax.learning.update.batch import Batch
 from hs_jax.learning.update.programs import StepStats
 from hs_jax.learning.update.rows import Rows
 
 Metrics = dict[str, Any]
-SKETCH = "gradient_sketch"  # The one entry that is no number. It is for the scheduler, not for the log.
+SKETCH, WITNESS = "gradient_sketch", "witness"  # No numbers: for the scheduler and the learner, not for the log.
+
+
+class Witness(NamedTuple):
+    """A micro-batch, and the log-probabilities that some weights gave it."""
+
+    rows: Rows
+    logprob: Float[np.ndarray, "rows targets"]
+
+    @property
+    def losses(self) -> Float[np.ndarray, "real"]:
+        return -_real([self.rows], [self.logprob])
 
 
 class Trained(NamedTuple):
@@ -31,6 +43,7 @@ def policy_metrics(updates: Sequence[Trained], per_epoch: int) -> Metrics:
     return {
         **_optimiser_metrics(updates),
         **({SKETCH: np.mean(sketches, axis=0)} if sketches else {}),
+        **({WITNESS: Witness(rows[0], stats[0].logprob)} if rows and rows[0].targets.weight.any() else {}),
         "entropy": _mean(_real(rows, [s.entropy for s in stats])),
         "kl": _mean(_real(rows, [s.kl for s in stats])) if has_reference else None,
         "clip_fraction": _mean(_real(rows, [s.clipped for s in stats])),
