@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import os
 import shlex
 import traceback
 from collections.abc import Container, Sequence
@@ -39,8 +38,6 @@ def run_study(study: Study, runs: Sequence[Run], root: str) -> bool:
     for run in runs:
         check_protocol(run)
     pending = [run for run in runs if not _is_finished(run)]
-    if pending and not is_url(root):  # The runs have most of their programs in common.
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(user_path(root).resolve() / "compiled"))
     for run in {run.arm: run for run in pending}.values():
         _check(run)
     for number, run in enumerate(pending, start=1):
