@@ -73,6 +73,24 @@ def test_a_workdir_cannot_open_the_host_to_its_model(tmp_path, capsys):
     assert said.endswith("add --config.sandbox.network=True --config.sandbox.mounts=/home:/home")
 
 
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("harnesses.components", "harnesses.space", "harnesses.wording", "harnesses.heldout", "tools.extra"),
+        *("tools.search", "rollout.chat", "sandbox.plugin", "sandbox.runtime", "sandbox.image", "engine.plugin"),
+    ],
+)
+def test_what_a_workdir_would_run_is_said_first(tmp_path, capsys, key):
+    section, name = key.split(".")
+    config = {"harnesses": {"wording": "terse", "heldout": "base,codex"}, section: {name: "theirs.py:code"}}
+    (tmp_path / "config.json").write_text(json.dumps({"format_version": 1, "command": "train", "config": config}))
+    acting_config_of(str(tmp_path), given=[key])
+    assert not capsys.readouterr().err
+    for command in ("eval", "serve"):
+        assert main([command, f"--model={tmp_path}", f"--workdir={tmp_path}/out"]) == 2
+        assert f"With --config they are not:\n  {key}=theirs.py:code\nhs-jax" in capsys.readouterr().err
+
+
 def test_an_export_takes_no_dtype_that_would_ruin_the_weights(tmp_path):
     with pytest.raises(hs_jax.UserError, match="float32 or bfloat16"):
         hs_jax.export(tmp_path, tmp_path / "out", dtype="int8")

@@ -19,6 +19,11 @@ from hs_jax.jobs.setup.models import Model, locate_model
 from hs_jax.workdir.reader import StoredRun
 from hs_jax.workdir.writer import Workdir
 
+_CODE_KEYS = (
+    *("harnesses.components", "harnesses.space", "harnesses.wording", "tools.extra", "tools.search", "rollout.chat"),
+    *("sandbox.plugin", "sandbox.runtime", "sandbox.image", "engine.plugin"),
+)
+
 
 def locate_policy(settings: Settings) -> tuple[Settings, Model | None]:
     """The model is None for an endpoint."""
@@ -50,14 +55,25 @@ def acting_config_of(path: str, given: Container[str] = ()) -> dict[str, Any]:
     access = {key: acting.pop(key, "") for key in keys_with(Effect.ACCESS)}
     if flags := [shlex.quote(f"--config.{key}={value}") for key, value in access.items() if value]:
         warn(f"{path} was trained with access that is not taken over. To grant it here, add {' '.join(flags)}")
+    if code := [f"  {key}={value}" for key, value in acting.items() if _names_code(key, value)]:
+        lead = f"{path} names plugins and files, which are used here with your rights. With --config they are not:"
+        warn("\n".join([lead, *code]))
     return acting
+
+
+def _names_code(key: str, value: Any) -> bool:
+    if key == "harnesses.heldout":
+        return ":" in str(value) or ".toml" in str(value).lower()
+    return key in _CODE_KEYS and bool(value) and (key, value) != ("harnesses.wording", "terse")
 
 
 @contextlib.contextmanager
 def _local_engine(settings: Settings, model: Model, workdir: Workdir) -> Iterator[Engine | TextEngine]:
-    from hs_jax.jobs.setup.loading import load_on_host, make_engine  # An audit of an endpoint needs no JAX.
+    from hs_jax.jobs.setup.compile_cache import use_compile_cache  # An audit of an endpoint needs no JAX.
+    from hs_jax.jobs.setup.loading import load_on_host, make_engine
     from hs_jax.learning.model.decoder import compute_dtype
 
+    use_compile_cache(workdir)
     with contextlib.closing(make_engine(settings, model, workdir)) as engine:
         engine.publish(load_on_host(model, compute_dtype(settings.model.dtype)), model.step)
         yield engine
