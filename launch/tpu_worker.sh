@@ -62,8 +62,8 @@ start() {
   cd "$root/code"
   # A builtin, so that no secret is ever an argument of a process.
   export VENV=$root/venv PATH=$root/venv/bin:$PATH PYTHONUNBUFFERED=1 "${variables[@]}"
-  # So that a trainer's host without its chips stops, and does not train on the CPU. A server names its own device.
-  [[ -z ${HS_JAX_PROCESS_ID:-} ]] || export JAX_PLATFORMS=${JAX_PLATFORMS:-tpu,cpu}
+  # So that hs-jax stops without its chips, and does not train on the CPU. Other programs choose for themselves.
+  [[ " ${command[*]} " != *" hs-jax "* ]] || export JAX_PLATFORMS=${JAX_PLATFORMS:-tpu,cpu}
   # The substitution returns once the process ids are on record.
   [[ $(setsid -f bash launch/tpu_worker.sh supervise "${job##*/}" "${command[@]}" </dev/null 2>/dev/null 9>&-) ]]
   echo "$id" >"$job/id"

@@ -136,3 +136,15 @@ def test_half_a_cluster_is_refused(train, tmp_path, monkeypatch, values):
         monkeypatch.setenv(f"HS_JAX_{name}", value)
     with pytest.raises(hs_jax.UserError, match="all or none"):
         train(tmp_path)
+
+
+@pytest.mark.full
+def test_divergence_ends_all_hosts_without_a_restart(pod, tiny_model, tmp_path):
+    (chats := tmp_path / "chats.jsonl").write_text(
+        '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}'
+    )
+    config = {"model.path": tiny_model, "sft.data": chats, "sft.batch_size": 1, "train.steps": 1, "lora.rank": 4}
+    config |= {"optimizer.learning_rate": 1e3, "optimizer.offload": True}
+    status, output = pod.run("sft", f"--workdir={tmp_path}/run", *flags(config))
+    assert (status, output.count("has diverged"), "Traceback" in output) == (2, 2, False), output
+    assert Workdir(tmp_path / "run").kept_steps() == []
