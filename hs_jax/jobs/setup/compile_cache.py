@@ -55,7 +55,7 @@ def use_compile_cache(workdir: StoredRun) -> None:
     if folder:
         compilation_cache._cache = ProgramStore(folder)
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # The sampler has many quick programs.
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _users_folder() -> Path | None:
