@@ -62,6 +62,8 @@ start() {
   cd "$root/code"
   # A builtin, so that no secret is ever an argument of a process.
   export VENV=$root/venv PATH=$root/venv/bin:$PATH PYTHONUNBUFFERED=1 "${variables[@]}"
+  # So that hs-jax stops without its chips, and does not train on the CPU. Other programs choose for themselves.
+  [[ " ${command[*]} " != *" hs-jax "* ]] || export JAX_PLATFORMS=${JAX_PLATFORMS:-tpu,cpu}
   # The substitution returns once the process ids are on record.
   [[ $(setsid -f bash launch/tpu_worker.sh supervise "${job##*/}" "${command[@]}" </dev/null 2>/dev/null 9>&-) ]]
   echo "$id" >"$job/id"

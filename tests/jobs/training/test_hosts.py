@@ -117,7 +117,7 @@ def test_sigterm_to_a_follower_keeps_the_last_step_and_a_mistake_ends_all_hosts(
 def test_sigterm_stops_a_rollout_and_keeps_the_step_before(tiny_model, suite, tmp_path):
     config = flags(short_run(tiny_model, suite, {"train.steps": 19, "checkpoint.every": 999}))
     environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
-    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    environment |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "HS_JAX_CACHE": str(tmp_path / "cache")}
     with subprocess.Popen([*HS_JAX, "train", f"--workdir={tmp_path}", *config], env=environment) as run:
         try:
             wait_until(lambda: logged_steps(tmp_path) or run.poll() is not None, seconds=600)
@@ -125,12 +125,26 @@ def test_sigterm_stops_a_rollout_and_keeps_the_step_before(tiny_model, suite, tm
             run.terminate()
     assert run.returncode == 143
     assert Workdir(tmp_path).kept_steps() == [logged_steps(tmp_path)]
-    assert list(tmp_path.glob("compiled/*")), "compiled programs are kept for the resume"
+    assert list(tmp_path.glob("cache/compiled/*/*")), "compiled programs are kept for the resume"
 
 
-@pytest.mark.parametrize("values", [("host:1", "2", ""), ("host", "2", "0"), ("host:1", "2", "2")])
+@pytest.mark.parametrize(
+    "values", [("a:1", "2", ""), ("a", "2", "0"), ("a:1", "2", "2"), ("127.0.0.1:70000", "2", "0")]
+)
 def test_half_a_cluster_is_refused(train, tmp_path, monkeypatch, values):
     for name, value in zip(("COORDINATOR", "PROCESSES", "PROCESS_ID"), values, strict=True):
         monkeypatch.setenv(f"HS_JAX_{name}", value)
     with pytest.raises(hs_jax.UserError, match="all or none"):
         train(tmp_path)
+
+
+@pytest.mark.full
+def test_divergence_ends_all_hosts_without_a_restart(pod, tiny_model, tmp_path):
+    (chats := tmp_path / "chats.jsonl").write_text(
+        '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}'
+    )
+    config = {"model.path": tiny_model, "sft.data": chats, "sft.batch_size": 1, "train.steps": 1, "lora.rank": 4}
+    config |= {"optimizer.learning_rate": 1e3, "optimizer.offload": True}
+    status, output = pod.run("sft", f"--workdir={tmp_path}/run", *flags(config))
+    assert (status, output.count("has diverged"), "Traceback" in output) == (2, 2, False), output
+    assert Workdir(tmp_path / "run").kept_steps() == []
