@@ -40,6 +40,7 @@ class StandIn:
     def __init__(self, engine, kind, *, port=0, token="", context=1 << 20, spare_ids=()):
         self.engine, self.kind, self.port, self.context, self.spare_ids = engine, kind, port, context, spare_ids
         self.version, self.healthy, self.faults = "default", True, []
+        self.info = {}
         self.has_admin_key = True  # Only PyTorch SGLang can lack one.
         self.paths, self.requests, self.aborted = [], [], []
         self._token, self._running, self._unpaused, self._busy = token, {}, asyncio.Event(), False
@@ -78,7 +79,7 @@ class StandIn:
         return {"weight_version": self.version}
 
     async def _on_server_info(self, body):
-        return {"max_req_input_len": self.context - 6}
+        return {"max_req_input_len": self.context - 6, **self.info}
 
     async def _on_pause_generation(self, body):
         self._unpaused.clear()

@@ -55,6 +55,10 @@ class Fleet:
         release = Release(label, self._exports.write(weights, label), self._terms.probe.trainer_logprobs())
         self._exports.remove(keep=wait_for(self._loop.submit(self._switch(release))))
 
+    def float32_servers_that_gave(self, logprob: float) -> list[str]:
+        """With the current weights."""
+        return [server.url for server in self._servers if server.in_float32 and logprob in server.logprobs]
+
     def close(self) -> None:
         self._closed = True
         self._loop.close()
@@ -106,6 +110,7 @@ class Fleet:
         self._homes.clear()  # So are the caches.
         for server in self._servers:
             server.recall()
+            del server.logprobs[:]
             server.wake.set()
         if first:
             self._tending = [asyncio.create_task(self._tend(server)) for server in self._servers]

@@ -24,6 +24,7 @@ class Probe:
 
     def __init__(self, tokens: Sequence[int], score: Scorer | None) -> None:
         self.tokens = tuple(tokens[:TOKENS])
+        self.has_trainer = score is not None
         self._score = score
         self._tolerance: float | None = None
 

@@ -1,5 +1,6 @@
 """One server of a fleet: giving it weights, checking that it has them, and sampling from those only."""
 
+import array
 import asyncio
 import contextlib
 import itertools
@@ -54,6 +55,8 @@ class Replica:
         self.requests: set[asyncio.Task[Sample]] = set()
         self.wake = asyncio.Event()
         self.url = client.url
+        self.in_float32 = True  # Unless it says otherwise.
+        self.logprobs = array.array("f")  # All that it sampled with the current weights, to trace a wrong one.
         self._client, self._terms = client, terms
         self._greeted = False
         self._loaded: Release | None = None
@@ -65,6 +68,8 @@ class Replica:
             raise ServerError(f"{self.url} sampled an id that the tokenizer does not have.")
         if len(sample.ids) < request.max_new_tokens and sample.ids[-1] not in request.stop_ids:
             raise ServerError(f"{self.url} ended a reply before its limit, without a stop token.")
+        if self._terms.probe.has_trainer:
+            self.logprobs.extend(sample.logprobs)
         return sample
 
     async def admit(self, release: Release) -> None:
@@ -112,7 +117,8 @@ class Replica:
         await self._label()
         await self._client.call("/continue_generation", {}, ANSWER_SECONDS)  # A killed trainer may have paused it.
         await self._client.call("/health", seconds=ANSWER_SECONDS)
-        room = (await self._info("/server_info")).get("max_req_input_len")
+        info = await self._info("/server_info")
+        room, self.in_float32 = info.get("max_req_input_len"), info.get("dtype", "float32") in ("float32", "float")
         if isinstance(room, int) and room < (needed := self._terms.max_tokens):
             raise UnfitError(
                 f"{self.url} takes {room} tokens, and a sequence may have {needed}. Start it with --context-length="

@@ -9,7 +9,7 @@ from hs_jax.acting.harness.wording import load_wording
 from hs_jax.core.config import changed
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import is_url
-from hs_jax.core.files.models import DESCRIPTION_FILES, find_model
+from hs_jax.core.files.models import DESCRIPTION_FILES, TOOL_TEMPLATE, find_model
 from hs_jax.core.files.text import read_json, user_path
 from hs_jax.core.settings import ModelSettings, Settings
 from hs_jax.core.terminal import warn
@@ -33,7 +33,8 @@ class Model:
     def fingerprint(self) -> str:
         """Of the config and tokenizer, and enough of local weights to tell one training from another."""
         digest = hashlib.sha256(str(self.step).encode())
-        for file in filter(Path.is_file, (self.folder / name for name in DESCRIPTION_FILES)):
+        files = (self.folder / name for name in DESCRIPTION_FILES if name != TOOL_TEMPLATE)  # Stored digests lack that.
+        for file in filter(Path.is_file, files):
             digest.update(file.read_bytes())
         if self.workdir:
             metadata = self.workdir.checkpoints / str(self.step) / "_CHECKPOINT_METADATA"

@@ -16,7 +16,7 @@ from hs_jax.core.trajectory.tree import Call
 
 @dataclass
 class Examples:
-    calls: list[Chat | tuple[Call, ...]] = field(default_factory=list)
+    items: list[Chat | tuple[Call, ...]] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)  # The file and line of each.
     left_out: int = 0
     tasks: set[str] = field(default_factory=set)  # Known for stored episodes only, as are the harnesses.
@@ -47,12 +47,12 @@ def read_examples(settings: SftSettings) -> Examples:
                 keep = example.reward is None or example.reward >= settings.min_reward
                 unused_keys |= example.unused_keys
             if keep:
-                examples.calls.append(example)
+                examples.items.append(example)
                 examples.sources.append(where)
                 digest.update(ascii(row).encode())
             else:
                 examples.left_out += 1
-    if not examples.calls:
+    if not examples.items:
         reason = f"all {examples.left_out} have no reward or one below sft.min_reward={settings.min_reward:g}"
         raise UserError(
             f"sft.data: nothing to learn from in {settings.data}" + (f": {reason}." if examples.left_out else ".")

@@ -50,6 +50,9 @@ class Learner:
         self._settings, self._workdir, self._model = settings, workdir, locate_model(settings.model)
         self._dtype = compute_dtype(settings.model.dtype)
         architecture, template = architecture_of(self._model), load_template(self._model.folder)
+        self.in_float32 = self._dtype == jnp.float32
+        # Accelerators round their matmuls, and a mixture's route may flip.
+        self.is_exact = self.in_float32 and jax.default_backend() == "cpu" and not architecture.experts
         self._mesh = make_mesh(settings.mesh, architecture, jax.devices())
         self._updates = make_updates(
             settings, architecture, self._mesh, kernels, template.vocabulary_size, supervised, free_bytes

@@ -104,13 +104,13 @@ def plan_sft(settings: Settings) -> Plan:
             raise UserError(f"{key} has no meaning in SFT. Set it to {DEFAULTS[key]:g}.{hint}")
     examples = read_examples(settings.sft)
     if settings.sft.epochs:
-        steps = math.ceil(settings.sft.epochs * len(examples.calls) / settings.sft.batch_size)
+        steps = math.ceil(settings.sft.epochs * len(examples.items) / settings.sft.batch_size)
         settings = changed(settings, {"train.steps": steps})
     plan = _checked(settings, model, examples)
 
-    epochs = settings.train.steps * settings.sft.batch_size / len(examples.calls)
+    epochs = settings.train.steps * settings.sft.batch_size / len(examples.items)
     left_out = f" {examples.left_out} more have no reward or one below sft.min_reward." if examples.left_out else ""
-    say(f"{model.path} on {len(examples.calls)} examples, for {epochs:.3g} epochs.{left_out}")
+    say(f"{model.path} on {len(examples.items)} examples, for {epochs:.3g} epochs.{left_out}")
     _report_overlap(plan)
     return plan
 

@@ -28,7 +28,7 @@ class SftStream:
 
     def __init__(self, plan: Plan, examples: Examples, learner: Learner) -> None:
         self._plan, self._examples, self._learner = plan, examples, learner
-        self._order = task_batches(range(len(examples.calls)), plan.settings.sft.batch_size, plan.settings.seed)
+        self._order = task_batches(range(len(examples.items)), plan.settings.sft.batch_size, plan.settings.seed)
         self._paths_of = functools.lru_cache(_REMEMBERED_EXAMPLES)(self._tokenise)
         self._altered: set[int] = set()
         self._first_with: dict[Deviation, int] = {}
@@ -41,7 +41,7 @@ class SftStream:
             batch = token_mean_batch(paths, self._learner.buckets, self._learner.rows_per_batch)
             watch.lap("pack")
             cut = sum(len(path.targets.token) for path in whole) - sum(len(path.targets.token) for path in paths)
-            epoch = step * self._plan.settings.sft.batch_size / len(self._examples.calls)
+            epoch = step * self._plan.settings.sft.batch_size / len(self._examples.items)
             altered = sum(example in self._altered for example in chosen)
             metrics = {"reward_mean": None, "epoch": epoch, "tokens_cut": cut, "examples_altered": altered}
             yield StepData(step, [batch], metrics, watch)
@@ -67,7 +67,7 @@ class SftStream:
     def _first_usable_batch(self, index: int) -> tuple[Sequence[int], list[Path], list[Path]]:
         """Its examples, and its paths whole and cut to length. A batch with nothing to train gives way to the next."""
         longest = self._plan.longest_sequence
-        two_epochs = 2 * len(self._examples.calls) // self._plan.settings.sft.batch_size + 1
+        two_epochs = 2 * len(self._examples.items) // self._plan.settings.sft.batch_size + 1
         for later in range(index, index + two_epochs):
             whole = [path for example in self._order[later] for path in self._paths_of(example)]
             if paths := [path for path in (cut_path(path, longest) for path in whole) if len(path.targets.token)]:
@@ -75,7 +75,7 @@ class SftStream:
         raise UserError(f"sft.data: no reply begins within the first {longest} tokens. {_LIMITS}")
 
     def _tokenise(self, index: int) -> list[Path]:
-        example, tokeniser = self._examples.calls[index], Tokeniser(self._plan.template)
+        example, tokeniser = self._examples.items[index], Tokeniser(self._plan.template)
         try:
             calls = tokeniser.chat(example) if isinstance(example, Chat) else tokeniser.episode(example)
         except jinja2.TemplateError as error:

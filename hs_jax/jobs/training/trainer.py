@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from hs_jax.acting.rollout.pool import Pool
+from hs_jax.acting.sglang.fleet import Fleet
 from hs_jax.core.config import changed, values_of
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.models import copy_description
@@ -19,13 +20,14 @@ from hs_jax.jobs.setup.preflight import Arena
 from hs_jax.jobs.training.heldout import evaluate_if_due
 from hs_jax.jobs.training.learner import Learner
 from hs_jax.jobs.training.memory import free_device_bytes
+from hs_jax.jobs.training.monitor.agreement import check_agreement
 from hs_jax.jobs.training.monitor.display import Display
 from hs_jax.jobs.training.monitor.profiling import with_trace
 from hs_jax.jobs.training.prepare import Plan
 from hs_jax.jobs.training.rollouts import RolloutStream
 from hs_jax.jobs.training.stream import StepData, Stream
 from hs_jax.jobs.training.supervised import SftStream
-from hs_jax.learning.update.measures import SKETCH, Metrics
+from hs_jax.learning.update.measures import FARTHEST, SKETCH, Metrics
 from hs_jax.workdir.metrics_log import MetricsLog, finite_or_none
 from hs_jax.workdir.tracking import tracking
 from hs_jax.workdir.writer import Workdir
@@ -50,6 +52,8 @@ class Trainer:
         if step:
             self.stream.state = stream_state
         for role, fault in self.learner.faults(thorough=True).items():
+            if not step:
+                raise UserError(f"model.path: {self.plan.model.path} cannot be trained: {fault}.")
             raise UserError(
                 f"The {role} in {self.workdir.checkpoints / str(step)} has diverged: {fault}. Move that checkpoint out "
                 "of its folder, and the one before it is the last."
@@ -70,6 +74,9 @@ class Trainer:
         self.display.activity("update")
         metrics = self.learner.train(data.step, data.batches)
         self._refuse_if_diverged(data.step, thorough=False)
+        if isinstance(self.engine, Fleet) and self.learner.in_float32:
+            check_agreement({"step": data.step, **data.metrics, **metrics}, self.engine, self.learner.is_exact)
+        del metrics[FARTHEST]
         data.watch.lap("update")
         return metrics
 

@@ -12,6 +12,7 @@ from hs_jax.learning.update.rows import Rows
 
 Metrics = dict[str, Any]
 SKETCH, WITNESS = "gradient_sketch", "witness"  # No numbers: for the scheduler and the learner, not for the log.
+FARTHEST = "farthest_logprob"  # Nor is this. It is what the sampler gave the token with the largest gap.
 
 
 class Witness(NamedTuple):
@@ -66,12 +67,14 @@ def critic_metrics(updates: Sequence[Trained]) -> Metrics:
 
 
 def gap_metrics(rows: Sequence[Rows], logprobs: Sequence[Any]) -> Metrics:
-    gap = np.abs(_real(rows, logprobs) - _real(rows, [r.targets.rollout_logprob for r in rows]))
+    sampled = _real(rows, [r.targets.rollout_logprob for r in rows])
+    gap = np.abs(_real(rows, logprobs) - sampled)
     return {
         "logprob_gap_mean": _mean(gap),
         "logprob_gap_p99": float(np.quantile(gap, 0.99)) if len(gap) else None,
         "logprob_gap_max": float(gap.max()) if len(gap) else None,
         "logprob_gap_tokens": len(gap),
+        FARTHEST: float(sampled[gap.argmax()]) if len(gap) else None,
     }
 
 

@@ -190,6 +190,7 @@ def test_five_steps_stay_on_policy(train, tiny_model):
 def test_without_the_sync_that_check_fails(train, monkeypatch):
     """The servers are told of every version, but always given the first weights."""
     first = Learner.policy_for_sampling
+    monkeypatch.setattr("hs_jax.jobs.training.monitor.agreement.LARGEST_GAP", math.inf)
     monkeypatch.setattr(Learner, "policy_for_sampling", lambda self, untrained: first(self, untrained=True))
     with pytest.raises(AssertionError, match="off policy"):
         assert_on_policy(train({"train.steps": 5}), 5)

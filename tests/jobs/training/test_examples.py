@@ -19,7 +19,7 @@ def test_chats_are_the_same_quoted_in_an_array_and_among_stray_files(tmp_path):
     (tmp_path / "mes données.jsonl").write_text(json.dumps([chat(json.dumps)], indent=1), "utf-16", newline="\r\n")
     (tmp_path / "._mes données.jsonl").write_bytes(b"\0\5\xff")
     clean, used = (read_examples(SftSettings(data=str(path))) for path in (tmp_path / "clean", tmp_path))
-    assert used.calls == clean.calls and used.calls[0].messages[1].tool_calls[0].arguments == {"path": "é"}
+    assert used.items == clean.items and used.items[0].messages[1].tool_calls[0].arguments == {"path": "é"}
 
 
 def test_a_bad_chat_in_an_array_is_named_by_its_place(tmp_path):

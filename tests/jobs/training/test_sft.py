@@ -118,6 +118,6 @@ def test_episodes_and_chats_are_filtered_by_reward(tmp_path):
     (tmp_path / "b.jsonl").write_text("\r\n".join(map(json.dumps, rows)), encoding="utf-16")
     (tmp_path / "tools.json").write_text('[{"type": "function", "function": {"name": "look"}}]')
     examples = read_examples(SftSettings(data=str(tmp_path), tools=str(tmp_path / "tools.json")))
-    assert ([len(chat.tools) for chat in examples.calls[2:]], len(examples.calls), examples.left_out) == ([1, 1], 4, 3)
+    assert ([len(chat.tools) for chat in examples.items[2:]], len(examples.items), examples.left_out) == ([1, 1], 4, 3)
     with pytest.raises(hs_jax.UserError, match=r"all 4 have no reward or one below sft\.min_reward=2"):
         read_examples(SftSettings(data=str(tmp_path / "a.jsonl"), min_reward=2))
