@@ -181,7 +181,7 @@ def test_a_model_that_states_no_context_length_is_refused_as_in_training(capsys,
     del config["max_position_embeddings"]
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert main(["plan", "--config=qwen3_4b_grpo", "--topology=h100-8", f"--config.model.path={tmp_path}"]) == 2
-    assert "lacks max_position_embeddings" in capsys.readouterr().err
+    assert "lacks 'max_position_embeddings'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
