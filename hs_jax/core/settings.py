@@ -27,7 +27,9 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 UpToOne = Annotated[float, Field(ge=0, le=1)]
 AboveZeroToOne = Annotated[float, Field(gt=0, le=1)]
 _PROJECTIONS = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
-_CREDENTIAL_FIELD = re.compile(r'(api.?key|secret(.?key)?|password|authorization|("|access.?|auth.?)token)":', re.I)
+_CREDENTIAL_FIELD = re.compile(
+    r'(secret|password|credentials?|authorization|(api|access|secret).?key|(?<!eos_|bos_|pad_|top_)token)":', re.I
+)
 
 _FREE, _TRAINING, _EPISODES = Effect.FREE_ON_RESUME, Effect.TRAINING, Effect.EPISODES
 _FREE_OUTSIDE_STUDY = Effect.FREE_ON_RESUME | Effect.FIXED_IN_STUDY

@@ -14,7 +14,9 @@ from pathlib import Path
 
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import BucketPath, names_in
+from hs_jax.core.files.formats import LOADS_MORE
 from hs_jax.core.files.logs import explaining_a_full_disk, write_json
+from hs_jax.core.terminal import warn
 from hs_jax.workdir import layout
 from hs_jax.workdir.folder import Folder
 from hs_jax.workdir.layout import RunRecord
@@ -62,9 +64,17 @@ class Workdir(StoredRun):
         """Refuses, by name, each change that would make this a different run from the one stored."""
         if not self.folder.has(layout.CONFIG):
             return
-        if changes := [*self.changes_to(run).values(), *_edits(self._fingerprints(), run.fingerprints)]:
+        stored = self._fingerprints()
+        if changes := [*self.changes_to(run).values(), *_edits(stored, run.fingerprints)]:
             advice = "Restore these to resume, or choose another --workdir."
             raise UserError("\n".join([f"{self} holds a different run:", *changes, advice]))
+        for key in (key for key in _TASK_KEYS if key in stored and not layout.task_digests(key, stored)):
+            digests = layout.task_digests(key, run.fingerprints)
+            if tasks := [task for task, digest in digests.items() if digest.endswith(LOADS_MORE)]:
+                warn(
+                    f"The release that began this run read {len(tasks)} tasks in part or not at all, such as "
+                    f"{', '.join(tasks[:3])}. They are whole from now on, so earlier results may not compare."
+                )
 
     def write_record(self, run: RunRecord, dtype: str = "auto") -> None:
         fingerprints = self._fingerprints() | run.fingerprints  # Results under an agent left out this time stay.

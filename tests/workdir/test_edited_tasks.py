@@ -36,7 +36,8 @@ def test_edited_new_and_lost_tasks_are_named(resume, tmp_path):
 def test_a_run_of_the_first_release_resumes_and_from_then_on_notices_all_edits(resume, tmp_path):
     record = json.loads((path := tmp_path / "run/config.json").read_text())
     path.write_text(json.dumps(record | {"fingerprints": {"eval.tasks": record["fingerprints"]["eval.tasks"]}}))
-    assert resume()[0] == 0
+    status, said = resume()
+    assert status == 0 and "read 4 tasks in part or not at all, such as t/a" in said
     shutil.rmtree(tmp_path / "t/c/input_files/output")
     shutil.rmtree(tmp_path / "t/deeper")
     status, said = resume()

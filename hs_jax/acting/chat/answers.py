@@ -29,6 +29,11 @@ _TOO_LONG = _any_of(
     r"too many images|at most \d+ image",
     r"reduce the length|range of input length|`inputs` (tokens|must have)|max_tokens must be at least 1",
 )
+# Under a status that does not blame the request, a limit may be named as a cause of something else.
+_PLAINLY_TOO_LONG = _any_of(
+    r"maximum context length is|context_length_exceeded",
+    r"(prompt|input|request)\b.{0,40}(too long|(exceeds?|longer than) .{0,40}(length|context|tokens))",
+)
 _FILTERED = _any_of(
     r"content[ _](filter(ed|ing)?|(management )?policy(_violation)?|exists risk)\b",
     r"(input|prompt|content|output) (was|is|has been) flagged|data_?inspection_?failed|prohibited_content",
@@ -116,10 +121,10 @@ def _read_error(error: Any, status: int, summary: str) -> Reply | Failure:
         return Reply(Message("assistant", str(attempt or "")), unparsed_calls=1)
     if status == 429:  # No wait helps a request that is larger than a whole minute's allowance.
         return Failure(status, summary, too_long="request too large" in words.lower())
-    if status in (200, 400, 403, 422, 451) and _FILTERED.search(words):
+    if isinstance(error, dict) and status in (200, 400, 403, 422, 451) and _FILTERED.search(words):  # No proxy's page.
         return _REFUSAL
-    too_long = status == 413 or (status in (200, 400, 422, 500, 502) and bool(_TOO_LONG.search(words)))
-    return Failure(status, summary, too_long)
+    wording = _TOO_LONG if status in (400, 422) else _PLAINLY_TOO_LONG if status in (200, 500, 502) else None
+    return Failure(status, summary, too_long=status == 413 or bool(wording and wording.search(words)))
 
 
 def _status_in(error: Any) -> int:

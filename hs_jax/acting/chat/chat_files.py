@@ -1,6 +1,7 @@
 """Reads JSONL chats: each row has `messages`, and optionally `tools` and `reward`."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +9,7 @@ import pydantic
 
 from hs_jax.acting.chat.dialect import Json
 from hs_jax.acting.chat.openai_format import MaybeQuoted, WireCalls, WireMessage, WireTools, json_list
-from hs_jax.acting.chat.padding import without_padding
+from hs_jax.acting.chat.padding import as_declared, is_padded, without_nulls
 from hs_jax.acting.chat.parsing import parse_reply
 from hs_jax.core.errors import UserError, validated
 from hs_jax.core.files.text import read_json
@@ -37,6 +38,7 @@ class Chat:
     tools: tuple[Json, ...]  # As written, each within its `function` wrapper.
     reward: float | None
     unused_keys: frozenset[str]
+    lost_nulls: bool = field(compare=False)  # Some were taken out of its arguments, as padding.
 
 
 class _Message(WireMessage, extra="allow"):
@@ -53,22 +55,26 @@ class _Message(WireMessage, extra="allow"):
         return self
 
     def is_trained(self) -> bool:
-        flags = {key: value for key, value in (self.model_extra or {}).items() if key in (*_WEIGHTS, "masked")}
+        flags = {key: value for key, value in _given(self).items() if key in (*_WEIGHTS, "masked")}
         try:
             said = {_read_flag(value) != (key == "masked") for key, value in flags.items()}
         except ValueError:
             raise ValueError(f"a message is trained whole or not at all, so {flags} must be 0 or 1") from None
         return self.role == "assistant" and False not in said
 
-    def as_written(self) -> Message:
-        """Some data sets have a call both in the text and in `tool_calls`."""
-        message = self.message()
+    def as_written(self, tools: Sequence[Json] | None) -> Message:
+        """With `tools`, arguments lose their padding. A call that is also in the text stays only there."""
+        message, calls = self.message(), []
         in_text = parse_reply(message.content).calls if message.tool_calls else []
-        return replace(message, tool_calls=tuple(c for c in message.tool_calls if (c.name, c.arguments) not in in_text))
+        for call, given in zip(message.tool_calls, self.tool_calls, strict=True):
+            if tools is not None and not isinstance(given.arguments, str):
+                call = replace(call, arguments=as_declared(call.arguments, call.name, tools))
+            calls += [call] * ((call.name, call.arguments) not in in_text)
+        return replace(message, tool_calls=tuple(calls))
 
     def unused_keys(self) -> list[str]:
         used = (*_WEIGHTS, "masked") if self.role == "assistant" else ()
-        return [f"{key} ({self.role})" for key in self.model_extra or () if key not in used]
+        return [f"{key} ({self.role})" for key in _given(self) if key not in used]
 
 
 class _Chat(pydantic.BaseModel, extra="allow"):
@@ -78,17 +84,21 @@ class _Chat(pydantic.BaseModel, extra="allow"):
 
 
 def read_chat(row: Any, where: str, default_tools: tuple[Json, ...]) -> Chat:
-    row = without_padding(row)
+    padded = is_padded(row)
+    row = without_nulls(row) if padded else row
     chat = validated(_Chat.model_validate, row, f"{where} is not a chat.")
     trained = tuple(index for index, message in enumerate(chat.messages) if message.is_trained())
     if not any(trained):
         raise UserError(f"{where} has no assistant reply to learn from.")
+    tools = _wrapped(json_list(row.get("tools"))) or default_tools
+    messages = tuple(message.as_written(tools if padded else None) for message in chat.messages)
     return Chat(
-        messages=tuple(message.as_written() for message in chat.messages),
+        messages=messages,
         trained=trained,
-        tools=_wrapped(json_list(row.get("tools"))) or default_tools,
+        tools=tools,
         reward=chat.reward,
-        unused_keys=frozenset(chat.model_extra or ()).union(*(message.unused_keys() for message in chat.messages)),
+        unused_keys=frozenset(_given(chat)).union(*(message.unused_keys() for message in chat.messages)),
+        lost_nulls=padded and messages != tuple(message.as_written(None) for message in chat.messages),
     )
 
 
@@ -99,6 +109,11 @@ def read_tools(path: Path) -> tuple[tuple[Json, ...], tuple[ToolSpec, ...]]:
         pydantic.TypeAdapter(WireTools).validate_python, written, f"sft.tools: {path} is not a list of tools."
     )
     return _wrapped(written or []), tuple(tool.spec() for tool in tools)
+
+
+def _given(record: pydantic.BaseModel) -> Json:
+    """The keys beyond its fields."""
+    return {key: value for key, value in (record.model_extra or {}).items() if value is not None}
 
 
 def _wrapped(tools: list[Json]) -> tuple[Json, ...]:

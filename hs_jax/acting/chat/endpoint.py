@@ -42,6 +42,8 @@ class OpenAIEndpoint:
     async def greet(self, request: ReplyRequest) -> None:
         """A first request. A reply that closes a thought and never opened one shows that the server's prompts do."""
         reply, text = await self._negotiate(request, ())
+        if reply.refused:  # Then every episode would be, and would score 0.
+            raise EngineError(f"The endpoint refuses even a greeting: {self._excerpt(text)}")
         self._opens_thoughts = bool(reply.message.reasoning) and END_OF_THOUGHT in text and THOUGHT not in text
 
     async def reply(self, request: ReplyRequest, images: Sequence[str] = ()) -> Reply:

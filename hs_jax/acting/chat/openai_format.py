@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from hs_jax.acting.chat.parsing import END_OF_THOUGHT, THOUGHT, parse_reply, read_arguments
+from hs_jax.acting.chat.parsing import CLOSE, END_OF_THOUGHT, ParsedReply, parse_reply, read_arguments
 from hs_jax.core.files.text import parse_json
 from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec, tool_spec
 
@@ -85,7 +85,7 @@ class WireMessage(pydantic.BaseModel):
         """Servers without a parser leave reasoning and calls in the text, and their prompt may open the thought."""
         given = self.message()
         parsed = parse_reply(self.content, starts_in_thought and not (given.reasoning or given.tool_calls), has_tools)
-        if not (given.reasoning or parsed.reasoning) and _closes_a_thought(parsed.content):
+        if not (given.reasoning or parsed.reasoning) and _closes_a_thought(self.content, parsed):
             parsed = parse_reply(self.content, True, has_tools)
         elif truncated and parsed.calls and not (given.reasoning or parsed.reasoning):
             parsed = parse_reply(self.content, has_tools=False)  # They may be drafts, in a thought that never ended.
@@ -99,10 +99,10 @@ class WireMessage(pydantic.BaseModel):
         return Reply(message, truncated, parsed.unparsed_calls, in_thought=parsed.in_thought or only_reasoning)
 
 
-def _closes_a_thought(text: str) -> bool:
-    """A tag that is only mentioned has been opened too, or stands in quotes."""
-    before, tag, _ = text.partition(END_OF_THOUGHT)
-    return bool(tag) and (before.endswith("\n") or not (THOUGHT in before or before.endswith(("`", '"', "'"))))
+def _closes_a_thought(text: str, parsed: ParsedReply) -> bool:
+    """The tag may also be merely mentioned. It counts at the start of a line, and after a call, which must not run."""
+    before = text.partition(END_OF_THOUGHT)[0]
+    return END_OF_THOUGHT in parsed.content and (before.endswith("\n") or (CLOSE in before and bool(parsed.calls)))
 
 
 def message_to_wire(message: Message) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """Gives supervised data its token ids. A prompt and its reply are tokenised as one text, as transformers does it.
 
-A chat's reply is trained after what the model's template makes of the chat up to there. An episode's reply is trained
-after the prompt that a run would have built, which keeps every earlier reply as it was.
+A chat gets the ids that the model's template makes of it. Where that drops an earlier reply's thought, the chat up to
+that reply becomes a path of its own. An episode is prompted as a run would prompt it, with every reply as it was.
 """
 
 import dataclasses
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
+from typing import NamedTuple
 
 import jinja2
 
@@ -19,7 +20,7 @@ from hs_jax.acting.chat.openai_format import WireTool, tool_to_wire
 from hs_jax.acting.chat.parsing import END_OF_THOUGHT, THOUGHT, opens_a_thought, split_thought
 from hs_jax.acting.chat.template import STAND_IN, ChatTemplate
 from hs_jax.core.trajectory.messages import Message, Reply
-from hs_jax.core.trajectory.tree import Call, Tokens, token_ids, tools_of
+from hs_jax.core.trajectory.tree import Call, Tokens, tokens_of, tools_of
 
 
 class Deviation(StrEnum):
@@ -32,6 +33,15 @@ class Deviation(StrEnum):
     TOOLS = "The chat template has no <tool_call> form, so tools are written as in a run, in plain messages"
 
 
+class _Span(NamedTuple):
+    """A reply within a rendered chat."""
+
+    message: int
+    start: int
+    stop: int  # After its end token.
+    thought_tags: str  # With which its own prompt would go on from `start`.
+
+
 class Tokeniser:
     """For one example. It raises `jinja2.TemplateError` if the template cannot write it."""
 
@@ -40,45 +50,47 @@ class Tokeniser:
         self._template, self._dialect = template, template.dialect
         ends = [re.escape(name) for name, token in template.text.control_ids.items() if token in template.stop_ids]
         self._end = re.compile("|".join(ends) or "(?!)")
-        self._encode_turn = functools.cache(template.text.encode)
 
     def episode(self, calls: Sequence[Call]) -> tuple[Call, ...]:
         """Always from the messages, since ids that a call already has may be another tokenizer's."""
         done: list[Call] = []
-        texts: dict[int | None, str] = {None: ""}
+        ends: dict[int | None, str] = {None: ""}
         for index, call in enumerate(calls):
-            tools = [tool_to_wire(tool) for tool in tools_of(calls, index)]
-            prompt = self._prompt_in_a_run(texts[call.parent], call.messages, tools)
-            texts[index] = prompt + self.reply(call.reply.message, bool(tools))
-            call = dataclasses.replace(call, dead=call.dead or _ends_in_thought(call.reply))
-            done.append(self._with_tokens(call, done, prompt, texts[index]))
+            tools, end = [tool_to_wire(tool) for tool in tools_of(calls, index)], ends[call.parent]
+            prompt = self._prompt_in_a_run(end, call.messages, tools)
+            reply = self.reply(call.reply.message, bool(tools))
+            ends[index] = self._end.findall(reply)[-1]
+            has_end = call.parent is not None and tokens_of(done[call.parent]).sampled[-1] in self._template.stop_ids
+            tokens = self._tokens(prompt, prompt + reply, has_end)
+            if call.reply.truncated and len(tokens.sampled) > 1:  # It did not end there, so the end is not taught.
+                tokens = dataclasses.replace(tokens, sampled=tokens.sampled[:-1], logprobs=tokens.logprobs[:-1])
+            done.append(dataclasses.replace(call, tokens=tokens, dead=call.dead or _ends_in_thought(call.reply)))
         return tuple(done)
 
     def chat(self, chat: Chat) -> tuple[Call, ...]:
-        """A call for each reply that is trained. Where the template rewrites earlier turns, a new path begins."""
+        """A call for each reply that is trained, in their order."""
         messages, tools = [self._as_the_template_takes_it(message) for message in chat.messages], self._fit(chat.tools)
         if not self._dialect.has_native_tools and (tools or any(message.tool_calls for message in messages)):
             self.deviations.add(Deviation.TOOLS)
         if 0 in chat.trained:
             self.deviations.add(Deviation.FIRST_REPLY)
-        done: list[Call] = []
-        seen = 0
-        for at in filter(None, chat.trained):
-            prompt = self._template.render(messages[:at], tools)
-            self._note_what_is_missing(messages[seen:at], prompt)
-            header = _before_the_thought(prompt)
-            written = self._written_after(header, messages[: at + 1], tools)
-            whole = header + written if written else prompt + self.reply(_with_thought_apart(messages[at]), bool(tools))
-            call = Call(len(done) - 1 if done else None, "main", (), Reply(messages[at]))
-            done.append(self._with_tokens(call, done, prompt, whole))
-            seen = at + 1
-        return tuple(done)
+        trained, done = list(filter(None, chat.trained)), dict[int, Call]()
+        while left := [at for at in trained if at not in done]:
+            text, spans = self._path(messages[: left[-1] + 1], tools)
+            parent, begin = None, 0
+            for span in (span for span in spans if span.message in left):
+                prompt = text[begin : span.start] + span.thought_tags
+                tokens = self._tokens(prompt, text[begin : span.stop], has_end=parent is not None)
+                done[span.message] = Call(parent, "main", (), Reply(messages[span.message]), tokens=tokens)
+                parent = trained.index(span.message)
+                begin = span.stop - len(self._end.findall(text, span.start, span.stop)[-1])
+        return tuple(done[at] for at in trained)
 
     def reply(self, message: Message, has_tools: bool) -> str:
         """What a model would write after a prompt to give this reply, with its end token."""
         message, tools = self._without_unwanted_thought(message), [ANY_TOOL] * has_tools
         prompt = self._template.render([HELLO], tools)
-        if written := self._written_after(prompt, [HELLO, message], tools):
+        if written := self._found(message, self._closed([HELLO, message], tools), prompt):
             return written
         # The template writes a past reply in another way than it asks for one: DeepSeek-R1's cuts out the thought.
         bare = Message("assistant", STAND_IN, tool_calls=message.tool_calls)
@@ -87,6 +99,8 @@ class Tokeniser:
             raise jinja2.TemplateError("it ends a reply with no token at which the model could stop")
         if _before_the_thought(header).rstrip() != _before_the_thought(prompt).rstrip():
             raise jinja2.TemplateError("it writes a reply in another way than it asks for one")
+        if not all(self._template.text.shield(name, True) in calls_and_end for name in _names(message)):
+            raise jinja2.TemplateError("it leaves out a tool call. It may need the chat's tools to be listed")
         content, reasoning = self._template.text.shield([message.content, message.reasoning], in_reply=True)
         line = "" if prompt.endswith(THOUGHT) else "\n"
         thought = f"{reasoning}{line}{END_OF_THOUGHT}{2 * line}"
@@ -94,14 +108,41 @@ class Tokeniser:
             thought = f"{THOUGHT}\n{thought}" if reasoning else ""
         return thought + (content + calls_and_end[: end.end()]).removeprefix("" if content else "\n")
 
-    def _written_after(self, start: str, messages: Sequence[Message], tools: Sequence[Json]) -> str:
-        """The last message as the template writes it, with its end token. Empty if any of it would be lost."""
-        whole, reply = self._closed(messages, tools), _with_thought_apart(messages[-1])
-        if not (whole.startswith(start) and (end := self._end.search(whole, len(start)))):
+    def _path(self, messages: Sequence[Message], tools: Sequence[Json]) -> tuple[str, list[_Span]]:
+        """The text of a chat that ends with a reply, and the replies that are whole in it. The last always is."""
+        *history, last = messages
+        prompt = self._template.render(history, tools)
+        self._note_what_is_missing(history, prompt)
+        header = _before_the_thought(prompt)
+        written = self._found(last, self._closed(messages, tools), header)
+        text = header + written if written else prompt + self.reply(_with_thought_apart(last), bool(tools))
+        span = _Span(len(history), len(header), len(text), prompt[len(header) :])
+        return text, [*self._earlier_replies(history, tools, header), span]
+
+    def _earlier_replies(self, messages: Sequence[Message], tools: Sequence[Json], text: str) -> Iterator[_Span]:
+        """Follows the text for as long as all between its replies is what a run would put there."""
+        position, seen = 0, 0
+        for at in (at for at, message in enumerate(messages) if at and message.role == "assistant"):
+            new = messages[seen:at]
+            asking = self._between(new, bool(tools)) if seen else self._template.render(new, tools)
+            start = position + len(header := _before_the_thought(asking))
+            if not (text.startswith(header, position) and (end := self._end.search(text, start))):
+                return
+            if self._found(messages[at], text[start : end.end()]):
+                yield _Span(at, start, end.end(), asking[len(header) :])
+            position, seen = end.end(), at + 1
+
+    def _found(self, reply: Message, text: str, start: str = "") -> str:
+        """What follows `start` in `text`, with its end token. Empty unless all of `reply` is there."""
+        if not (text.startswith(start) and (end := self._end.search(text, len(start)))):
             return ""
-        written = whole[len(start) : end.end()]
-        parts = self._template.text.shield([reply.content, reply.reasoning], in_reply=True)
-        return written if all(part.strip() in written for part in parts) else ""
+        written, reply = text[len(start) : end.end()], _with_thought_apart(reply)
+        parts = [reply.content, reply.reasoning, *_names(reply)]
+        return written if all(part.strip() in written for part in self._template.text.shield(parts, True)) else ""
+
+    def _between(self, messages: Sequence[Message], has_tools: bool) -> str:
+        """From after a reply's end token to the start of the next reply."""
+        return self._end.split(self._template.after_reply(messages, has_tools), maxsplit=1)[-1]
 
     def _closed(self, messages: Sequence[Message], tools: Sequence[Json]) -> str:
         return self._template.render(messages, tools, generation_prompt=False) + self._missing_end
@@ -114,12 +155,10 @@ class Tokeniser:
         return end[0] if end and last.endswith(STAND_IN) else ""
 
     def _prompt_in_a_run(self, text: str, messages: Sequence[Message], tools: Sequence[Json]) -> str:
-        """`text` is empty, or ends with a reply."""
+        """`text` is empty, or the end token of the reply before."""
 
         def followed_by(new: Sequence[Message]) -> str:
-            if not text:
-                return self._template.render(new, tools)
-            return text + self._end.split(self._template.after_reply(new, bool(tools)), maxsplit=1)[-1]
+            return text + self._between(new, bool(tools)) if text else self._template.render(new, tools)
 
         pending: list[Message] = []
         for message in messages:
@@ -129,25 +168,16 @@ class Tokeniser:
                 pending.append(message)
         return followed_by(pending)
 
-    def _with_tokens(self, call: Call, earlier: Sequence[Call], prompt: str, whole: str) -> Call:
-        """A token that spans the prompt's end belongs to the reply."""
+    def _tokens(self, prompt: str, whole: str, has_end: bool) -> Tokens:
+        """A token that spans the prompt's end belongs to the reply.
+
+        After a reply, the texts begin with its end token, which affects the next. With `has_end` that reply holds it.
+        """
         if self._template.text.has_shielded(whole):
             self.deviations.add(Deviation.CONTROL)
-        ids, before = self._encode(whole), token_ids(earlier, call.parent)
-        start = min(len(os.path.commonprefix([self._encode(prompt), ids])), len(ids) - 1)  # noqa: RUF071 (no paths)
-        goes_on = ids[:start][: len(before)] == before
-        sampled = ids[start:]
-        if call.reply.truncated and len(sampled) > 1:  # It did not end there, so the end token is not taught.
-            sampled = sampled[:-1]
-        tokens = Tokens(tuple(ids[len(before) * goes_on : start]), tuple(sampled), (0.0,) * len(sampled), 0)
-        return dataclasses.replace(call, parent=call.parent if goes_on else None, tokens=tokens)
-
-    def _encode(self, text: str) -> list[int]:
-        """Turn by turn, each with the end token before it, so that a long chat is tokenised only once."""
-        ends = list(self._end.finditer(text))
-        starts, stops = [0, *(end.start() for end in ends)], [*(end.end() for end in ends), len(text)]
-        first, *later = (self._encode_turn(text[start:stop]) for start, stop in zip(starts, stops, strict=True))
-        return [*first, *(token for turn in later for token in turn[1:])]
+        asked, ids = self._template.text.encode(prompt), self._template.text.encode(whole)
+        start = min(len(os.path.commonprefix([asked, ids])), len(ids) - 1)  # noqa: RUF071 (these are no paths)
+        return Tokens(tuple(ids[has_end:start]), tuple(ids[start:]), (0.0,) * (len(ids) - start), weight_version=0)
 
     def _as_the_template_takes_it(self, message: Message) -> Message:
         apart = self._dialect.needs_thought_apart
@@ -171,6 +201,11 @@ class Tokeniser:
         said = (message.content for message in messages if message.role in ("system", "user"))
         if any(self._template.text.shield(text).strip() not in prompt for text in said):
             self.deviations.add(Deviation.MESSAGE)
+
+
+def _names(reply: Message) -> list[str]:
+    """Of the tools that it calls, as far as JSON leaves them as they are."""
+    return [call.name for call in reply.tool_calls if re.fullmatch(r"[\w.-]+", call.name, re.ASCII)]
 
 
 def _ends_in_thought(reply: Reply) -> bool:

@@ -21,6 +21,9 @@ class ShieldingTokenizer:
     def __init__(self, original: Tokenizer, markup: str) -> None:
         """`markup` holds every token that the chat template can write, and those that end a reply."""
         self._original = original
+        original.no_truncation()
+        original.no_padding()
+        original.encode_special_tokens = False
         # Unguessable, and never part of any output, so results do not depend on them.
         self._marker, self._prefix = secrets.token_hex(12), f"\ue000{secrets.token_hex(12)}"
 
@@ -28,11 +31,15 @@ class ShieldingTokenizer:
         description = json.loads(original.to_str())
         controls = [token for token in description["added_tokens"] if _is_control(token, markup)]
         self.control_ids: dict[str, int] = {token["content"]: token["id"] for token in controls}
+        # The copy matches control tokens before it normalises, which can move a space. The original is exact, but its
+        # normaliser may make one of other characters, or hide a special token.
+        folds = original.normalizer and not original.normalizer.normalize_str("\uff21").endswith("\uff21")
+        self._original_is_safe = not (folds or any(token["special"] and token["normalized"] for token in controls))
         kept = {token["content"]: token["id"] for token in description["added_tokens"]}
         for token in controls:
             token["content"] = self._prefix + token["content"]
             token["normalized"] = False
-        self._renamed = Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
+        self._renamed = Tokenizer.from_str(json.dumps(description))
         self._original_id = {
             self._renamed.token_to_id(token["content"]): kept[token["content"].removeprefix(self._prefix)]
             for token in description["added_tokens"]
@@ -60,6 +67,8 @@ class ShieldingTokenizer:
         return self._marker in rendered
 
     def encode(self, rendered: str) -> list[int]:
+        if self._original_is_safe and not self.has_shielded(rendered):
+            return self._original.encode(rendered, add_special_tokens=False).ids
         text = self._control.sub(lambda match: self._prefix + match[0], rendered).replace(self._marker, "")
         ids = self._renamed.encode(text, add_special_tokens=False).ids
         return [self._original_id.get(token, token) for token in ids]

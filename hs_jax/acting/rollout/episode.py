@@ -145,7 +145,7 @@ async def _converse(
     harness: Harness, session: Session, follow_ups: Sequence[FollowUp], proxy: EpisodeProxy, clock: ClockedEngine
 ) -> tuple[Status, str]:
     """A harness takes one prompt, so it is started again for each follow-up. All share the episode's limits."""
-    status, error = await _answer(harness, session, proxy, clock)
+    status, error = await _act(harness, session, proxy, clock)
     asked, said = session.prompt, list[str]()
     for follow_up in follow_ups:
         if status is not Status.COMPLETED:
@@ -156,16 +156,11 @@ async def _converse(
         said = [] if follow_up.new_conversation else [*said, f"I said:\n{asked}", f"You said:\n{''.join(replies[-1:])}"]
         asked = follow_up.prompt
         prompt = "\n\n".join(["Our conversation so far:", *said, f"Now I say:\n{asked}"]) if said else asked
-        status, error = await _answer(harness, replace(session, prompt=prompt, max_turns=turns), proxy, clock)
+        status, error = await _act(harness, replace(session, prompt=prompt, max_turns=turns), proxy, clock)
+    main = [call.reply for call in session.chat.calls if call.role == "main"]
+    if status is Status.COMPLETED and main and main[-1].in_thought:  # To a harness that looks like an empty answer.
+        return Status.UNFINISHED_THOUGHT, error
     return status, error
-
-
-async def _answer(harness: Harness, session: Session, proxy: EpisodeProxy, clock: ClockedEngine) -> tuple[Status, str]:
-    """To a harness, a reply that ends within its thought looks like an empty answer."""
-    status, error = await _act(harness, session, proxy, clock)
-    replies = [call.reply for call in session.chat.calls if call.role == "main"]
-    unfinished = status is Status.COMPLETED and replies and replies[-1].in_thought
-    return Status.UNFINISHED_THOUGHT if unfinished else status, error
 
 
 async def _act(harness: Harness, session: Session, proxy: EpisodeProxy, clock: ClockedEngine) -> tuple[Status, str]:

@@ -12,8 +12,6 @@ import stat
 import sys
 from collections.abc import Iterator
 
-_MAGIC = {"proc", "fd"}  # A link through one of these leads each process to another place.
-
 
 def walk(*tops: str) -> Iterator[tuple[str, os.stat_result]]:
     """Each name is one in the current folder, since a tree may be deeper than a path can be long."""
@@ -42,10 +40,18 @@ def reopen(name: str, mode: int) -> None:
             os.chmod(name, mode | needed)
 
 
-def leads_into(link: str, targets: set[tuple[int, int]]) -> bool:
-    if _MAGIC.intersection(os.readlink(link).split("/")):
+def may_lead_into(link: str, targets: set[tuple[int, int]]) -> bool:
+    """Also by way of /proc, which leads each process to another place, or once the grader has written a file."""
+    parts = os.readlink(link).split("/")
+    way = ["/".join(parts[:count]) or "/" for count in range(1, len(parts) + 1)]
+    way = [".", *filter(os.path.exists, way)]
+    if any(os.stat(step).st_dev == os.stat("/proc").st_dev for step in way):
         return True
-    return os.path.exists(link) and identity(os.stat(link)) in targets
+    return identity(os.stat(link)) in targets if os.path.exists(link) else is_writable(way[-1])
+
+
+def is_writable(path: str) -> bool:
+    return not os.statvfs(path).f_flag & os.ST_RDONLY
 
 
 def identity(status: os.stat_result) -> tuple[int, int]:
@@ -61,10 +67,10 @@ def remove(link: str) -> None:
 
 if __name__ == "__main__":
     places = filter(os.path.isdir, (".", "/root", "/tmp", "/dev/shm"))
-    writable = [place for place in places if not os.statvfs(place).f_flag & os.ST_RDONLY]
+    writable = list(filter(is_writable, places))
     for entry, found in walk(*writable):  # First, since a link's way may lead through any folder.
         reopen(entry, found.st_mode)
     if guarded := {identity(found) for _, found in walk(*sys.argv[1:])}:
         for entry, found in walk(*writable):
-            if stat.S_ISLNK(found.st_mode) and leads_into(entry, guarded):
+            if stat.S_ISLNK(found.st_mode) and may_lead_into(entry, guarded):
                 remove(entry)

@@ -25,6 +25,7 @@ from hs_jax.acting.tasks.suites.jobbench import JobBench
 from hs_jax.acting.tasks.suites.officeqa import OfficeQA
 from hs_jax.acting.tasks.suites.pinchbench import PinchBench
 from hs_jax.core.errors import UserError, did_you_mean
+from hs_jax.core.files.formats import LOADS_MORE
 from hs_jax.core.files.text import copy_of, raise_unreadable, user_path
 from hs_jax.core.plugins import call_plugin, load_plugin
 from hs_jax.core.protocols import File, Grader, Task
@@ -102,7 +103,9 @@ class Catalog:
             if (files := suite.first_files(task_id, task)) is not None:
                 digest.update(b"".join(_contents(key, task, files)))
             whole = [*_contents(key, task, (*task.files, *task.grader_files)), b"%a" % float(task.max_seconds)]
-            self.digests[key] = hashlib.sha256(b"".join(whole)).hexdigest()[:16]
+            held = [(file.path, file.content) for file in (*task.files, *task.grader_files)]
+            as_before = files is not None and held == [(file.path, file.content) for file in files]
+            self.digests[key] = hashlib.sha256(b"".join(whole)).hexdigest()[:16] + LOADS_MORE * (not as_before)
         return digest.hexdigest()
 
 

@@ -26,7 +26,8 @@ from hs_jax.core.protocols import File, Task
 from hs_jax.core.settings import TaskSettings
 
 ENTRY = "data_entry.json"
-_SURE_SIGN = re.compile(r"data[-_ ]?entry\.json|reward|input[-_ ]?files", re.IGNORECASE)
+_TASK_PARTS = (ENTRY, "reward", "input_files")
+_LIKE_A_PART = re.compile(r"data[-_ ]?entry\.json|reward|input[-_ ]?files", re.IGNORECASE)
 _SPELLINGS = {"input_files": r"input[-_ ]?(file)?s?", "reward": "rewards?", "solution": "solutions?"}
 
 
@@ -37,11 +38,11 @@ class _Entry(ClawGymRecord):
 
 def task_folders(split: Path) -> list[Path]:
     """Stray files and folders are passed over. One that holds any part of a task counts, so none is lost."""
-    return [path for path in _entries(split) if path.is_dir() and _holds_a_part(path)]
+    return [folder for folder in _entries(split) if any((folder / part).exists() for part in _TASK_PARTS)]
 
 
 def _holds_a_part(folder: Path) -> bool:
-    return any(_SURE_SIGN.fullmatch(path.name) for path in folder.iterdir())
+    return any(_LIKE_A_PART.fullmatch(path.name) for path in folder.iterdir())
 
 
 def _deeper_tasks(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -29,7 +29,7 @@ class ClawGymRecord(pydantic.BaseModel):
     metadata: dict[str, Any] | None = None
     sandbox_image: str | None = None
     needs: list[str] | None = None
-    timeout_seconds: pydantic.PositiveFloat | None = None
+    timeout_seconds: pydantic.NonNegativeFloat | None = None
 
     def task(self, task_id: str, prompt: str, grader: Grader, **parts: Any) -> Task:
         online = hashlib.sha256(prompt.strip().encode(errors="replace")).hexdigest()[:12] in _ONLINE.split()
@@ -95,7 +95,7 @@ def runnable(files: Sequence[File], where: str) -> tuple[File, ...]:
 def _is_source(script: File) -> bool:
     """Python reads UTF-8, or the encoding that a script declares. A shell reads any bytes but NUL."""
     try:
-        if script.path.endswith(".py"):
+        if script.path.endswith(".py") and script.path.count("/") <= 1:  # A deeper one may be mere data.
             importlib.util.decode_source(script.content)
     except (SyntaxError, UnicodeDecodeError):
         return False

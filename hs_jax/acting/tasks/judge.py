@@ -73,7 +73,8 @@ class EndpointJudge:
     async def check(self) -> None:
         """So that a wrong URL, key or name is one error and not thousands."""
         try:
-            await self._reply([Message("user", "Say OK.")], Question("", (), {}))
+            if (await self._reply([Message("user", "Say OK.")], Question("", (), {}))).refused:
+                raise EngineError("It refuses even a greeting.")
         except (EngineError, ContextOverflowError) as error:
             advice = f"Check judge.body, judge.url, judge.model and the key in ${self._settings.key_variable}."
             raise UserError(f"The judge does not answer. {error}\n{advice}") from error

@@ -15,7 +15,7 @@ from hs_jax.core.errors import UserError, validated
 VERSIONS = {
     "behaviours": 1,
     "checkpoint": 1,
-    "episode": 1,
+    "episode": 2,
     "metrics": 1,
     "result": 1,
     "run": 1,
@@ -25,6 +25,7 @@ VERSIONS = {
     "tasks": 1,
     "verdict": 1,
 }
+LOADS_MORE = "+"  # Ends the digest of a task of which the first release loaded less.
 
 T = TypeVar("T")
 

@@ -59,6 +59,12 @@ def read_examples(settings: SftSettings) -> Examples:
         )
     if unused_keys:
         warn(f"sft.data: these keys of the chats are not used: {', '.join(sorted(unused_keys))}")
+    chats = zip(examples.sources, examples.items, strict=True)
+    if padded := [where for where, chat in chats if isinstance(chat, Chat) and chat.lost_nulls]:
+        warn(
+            f"sft.data: {len(padded)} chats look padded by `datasets`, as {padded[0]} does, so null arguments that "
+            "their tool does not require are taken out. To keep one, write the arguments as a string of JSON."
+        )
     examples.fingerprints = {
         "sft.data": digest.hexdigest(),
         "sft.tools": hashlib.sha256(ascii(specs).encode()).hexdigest(),

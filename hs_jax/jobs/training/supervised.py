@@ -51,12 +51,8 @@ class SftStream:
 
     def warnings(self, data: StepData, rows: Sequence[Mapping[str, Any]]) -> list[str]:
         """Each once."""
-        warnings = {
-            str(
-                deviation
-            ): f"{deviation}, as in {self._examples.sources[example]}. See examples_altered in the metrics."
-            for deviation, example in self._first_with.items()
-        }
+        sources, hint = self._examples.sources, "See examples_altered in the metrics."
+        warnings = {kind.name: f"{kind}, as in {sources[at]}. {hint}" for kind, at in self._first_with.items()}
         if data.metrics["tokens_cut"]:
             longest = self._plan.longest_sequence
             warnings["cut"] = f"Examples are cut after {longest} tokens; see tokens_cut in the metrics. {_LIMITS}"

@@ -110,21 +110,20 @@ def _refuse_other_layers(config: Mapping[str, Any], path: Path) -> None:
     if others := set(config.get("layer_types") or ()) - {"full_attention"}:
         raise UserError(f"{path}: layer_types with {min(others)} are not supported, only full_attention.")
     if _has_window(config):
-        key = "sliding_window" if config["model_type"] == "llama" else "use_sliding_window"
-        raise UserError(f"{path}: {key}={config[key]!r} is not supported. Every layer attends to the whole context.")
+        raise UserError(f"{path}: use_sliding_window is not supported. Every layer attends to the whole context.")
 
 
 def _has_window(config: Mapping[str, Any]) -> bool:
-    """A Llama has one only in transformers' KV cache, and so while it generates."""
+    """A Llama's logits under transformers do not depend on that key."""
     kind = config["model_type"]
-    window = config.get("sliding_window", None if kind == "llama" else 4096)
-    if not window or window >= config["max_position_embeddings"]:
+    window = config.get("sliding_window", 4096)
+    if kind == "llama" or not window or window >= config["max_position_embeddings"]:
         return False
     if kind == "qwen3" and (
         config.get("layer_types") or config.get("max_window_layers", 28) >= config["num_hidden_layers"]
     ):
         return False
-    return kind == "llama" or bool(config.get("use_sliding_window"))
+    return bool(config.get("use_sliding_window"))
 
 
 def _read_experts(config: Mapping[str, Any]) -> Experts:

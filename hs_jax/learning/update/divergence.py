@@ -23,7 +23,6 @@ from hs_jax.learning.update.state import TrainState, zeros_like
 from hs_jax.learning.update.step import score
 
 _LARGEST_WEIGHT = 1e5  # More than float16 holds.
-_RUINOUS_NATS = 10.0  # For each token, beyond both a blind guess and what it cost before.
 _RUINOUS_RATIO = 1e3  # Of a value to the largest return, and of an adapter to its weight.
 
 
@@ -40,14 +39,15 @@ def fault_in_state(state: TrainState) -> str:
 
 
 class PolicyWatch:
-    """Keeps the last micro-batch that the policy made sense of."""
+    """Keeps the last micro-batch that the policy made good sense of, or else the best. So a slow ruin shows too."""
 
     def __init__(self, update: Update, valid_ids: int, temperature: float) -> None:
-        self._update, self._guess, self._margin = update, math.log(valid_ids), _RUINOUS_NATS / min(temperature, 1)
+        self._update, self._guess, self._sharpening = update, math.log(valid_ids), 1 / min(temperature, 1)
         self._witness: Witness | None = None
 
     def see(self, witness: Witness | None) -> None:
-        if witness and not self._fault_in(witness):
+        bar = max(self._guess / 2, self._witness.losses.mean()) if self._witness else math.inf
+        if witness and witness.losses.mean() <= bar and not self._fault_in(witness):
             self._witness = witness
 
     def fault(self, params: Decoder) -> str:
@@ -60,7 +60,8 @@ class PolicyWatch:
 
     def _fault_in(self, seen: Witness) -> str:
         before, now = (self._witness or seen).losses, seen.losses
-        if not now.mean() < max(before.mean(), self._guess) + self._margin:
+        # Ruin is a loss near that of a blind guess or above it, and far above what the same tokens cost before.
+        if not now.mean() < max(0.9 * self._guess, before.mean() + self._guess / 2) * self._sharpening:
             return f"its loss on tokens that it was trained on went from {before.mean():.3g} to {now.mean():.3g}"
         was_blind, is_blind = (np.allclose(losses, self._guess, rtol=1e-6) for losses in (before, now))
         # A norm whose sum overflows gives zeros.

@@ -60,7 +60,7 @@ async def test_retry_after_holds_for_the_next_episode_too(waits):
         (completion('Maybe <tool_call>{"name": "rm"}</tool_call> no.\n</think>\n\nDone.'), ("Done.", [])),
         (completion('Maybe <tool_call>{"name": "rm"}</tool_call> no.</think>Done.'), ("Done.", [])),
         (completion(DRAFT, finish="length"), (DRAFT, [])),
-        (completion("End with `</think>`."), ("End with `</think>`.", [])),
+        (completion("I removed a </think> tag."), ("I removed a </think> tag.", [])),
         (completion('<tool_call>{"name": "ls"}</tool_call>', calls=[("ls", "{}")]), ("", ["ls"])),
         (completion("    indented\n"), ("    indented\n", [])),
     ],

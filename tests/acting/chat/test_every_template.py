@@ -1,5 +1,6 @@
 """The trained ids are those that transformers gives for the same chat, under every template that trl ships."""
 
+import os
 import random
 import re
 
@@ -9,7 +10,7 @@ import pytest
 from hs_jax.acting.chat.chat_files import read_chat
 from hs_jax.acting.chat.template import ChatTemplate
 from hs_jax.acting.chat.tokenise import Deviation, Tokeniser
-from hs_jax.core.trajectory.tree import token_ids
+from hs_jax.core.trajectory.tree import path_to, token_ids
 from tests.support.models import TEMPLATES
 from tests.support.tokenizers import KINDS, tokenizer_for
 
@@ -43,7 +44,7 @@ def random_chat(rng, thoughts, tools):
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.ci] * (n not in QUICK)) for n in NAMES])
-def test_each_reply_has_the_ids_of_the_whole_chat_up_to_it(name):
+def test_a_chat_has_the_ids_of_the_whole_template_and_loses_nothing(name):
     for kind in KINDS:
         tokenizer, rng = tokenizer_for(name, kind), random.Random(name + kind)
         if re.match(WANTS_IMAGES, name):
@@ -75,10 +76,17 @@ def check(name, tokenizer, template, messages, tools):
         assert [token in template.stop_ids for token in sampled] == [False] * (len(sampled) - 1) + [True]
         assert messages[at]["content"].rpartition("</think>")[2].strip() in trained
         assert all(thought in trained for thought in thoughts) or Deviation.THOUGHT in tokeniser.deviations
-        prompt, whole = reference(at, True), reference(at + 1, False)
-        if all(ours == theirs for ours, theirs in zip(ids, whole, strict=False)):
-            assert len(whole) >= len(ids) - 1, "only GLM's end token may be added"
-            shared = next((n for n, (a, b) in enumerate(zip(prompt, ids, strict=False)) if a != b), len(prompt))
-            assert len(ids) - len(sampled) == shared, "all after the prompt is trained, and none of it"
-        else:
+        leaf = max(last for last in range(len(calls)) if index in path_to(calls, last))
+        whole, prompt = reference(chat.trained[leaf] + 1, False), reference(at, True)
+        if shared(ids, whole) < min(len(ids), len(whole)):
             assert re.match(CUTS_OR_DOUBLES_A_THOUGHT if "Hm" in str(messages) else "mistral_v2", name)
+            continue
+        assert len(whole) >= len(ids) - 1, "only GLM's end token may be added"
+        if index == leaf or shared(prompt, ids) > len(prompt) - 5:  # Or only its own prompt has an earlier thought.
+            assert len(ids) - len(sampled) == shared(prompt, ids), "all after the prompt is trained, and none of it"
+    if "Hm" not in str(messages) and name != "mistral_v2":
+        assert len(path_to(calls, len(calls) - 1)) == len(calls), "a chat that loses nothing is one path"
+
+
+def shared(first, second):
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are no paths)

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import jinja2
 import pytest
 import transformers
 
@@ -115,12 +116,15 @@ def test_rows_that_datasets_padded_are_the_rows_that_were_written(tmp_path):
         tool = {"type": "function", "function": {"name": name, "parameters": parameters}}
         return {"messages": [USER, {"role": "assistant", "content": "", "tool_calls": calls}], "tools": [tool]}
 
+    optional = {"anyOf": [{"type": "integer"}, {"type": "null"}], "default": None}
     look = {"path": {"type": "string", "default": "."}, "limit": {"type": "integer"}, "x": {"type": "object"}}
     rows = [
         row("look", look, {"path": "x"}, {"limit": 3, "x": {"deep": 1}}, {}),
         row("find", {"term": {"type": "string"}, "path": {"type": "string"}}, {"term": "y", "x": {"other": 2}}),
-        row("wait", {"limit": {"type": "number"}, "until": {"type": "null"}}, {"limit": 1.5, "until": None}),
+        row("wait", {"limit": {"type": "number"}, "until": optional}, {"limit": 1.5}, {"until": 2}),
     ]
+    rows.append(row("set", {"value": optional}, {"value": None}))
+    rows[-1]["tools"][0]["function"]["parameters"]["required"] = ["value"]
     datasets.Dataset.from_list(rows).to_json(tmp_path / "rows.jsonl")
     saved = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert saved[0]["messages"][1]["tool_calls"][0]["function"]["arguments"]["term"] is None
@@ -128,10 +132,13 @@ def test_rows_that_datasets_padded_are_the_rows_that_were_written(tmp_path):
         assert read_chat(padded, "here", ()) == read_chat(written, "here", ())
     assert repr(read_chat(saved[0], "here", ()).messages[1].tool_calls[1].arguments["limit"]) == "3"
 
+    listed_apart = read_chat(saved[3] | {"tools": None}, "here", tuple(rows[3]["tools"]))
+    assert listed_apart.messages[1].tool_calls[0].arguments == {"value": None} and listed_apart.lost_nulls
+
 
 def test_a_null_that_was_written_stays():
     call = {"name": "look", "arguments": {"path": None}}
-    tool = {"name": "look", "parameters": {"properties": {"path": {"type": "string", "default": None}}}}
+    tool = {"name": "look", "strict": None, "parameters": {"properties": {"path": {"type": "string", "default": None}}}}
     chat = chat_of([USER, {"role": "assistant", "tool_calls": [call]}], tools=[tool])
     assert (chat.messages[1].tool_calls[0].arguments, chat.tools[0]["function"]) == ({"path": None}, tool)
 
@@ -208,8 +215,18 @@ def test_the_template_named_tool_use_serves_when_there_are_tools():
         assert (
             token_ids(calls, len(calls) - 1) == tokenizer.apply_chat_template(messages, tools, return_dict=False)[:-1]
         )
+    with pytest.raises(jinja2.TemplateError, match="leaves out a tool call"):
+        Tokeniser(template).chat(chat_of(MESSAGES, tools=None))
     in_a_run = template.continuation([tokenizer.convert_tokens_to_ids(END)], [Message("tool", "a boat")], True)
     assert "<tool_response>\na boat" in template.decode(in_a_run)
+
+
+def test_tags_that_a_sentencepiece_tokenizer_normalises_keep_their_spaces():
+    tokenizer = tokenizer_for("smollm2", "legacy")
+    tokenizer.add_tokens(["<|asks|>", "<|says|>"])
+    tokenizer.chat_template = "{% for m in messages %}<|asks|> {{ m.content }}</s>{% endfor %}"
+    expected = tokenizer.apply_chat_template([USER], return_dict=False)
+    assert template_of(tokenizer).opening([Message(**USER)], ()) == expected
 
 
 def test_a_call_in_the_text_is_trained_once(template):

@@ -10,8 +10,10 @@ import pytest
 from hs_jax.acting.chat.endpoint import OpenAIEndpoint
 from hs_jax.acting.chat.factory import make_budget, make_chat
 from hs_jax.acting.ray.relay import open_relay
+from hs_jax.acting.tasks.judge import EndpointJudge
 from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
-from hs_jax.core.protocols import LimitReachedError
+from hs_jax.core.protocols import LimitReachedError, ReplyRequest
+from hs_jax.core.settings import EndpointSettings, JudgeSettings
 from hs_jax.core.trajectory.episode import UNSCORED, Episode, Status
 from hs_jax.core.trajectory.messages import Message, ToolCall, ToolSpec
 from hs_jax.core.trajectory.store import episode_line
@@ -167,6 +169,7 @@ async def test_only_what_is_needed_is_sent_and_the_user_has_the_last_word(server
     [
         *((text, "JSON object") for text in ("top_p=1", "[]", "null", '{"a": NaN}')),
         ('{"stream": true}', "stream cannot be changed"),
+        *((f'{{"{name}": "hidden"}}', "credential") for name in ("aws_secret_access_key", "azure_ad_token")),
         *((text, "credential") for text in ('{"a": {"api_key": "hidden"}}', '{"user": "hidden-in-a-variable"}')),
     ],
 )
@@ -223,6 +226,8 @@ async def test_too_long_in_any_servers_words_is_the_policys_doing(server, too_lo
         error(200, "Slow down", code="429"),
         error(200, "Too many tokens, please wait before trying again.", code="throttled"),
         error(200, "The content filter is down.", code=500),
+        error(500, "CUDA out of memory. Try lowering max_model_len."),
+        error(200, "Monthly token limit reached for this key."),
         (200, '{"error": "overloaded"}', {}),
         (200, '{"choices": [], "prompt_filter_results": [{"content_filter_results": {}}]}', {}),
         (200, '{"choices": null, "base_resp": {"status_code": 1000}}', {}),
@@ -246,6 +251,19 @@ async def test_a_failure_that_will_not_pass_is_named_at_once(server, failure):
     with pytest.raises(EngineError, match=r"credits|account"):
         await chat.complete(HELLO)
     assert len(requests) == 1
+
+
+async def test_a_page_that_blocks_the_way_to_a_server_is_no_refusal_by_its_model(server):
+    with pytest.raises(EngineError, match="403"):
+        await server((403, "<html>Blocked by your content filter", {}))[0].complete(HELLO)
+
+
+async def test_a_server_that_refuses_a_greeting_is_not_used():
+    with serving(lambda body: answer({}, "content_filter")) as (url, _):
+        with pytest.raises(EngineError, match="greeting"):
+            await OpenAIEndpoint(EndpointSettings(url=url, model="m")).greet(ReplyRequest(tuple(HELLO), (), 9, 1.0, 0))
+        with pytest.raises(UserError, match="greeting"):
+            await EndpointJudge(JudgeSettings(url=url, model="m")).check()
 
 
 @pytest.mark.parametrize(

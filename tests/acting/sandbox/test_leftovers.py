@@ -57,6 +57,16 @@ async def test_no_roundabout_link_to_the_graders_files_earns_anything(grade, com
     assert await grade(command) == 0
 
 
+@pytest.mark.parametrize("path", ["reward/made", "/tmp/made", "made"])
+async def test_a_link_to_what_the_checker_is_yet_to_write_earns_nothing(grade, path):
+    checker = f"import os, sys; os.chdir(sys.argv[1]); open('{path}', 'w').write('42')\n" + answer_checker("42")
+    assert await grade(f"ln -s {path} answer.txt", checker=checker) == 0
+
+
+async def test_a_link_through_a_folder_of_any_name_is_the_agents_work(grade):
+    assert await grade("mkdir -p proc/fd; echo 42 > proc/fd/a; ln -s proc/fd/a answer.txt") == 1
+
+
 @pytest.mark.parametrize(
     "command",
     [

@@ -147,3 +147,10 @@ def test_what_cannot_be_put_into_a_workspace_is_refused(tmp_path):
 )
 def test_the_fingerprint_is_the_one_that_the_first_release_stored(tmp_path, write, stored):
     assert Catalog(str(write(tmp_path)), TaskSettings()).fingerprint()[:12] == stored
+
+
+def test_what_only_resembles_a_task_or_a_checker_does_not_stop_a_suite(tmp_path, capsys):
+    write_task(tmp_path / "t/a", other={"reward/ref/legacy.py": "é".encode("cp1252")})
+    write_files(tmp_path / "t", {"shared/Reward/notes.txt": ""})
+    (catalog := Catalog(str(tmp_path / "t"), TaskSettings())).fingerprint()
+    assert list(catalog.entries) == ["t/a"] and "shared" in capsys.readouterr().err

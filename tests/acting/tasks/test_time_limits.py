@@ -31,8 +31,8 @@ def claw_eval(folder, seconds):
 def test_each_format_gives_a_task_its_time_limit(tmp_path, write):
     catalog = Catalog(str(write(tmp_path, 7)), TaskSettings())
     assert catalog.load(next(iter(catalog.entries))).max_seconds == 7
-    with pytest.raises(UserError, match="timeout_seconds: Input should be greater than 0"):
-        Catalog(str(write(tmp_path, 0)), TaskSettings()).fingerprint()
+    with pytest.raises(UserError, match="timeout_seconds: Input should be greater than"):
+        Catalog(str(write(tmp_path, -1)), TaskSettings()).fingerprint()
 
 
 @pytest.mark.parametrize(("own", "configured"), [(0.2, 900), (900, 0.2)])

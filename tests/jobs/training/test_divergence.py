@@ -15,7 +15,8 @@ from hs_jax.jobs.setup.models import Model
 from hs_jax.jobs.training.learner import Learner
 from hs_jax.jobs.training.trainer import Trainer
 from hs_jax.workdir.writer import Workdir
-from tests.support.runs import trained_weights
+from tests.support.models import VALID_IDS
+from tests.support.runs import metrics, trained_weights
 
 PPO, LORA = {"loss.algorithm": "ppo"}, {"lora.rank": 4}
 RATE, CRITIC_RATE = "optimizer.learning_rate", "ppo.critic_learning_rate"
@@ -62,6 +63,31 @@ def test_sft_remembers_a_sound_loss_until_its_next_checkpoint(train, tmp_path):
     with ruining(1, scaled(10)), pytest.raises(hs_jax.UserError, match="diverged by step 3: its loss"):
         train(tmp_path / "run", changes, command=hs_jax.sft)
     assert Workdir(tmp_path / "run").kept_steps() == []
+
+
+@pytest.mark.ci
+def test_a_slow_ruin_does_not_push_out_the_last_good_checkpoint(train, tmp_path):
+    (chats := tmp_path / "chats.jsonl").write_text(
+        '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b c d e f g"}]}'
+    )
+    changes = {
+        "sft.data": str(chats),
+        "sft.batch_size": 1,
+        "train.steps": 40,
+        "checkpoint.every": 1,
+        "checkpoint.keep": 1,
+    }
+    learn = Learner.train
+
+    def sharpening(self, step, batches):
+        found, state = learn(self, step, batches), self._states["policy"]
+        self._states["policy"] = scaled(1.1)(state)
+        return found
+
+    with mock.patch.object(Learner, "train", sharpening), pytest.raises(hs_jax.UserError, match="its loss"):
+        train(tmp_path / "run", changes | {RATE: 1e-9}, command=hs_jax.sft)
+    losses = [row["loss"] for row in metrics(tmp_path / "run")]
+    assert len(losses) > 2 and losses[-1] < losses[0] + np.log(VALID_IDS) / 2
 
 
 @pytest.fixture(scope="module")
