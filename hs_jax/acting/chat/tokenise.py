@@ -22,6 +22,8 @@ from hs_jax.acting.chat.template import STAND_IN, ChatTemplate
 from hs_jax.core.trajectory.messages import Message, Reply
 from hs_jax.core.trajectory.tree import Call, Tokens, tokens_of, tools_of
 
+_THOUGHT_TAG = re.compile(f"{THOUGHT}|{END_OF_THOUGHT}")
+
 
 class Deviation(StrEnum):
     """A way in which an example is not trained as it was written."""
@@ -136,9 +138,12 @@ class Tokeniser:
         """What follows `start` in `text`, with its end token. Empty unless all of `reply` is there."""
         if not (text.startswith(start) and (end := self._end.search(text, len(start)))):
             return ""
-        written, reply = text[len(start) : end.end()], _with_thought_apart(reply)
-        parts = [reply.content, reply.reasoning, *_names(reply)]
-        return written if all(part.strip() in written for part in self._template.text.shield(parts, True)) else ""
+        reply, rest = _with_thought_apart(reply), _THOUGHT_TAG.sub("", text[len(start) : end.start()])
+        for part in self._template.text.shield([reply.reasoning, reply.content, *_names(reply)], in_reply=True):
+            if (words := _THOUGHT_TAG.sub("", part).strip()) not in rest:
+                return ""
+            rest = rest.replace(words, "", 1)  # Or a thought that the answer repeats would seem to be there.
+        return text[len(start) : end.end()]
 
     def _between(self, messages: Sequence[Message], has_tools: bool) -> str:
         """From after a reply's end token to the start of the next reply."""

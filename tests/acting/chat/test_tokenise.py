@@ -189,6 +189,13 @@ def test_a_thought_that_the_prompt_opens_is_trained_though_the_template_would_cu
     assert template.parse(call.tokens.context, call.tokens.sampled, False) == ParsedReply("b", "a", [], 0)
 
 
+@pytest.mark.parametrize("thought", ["So.", "e", "think"])
+def test_an_earlier_thought_is_trained_although_its_words_are_in_the_text_without_it(thought):
+    reply = {"role": "assistant", "content": "So.", "reasoning": thought}
+    texts, _ = trained_text(template_of(tokenizer_for("qwen3")), chat_of([USER, reply] * 2, tools=None))
+    assert texts == [f"<think>\n{thought}\n</think>\n\nSo.{END}"] * 2
+
+
 def test_what_a_template_leaves_out_is_counted():
     twice = [MESSAGES[0], {"role": "system", "content": "Be kind."}, USER, {"role": "assistant", "content": "b"}]
     template = template_of(tokenizer_for("deepseek_r1_distill"))  # It keeps only the last system message.
