@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from hs_jax.acting.chat.dialect import Json
-from hs_jax.acting.chat.openai_format import MaybeQuoted, WireCalls, WireMessage, WireTools, json_list
+from hs_jax.acting.chat.openai_format import Json, MaybeQuoted, WireCalls, WireMessage, WireTools, json_list
 from hs_jax.acting.chat.padding import as_declared, is_padded, without_nulls
 from hs_jax.acting.chat.parsing import parse_reply
 from hs_jax.core.errors import UserError, validated
@@ -18,15 +17,8 @@ from hs_jax.core.trajectory.messages import Message, ToolSpec
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "function": "tool", "ipython": "tool"}
 # The names under which OpenAI's files and other trainers say whether a message is trained. `masked` is the reverse.
 _WEIGHTS = (
-    "weight",
-    "loss",
-    "loss_mask",
-    "step_loss_mask",
-    "loss_weight",
-    "loss_scale",
-    "train",
-    "training",
-    "trainable",
+    *("weight", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"),
+    *("train", "training", "trainable", "masked"),
 )
 _read_flag = pydantic.TypeAdapter(bool).validate_python
 
@@ -55,7 +47,7 @@ class _Message(WireMessage, extra="allow"):
         return self
 
     def is_trained(self) -> bool:
-        flags = {key: value for key, value in _given(self).items() if key in (*_WEIGHTS, "masked")}
+        flags = {key: value for key, value in _given(self).items() if key in _WEIGHTS}
         try:
             said = {_read_flag(value) != (key == "masked") for key, value in flags.items()}
         except ValueError:
@@ -73,7 +65,7 @@ class _Message(WireMessage, extra="allow"):
         return replace(message, tool_calls=tuple(calls))
 
     def unused_keys(self) -> list[str]:
-        used = (*_WEIGHTS, "masked") if self.role == "assistant" else ()
+        used = _WEIGHTS if self.role == "assistant" else ()
         return [f"{key} ({self.role})" for key in _given(self) if key not in used]
 
 

@@ -11,15 +11,13 @@ from typing import Any
 
 import jinja2
 
-from hs_jax.acting.chat.openai_format import REASONING_KEYS, tool_to_wire
+from hs_jax.acting.chat.openai_format import REASONING_KEYS, Json, tool_to_wire
 from hs_jax.acting.chat.parsing import END_OF_THOUGHT, THOUGHT, parse_reply
 from hs_jax.core.trajectory.messages import Message, ToolCall, tool_spec
 
 ANY_TOOL = tool_to_wire(tool_spec("probe", "probe-tool", None))
 HELLO = Message("user", "Hello")
 _DATE = "26 Jul 2024"  # Llama 3.2 would print today's, so prompts would vary by day.
-
-Json = dict[str, Any]
 
 
 class Dialect:

@@ -9,6 +9,7 @@ from hs_jax.acting.chat.parsing import CLOSE, END_OF_THOUGHT, ParsedReply, parse
 from hs_jax.core.files.text import parse_json
 from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec, tool_spec
 
+Json = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Vendors differ.
 
 
@@ -93,9 +94,8 @@ class WireMessage(pydantic.BaseModel):
         calls = (*given.tool_calls, *(ToolCall("", *call) for call in parsed.calls if call not in known))
         content = self.content if parsed.content == self.content.strip() and not calls else parsed.content
         message = Message("assistant", content, given.reasoning or parsed.reasoning, calls)
-        only_reasoning = bool(given.reasoning) and not (
-            content.strip() or calls
-        )  # All that a server's parser shows of it.
+        # Behind a server's parser, reasoning alone is all that shows of an unfinished thought.
+        only_reasoning = bool(given.reasoning) and not (content.strip() or calls)
         return Reply(message, truncated, parsed.unparsed_calls, in_thought=parsed.in_thought or only_reasoning)
 
 

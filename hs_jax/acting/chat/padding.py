@@ -6,7 +6,7 @@ A null means something only in a call's arguments and in a tool's schema. It sta
 from collections.abc import Sequence
 from typing import Any
 
-Json = dict[str, Any]
+from hs_jax.acting.chat.openai_format import Json
 
 
 def is_padded(row: Any) -> bool:

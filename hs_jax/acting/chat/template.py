@@ -12,8 +12,8 @@ from typing import Any
 
 import jinja2
 
-from hs_jax.acting.chat.dialect import ANY_TOOL, HELLO, Dialect, Json, as_json
-from hs_jax.acting.chat.openai_format import tool_to_wire
+from hs_jax.acting.chat.dialect import ANY_TOOL, HELLO, Dialect, as_json
+from hs_jax.acting.chat.openai_format import Json, tool_to_wire
 from hs_jax.acting.chat.parsing import ParsedReply, opens_a_thought, parse_reply
 from hs_jax.acting.chat.tokenizer import ShieldingTokenizer
 from hs_jax.core.errors import UserError

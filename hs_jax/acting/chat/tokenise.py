@@ -15,8 +15,8 @@ from typing import NamedTuple
 import jinja2
 
 from hs_jax.acting.chat.chat_files import Chat
-from hs_jax.acting.chat.dialect import ANY_TOOL, HELLO, Json
-from hs_jax.acting.chat.openai_format import WireTool, tool_to_wire
+from hs_jax.acting.chat.dialect import ANY_TOOL, HELLO
+from hs_jax.acting.chat.openai_format import Json, WireTool, tool_to_wire
 from hs_jax.acting.chat.parsing import END_OF_THOUGHT, THOUGHT, opens_a_thought, split_thought
 from hs_jax.acting.chat.template import STAND_IN, ChatTemplate
 from hs_jax.core.trajectory.messages import Message, Reply

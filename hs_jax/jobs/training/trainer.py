@@ -51,13 +51,11 @@ class Trainer:
         stream_state = self.learner.start(step)
         if step:
             self.stream.state = stream_state
-        for role, fault in self.learner.faults(thorough=True).items():
-            if not step:
-                raise UserError(f"model.path: {self.plan.model.path} cannot be trained: {fault}.")
-            raise UserError(
-                f"The {role} in {self.workdir.checkpoints / str(step)} has diverged: {fault}. Move that checkpoint out "
-                "of its folder, and the one before it is the last."
-            )
+            for role, fault in self.learner.faults(thorough=True).items():
+                raise UserError(
+                    f"The {role} in {self.workdir.checkpoints / str(step)} has diverged: {fault}. Move that "
+                    "checkpoint out of its folder, and the one before it is the last."
+                )
         if _compiles_ahead(self.plan, step):
             self.display.activity("compiling")
             self.learner.compile()
