@@ -72,14 +72,6 @@ def serve(arguments: Namespace) -> int:
     return 0
 
 
-def report(arguments: Namespace) -> int:
-    """Write one HTML page on one or more runs, or their figures as CSV."""
-    from hs_jax.analysis.report.write import write_report
-
-    print(f"Wrote {write_report(arguments.workdirs, arguments.out)}")
-    return 0
-
-
 def export(arguments: Namespace) -> int:
     """Write a checkpoint as a Hugging Face folder."""
     os.environ["JAX_PLATFORMS"] = "cpu"  # A live run may hold the accelerator.

@@ -61,7 +61,7 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    from hs_jax.cli import commands  # Here, so that a Ctrl-C while it loads gives no traceback.
+    from hs_jax.cli import commands, results  # Here, so that a Ctrl-C while it loads gives no traceback.
 
     parser = argparse.ArgumentParser(
         prog="hs-jax", description="Train LLM agents that keep working when their harness changes.", allow_abbrev=False
@@ -108,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
 
     serve.add_argument("--port", type=int, default=8000, metavar="N", help="on 127.0.0.1; default: 8000; 0 is any")
 
-    report = add(top, "report", commands.report, configurable=False)
+    report = add(top, "report", results.report, configurable=False)
     report.add_argument("workdirs", nargs="+", metavar="DIR", help="of train, sft, eval or serve; also a live one")
     report.add_argument("--out", metavar="FILE", help=".html or .csv; default: report.html, in DIR if there is one")
 

@@ -110,6 +110,7 @@ class TaskSettings:
     score_formula: Annotated[Literal["wrapper", "bench"], _EPISODES] = "wrapper"
     grader: str = ""
     grader_seconds: Annotated[PositiveFloat, _EPISODES] = 120.0
+    user: Annotated[str, _EPISODES] = ""
 
 
 @_section(_EPISODES)
@@ -132,6 +133,7 @@ class ToolSettings:
     search: str = ""
     fetch: Annotated[bool, Effect.ACCESS] = False
     extra: str = ""
+    builtin: str = "auto"
 
 
 @_section(_TRAINING)

@@ -21,7 +21,7 @@ from hs_jax.workdir.writer import Workdir
 
 _CODE_KEYS = (
     *("harnesses.components", "harnesses.space", "harnesses.wording", "tools.extra", "tools.search", "rollout.chat"),
-    *("sandbox.plugin", "sandbox.runtime", "sandbox.image", "engine.plugin"),
+    *("sandbox.plugin", "sandbox.runtime", "sandbox.image", "engine.plugin", "tasks.user"),
 )
 
 
