@@ -7,6 +7,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 wheels=$root/.wheels
 packages=$root/launch/machines/cuda13.txt version=3.12 arch=x86_64 options=()
+options+=(--no-emit-package=pyarrow) # It reads only Parquet tasks, and is as large as all the rest.
 glibc=28 # PyTorch's wheels need 2.28 too.
 
 fail() { echo "$*" >&2; exit 2; }

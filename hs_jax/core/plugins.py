@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import itertools
 import sys
 import traceback
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from hs_jax.core.files.text import read_text, user_path
 from hs_jax.core.seeds import derive_seed
 
 _TEXTS: dict[str, str] = {}  # Of each file that has been run.
+_IMPORTED: set[str] = set()  # The files of modules that were named as plugins, and are not ours.
 _MODULES: dict[str, ModuleType] = {}  # Of those that ran to their end.
 
 
@@ -47,23 +49,38 @@ def forget_edited_files() -> None:
         del _MODULES[path]
 
 
-def users_statement(error: Exception) -> traceback.FrameSummary | None:
+def users_statement(error: BaseException) -> traceback.FrameSummary | None:
     """The innermost statement of a user's file that `error` passed through."""
-    frames = reversed(traceback.extract_tb(error.__traceback__))
-    return next((frame for frame in frames if frame.filename in _TEXTS), None)
+    return next(filter(_is_the_users, reversed(traceback.extract_tb(error.__traceback__))), None)
 
 
-def describe_failure(error: Exception) -> str:
+def describe_failure(error: BaseException) -> str:
     statement = users_statement(error)
     where = f" ({statement.filename}, line {statement.lineno})" if statement else ""
     return f"{type(error).__name__}: {error}{where}"
+
+
+def users_traceback(error: BaseException) -> str:
+    """From the first statement of a user's file on, since the frames that led there are ours. All if there is none."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if not any(map(_is_the_users, frames)):
+        return str(error) if isinstance(error, UserError) else "".join(traceback.format_exception(error))
+    theirs = list(itertools.dropwhile(lambda frame: not _is_the_users(frame), frames))
+    return f"{describe_failure(error)}\n{''.join(traceback.format_list(theirs))}"
+
+
+def _is_the_users(frame: traceback.FrameSummary) -> bool:
+    return frame.filename in _TEXTS or frame.filename in _IMPORTED
 
 
 def _load_module(source: str) -> ModuleType:
     try:
         if source.endswith(".py"):
             return _load_file(user_path(source).resolve())
-        return importlib.import_module(source)
+        module = importlib.import_module(source)
+        if source.partition(".")[0] != "hs_jax":
+            _IMPORTED.add(getattr(module, "__file__", None) or source)
+        return module
     except UserError:
         raise
     except Exception as error:

@@ -238,13 +238,14 @@ class Task:
     files: tuple[File, ...] = ()
     grader_files: tuple[File, ...] = ()  # Never in the sandbox while the agent works.
     solution: tuple[File, ...] = ()  # A reference solution: `solve.sh` and what it needs.
-    workspace: str = "/root/workspace"
+    workspace: str = "/root/workspace"  # If it is empty, no sandbox starts unless something runs a command.
     metadata: Mapping[str, Any] = field(default_factory=dict)
     tools: tuple[Tool, ...] = ()  # Offered besides the harness's own.
     image: str = ""  # A container image, in place of `sandbox.image`.
     follow_ups: tuple[FollowUp, ...] = ()
     needs: tuple[str, ...] = ()  # Without one of these it is skipped: "network", or any other words as the reason.
     max_seconds: float = math.inf  # Its own time limit, which `rollout.max_seconds` caps.
+    history: tuple[Message, ...] = ()  # What comes before the prompt: a system message, or earlier turns.
 
 
 class Grader(Protocol):

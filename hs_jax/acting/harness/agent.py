@@ -1,7 +1,8 @@
 """The agent loop that all white-box harnesses share."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import KW_ONLY, dataclass
 from random import Random
 
 from hs_jax.acting.harness.context import Context, compact_if_due
@@ -12,15 +13,22 @@ from hs_jax.core.seeds import derive_seed
 from hs_jax.core.trajectory.episode import Status
 from hs_jax.core.trajectory.messages import Message, Reply
 
+Respondent = Callable[[Message], Awaitable[str]]  # The user's answer to a reply. An empty one ends the conversation.
+
 
 @dataclass(frozen=True)
 class WhiteBoxHarness:
     blueprint: Blueprint
     wording: Wording
     max_output_chars: int
+    _: KW_ONLY
+    history: tuple[Message, ...] = ()  # The task's, before its prompt.
+    user: Respondent | None = None
 
     def opening(self, prompt: str) -> Context:
-        messages = Message("system", "\n\n".join(self.blueprint.system)), Message("user", prompt)
+        system = [*self.blueprint.system, *(message.content for message in self.history if message.role == "system")]
+        turns = (message for message in self.history if message.role != "system")
+        messages = Message("system", "\n\n".join(system)), *turns, Message("user", prompt)
         return Context(messages, tuple(tool.spec for tool in self.blueprint.tools))
 
     async def run(self, session: Session) -> Status:
@@ -42,7 +50,9 @@ class WhiteBoxHarness:
 
             notices = self._notices(reply, turn)
             if not calls and not notices:
-                return Status.COMPLETED
+                if not (self.user and (answer := await self.user(reply.message))):
+                    return Status.COMPLETED
+                notices = [answer]
             if notices:
                 transcript.append(Message("user", "\n\n".join(notices)))
             context = context.with_turns([*context.turns, tuple(transcript[turn_start:])])
@@ -55,7 +65,7 @@ class WhiteBoxHarness:
             notices.append("cut_off")
         elif reply.unparsed_calls:
             notices.append("unparsed_call")
-        elif self.blueprint.plans_first and turn == 1 and not reply.message.tool_calls:
+        elif self.blueprint.plans_first and turn == 1 and not (reply.message.tool_calls or self.user):
             notices.append("carry_out_plan")  # A plan alone must not pass for the final answer.
         goes_on = notices or reply.message.tool_calls
         if goes_on and self.blueprint.check_every and turn % self.blueprint.check_every == 0:

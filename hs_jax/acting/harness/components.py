@@ -31,12 +31,12 @@ def observation_format(level: int, wording: Wording) -> Component:
     return lambda blueprint: replace(blueprint, observe=observe) if level else blueprint
 
 
-def context_management(level: int, settings: HarnessSettings) -> Component:
+def context_management(level: int, settings: HarnessSettings, can_read_files: bool) -> Component:
     """C: the whole history; a summary and the last 5 turns; a summary in a file and the last 3."""
     compaction = [
         None,
         Compaction(5, settings.compact_after_c1, settings.compact_at),
-        Compaction(3, settings.compact_after_c2, settings.compact_at, SUMMARY_FILE),
+        Compaction(3, settings.compact_after_c2, settings.compact_at, SUMMARY_FILE if can_read_files else None),
     ][level]
     return lambda blueprint: replace(blueprint, compaction=compaction)
 

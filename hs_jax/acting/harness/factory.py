@@ -2,28 +2,44 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hs_jax.acting.harness import components
-from hs_jax.acting.harness.agent import WhiteBoxHarness
+from hs_jax.acting.harness.agent import Respondent, WhiteBoxHarness
 from hs_jax.acting.harness.external.agent import ExternalHarness
 from hs_jax.acting.harness.perturbed.harness import PerturbedHarness
 from hs_jax.acting.harness.space import load_space
-from hs_jax.acting.harness.tools.catalog import make_tools
+from hs_jax.acting.harness.tools.catalog import WORKSPACE_TOOLS, make_tools
 from hs_jax.acting.harness.wording import load_wording
 from hs_jax.core.design.perturbations import split_name
 from hs_jax.core.design.sets import is_agent
 from hs_jax.core.design.space import PAPER, check_codes, in_order, levels_of
+from hs_jax.core.errors import UserError
 from hs_jax.core.plugins import call_plugin
-from hs_jax.core.protocols import Blueprint, Harness, Tool
+from hs_jax.core.protocols import Blueprint, Harness, Task, Tool
 from hs_jax.core.settings import HarnessSettings, ToolSettings, split_list
 
 
 def make_harness(name: str, settings: HarnessSettings, tools: ToolSettings, task_tools: Sequence[Tool] = ()) -> Harness:
-    """`name` is as `parse_set` gives it. Only a white-box harness is built around a task's tools."""
+    """For any task that has a workspace and no user. `name` is as `parse_set` gives it."""
     code, perturbations = split_name(name)
     is_own = task_tools and levels_of(code)
     plain = _white_box(code, settings, tools, task_tools) if is_own else shared_harness(code, settings, tools)
-    return PerturbedHarness.of(plain, perturbations) if perturbations else plain
+    return PerturbedHarness.of(plain, perturbations, True) if perturbations else plain
+
+
+def harness_for(
+    name: str, settings: HarnessSettings, tools: ToolSettings, task: Task, user: Respondent | None
+) -> Harness:
+    """`task` brings all tools but the built-in ones. Only a white-box harness is built around a task."""
+    (code, perturbations), tools = split_name(name), replace(tools, extra="")
+    if user and not levels_of(code):
+        raise UserError(f"A user who reacts needs a built-in harness, and {name} is not one.")
+    if not levels_of(code) or (task.workspace and not (task.history or user)):
+        return make_harness(name, settings, tools, task.tools)
+    plain = _white_box(code, settings, tools, task.tools, bool(task.workspace), bool(user))
+    plain = replace(plain, history=task.history, user=user)
+    return PerturbedHarness.of(plain, perturbations, bool(task.workspace)) if perturbations else plain
 
 
 @functools.lru_cache(maxsize=512)
@@ -34,17 +50,25 @@ def shared_harness(name: str, settings: HarnessSettings, tools: ToolSettings) ->
     return ExternalHarness.named(name) if is_agent(name) else call_plugin(name, needs=("run",))
 
 
-def _white_box(code: str, settings: HarnessSettings, tools: ToolSettings, task_tools: Sequence[Tool]) -> Harness:
+def _white_box(
+    code: str,
+    settings: HarnessSettings,
+    tools: ToolSettings,
+    task_tools: Sequence[Tool],
+    has_workspace: bool = True,
+    has_user: bool = False,
+) -> WhiteBoxHarness:
     """A level that the user adds to one of the five starts from that component's level 0."""
     levels, (space, added) = levels_of(code) or {}, load_space(settings.space)
     check_codes([code], space)
     s, t, o, c, w = (levels[letter] if levels[letter] < size else 0 for letter, size in PAPER.items())
-    wording = load_wording(settings.wording)
+    offered = make_tools(tools, task_tools, has_workspace)
+    wording = load_wording(settings.wording).for_task(has_workspace, bool(offered), has_user)
     built_in = {
         "S": components.system_prompt(s, wording),
-        "T": components.tool_names(t, wording, make_tools(tools, task_tools), settings),
+        "T": components.tool_names(t, wording, offered, settings),
         "O": components.observation_format(o, wording),
-        "C": components.context_management(c, settings),
+        "C": components.context_management(c, settings, any(tool.spec.name in WORKSPACE_TOOLS for tool in offered)),
         "W": components.workflow(w, wording),
     }
     blueprint = Blueprint()

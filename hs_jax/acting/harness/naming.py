@@ -17,7 +17,7 @@ def show_tools(
         _show(tool.spec, tool, wording.get("tools", {}).get(tool.spec.name, {}), level, rename_parameters)
         for tool in tools
     ]
-    if level == 0:
+    if level == 0 or not tools:  # Distractors alone would distract from nothing.
         return tuple(shown)
     for name, entry in wording.get("distractors", {}).items():
         spec = bare_spec(name, required=dict.fromkeys(entry.get("parameters", {}), STRING))

@@ -40,7 +40,7 @@ def _white_box(harness: WhiteBoxHarness) -> dict[str, str]:
         "After a reply that was cut off": say("cut_off", turn=1),
         "After a call that could not be read": say("unparsed_call", turn=1),
     }
-    if blueprint.plans_first:
+    if blueprint.plans_first and not harness.user:
         sections["After a first reply without a call"] = say("carry_out_plan", turn=1)
     if every := blueprint.check_every:
         sections[f"Every {every} turns"] = say("progress_check", turn=every)

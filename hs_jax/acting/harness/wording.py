@@ -1,5 +1,6 @@
 """All that a harness says lives in template files, which a user's own folder can replace one by one."""
 
+import copy
 import functools
 import hashlib
 from pathlib import Path
@@ -40,13 +41,16 @@ class _ToolsFile(Table):
 class Wording:
     def __init__(self, folder: str) -> None:
         files = {path.name: path for path in _BUILT_IN.iterdir() if path.is_file()}
-        if folder:
-            files |= _replacements(_BUILT_IN / folder if folder in _PACKS else user_path(folder), files)
-        self._files = files
+        own = _replacements(_BUILT_IN / folder if folder in _PACKS else user_path(folder), files) if folder else {}
+        self._files = files = files | own
         texts = {name: read_text(files[name], MAX_BYTES) for name in sorted(files)}
         self.digest = hashlib.sha256(ascii(list(texts.items())).encode()).hexdigest()
         self.tools = _read_tools(files["tools.toml"])
         environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True)
+        self._facts = {"workspace": True, "tools": True, "user": False}
+        # They are no part of the digest, which stored runs and models hold.
+        variants = (path for path in (_BUILT_IN / "conversation").glob("*.jinja") if path.name not in own)
+        self._variants = {path.stem: environment.from_string(read_text(path)) for path in variants}
         self._templates = {}
         for path in (path for path in files.values() if path.suffix == ".jinja"):
             try:
@@ -56,9 +60,17 @@ class Wording:
             except (RecursionError, SyntaxError) as error:  # The second is Python's, on what Jinja has made.
                 raise UserError(f"harnesses.wording: {path} is nested too deeply.") from error
 
+    def for_task(self, workspace: bool, tools: bool, user: bool) -> "Wording":
+        """The usual words speak of files and tools, and say that nobody answers. Other tasks get their variants."""
+        suited = copy.copy(self)
+        suited._facts = {"workspace": workspace, "tools": tools, "user": user}
+        if suited._facts != self._facts:
+            suited._templates = self._templates | self._variants
+        return suited
+
     def say(self, template: str, /, **values: Any) -> str:
         try:
-            return self._templates[template].render(**values)
+            return self._templates[template].render(**self._facts, **values)
         except Exception as error:  # A template can call any method.
             raise UserError(f"harnesses.wording: {self._files[f'{template}.jinja']}: {error}.") from error
 

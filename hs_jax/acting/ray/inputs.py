@@ -11,7 +11,8 @@ from hs_jax.acting.harness.external.install import folder_of
 from hs_jax.acting.harness.tools.catalog import corpus_of
 from hs_jax.acting.rollout.episode import Environment
 from hs_jax.acting.sandbox.layout import parse_mounts
-from hs_jax.acting.tasks.catalog import FORMATS, open_catalog, split_spec
+from hs_jax.acting.tasks.catalog import open_catalog
+from hs_jax.acting.tasks.forms import FORMATS, split_spec
 from hs_jax.acting.tasks.hub import locate
 from hs_jax.acting.tasks.suite import TaskSuite
 from hs_jax.core.design.sets import is_agent
@@ -26,11 +27,15 @@ def environment_inputs(environment: Environment) -> Iterator[Path]:
     """Some may not exist."""
     if environment.model_folder:
         yield from (environment.model_folder / name for name in DESCRIPTION_FILES)
-    for spec, suite in open_catalog(environment.suites, environment.tasks).suites.items():
-        yield from _suite_inputs(spec, suite)
+    catalog = open_catalog(environment.suites, environment.tasks)
+    for spec, tasks in catalog.sets.items():
+        yield from _suite_inputs(tasks.location, catalog.suites[spec])
+        for reference in (tasks.grader, tasks.user, *tasks.tools):
+            yield from _plugin_inputs(reference)
     lists = environment.tools.extra, environment.harnesses.components
     plugins = (
         environment.tasks.grader,
+        environment.tasks.user,
         environment.rollout.chat,
         environment.sandbox.plugin,
         environment.harnesses.space,

@@ -18,7 +18,6 @@ from hs_jax.acting.chat.factory import make_budget
 from hs_jax.acting.harness.external.agent import ExternalHarness
 from hs_jax.acting.harness.external.install import is_installed
 from hs_jax.acting.harness.factory import make_harness
-from hs_jax.acting.harness.tools.catalog import extra_tools
 from hs_jax.acting.ray.parcels import Depot
 from hs_jax.acting.ray.relay import Relay
 from hs_jax.acting.rollout.episode import Environment, EpisodeSpec, run_episode
@@ -26,6 +25,7 @@ from hs_jax.acting.rollout.pool import warning_if_blocked
 from hs_jax.acting.sandbox.doctor import require_sandbox
 from hs_jax.acting.sandbox.factory import image_digest, with_task_image
 from hs_jax.acting.sglang.client import ServerError
+from hs_jax.acting.tasks.attempt import preview_attempt
 from hs_jax.acting.tasks.catalog import open_catalog
 from hs_jax.acting.tasks.judge import Judge
 from hs_jax.core.errors import UserError
@@ -150,7 +150,9 @@ def _load(environment: Environment, name: str, digests: dict[str, str]) -> None:
         if digests.get(what) != digest:
             raise UserError(f"{what} there differs from the driver's.")
     make_budget(environment.template, environment.rollout)
-    extra_tools(environment.tools.extra)
+    catalog = open_catalog(environment.suites, environment.tasks)
+    for first, *_ in catalog.by_set(catalog.entries).values():
+        preview_attempt(catalog, first, environment.tools)
     if environment.rollout.chat:
         load_plugin(environment.rollout.chat)
     harness = make_harness(name, environment.harnesses, environment.tools)

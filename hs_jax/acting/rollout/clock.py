@@ -6,13 +6,13 @@ A busy engine must not cost the policy reward.
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from hs_jax.core.errors import ContextOverflowError, EngineError
 from hs_jax.core.protocols import LimitReachedError, PolicyEngine, ReplyRequest, Sample, SampleRequest
 from hs_jax.core.trajectory.episode import Status
-from hs_jax.core.trajectory.messages import Reply
+from hs_jax.core.trajectory.messages import Message, Reply
 
 
 class ClockedEngine:
@@ -48,6 +48,14 @@ class ClockedEngine:
     async def reply(self, request: ReplyRequest) -> Reply:
         with self._stopped():
             return await self._engine.reply(request)
+
+    async def wait_for(self, answer: Callable[[Message], Awaitable[str]], reply: Message) -> str:
+        """A slow user must not cost the policy reward either."""
+        self._count_waiting(+1)
+        try:
+            return await answer(reply)
+        finally:
+            self._count_waiting(-1)
 
     @contextlib.contextmanager
     def _stopped(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """One episode, from its spec to its record. It writes nothing, and can run in any process."""
 
-import traceback
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,12 +8,14 @@ from typing import Any
 
 from hs_jax.acting.chat.factory import make_budget, make_chat
 from hs_jax.acting.chat.template import ChatTemplate, load_template
+from hs_jax.acting.harness.agent import WhiteBoxHarness
 from hs_jax.acting.harness.external.agent import ExternalHarness
-from hs_jax.acting.harness.factory import make_harness
-from hs_jax.acting.harness.tools.catalog import added_tools
+from hs_jax.acting.harness.factory import harness_for
+from hs_jax.acting.harness.tools.catalog import discreet
 from hs_jax.acting.rollout.clock import ClockedEngine
 from hs_jax.acting.rollout.proxied import EpisodeProxy, make_toolbox
 from hs_jax.acting.sandbox.factory import make_sandbox
+from hs_jax.acting.tasks.attempt import begin_attempt
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.catalog import open_catalog
 from hs_jax.acting.tasks.judge import Judge
@@ -28,13 +30,15 @@ from hs_jax.core.errors import (
     ToolError,
 )
 from hs_jax.core.files.text import user_path
-from hs_jax.core.protocols import Chat, Engine, FollowUp, Harness, LimitReachedError, Session, TextEngine
+from hs_jax.core.plugins import users_traceback
+from hs_jax.core.protocols import Chat, Engine, FollowUp, Harness, LimitReachedError, Session, Task, TextEngine
 from hs_jax.core.redaction import redact
 from hs_jax.core.settings import HarnessSettings, RolloutSettings, SandboxSettings, TaskSettings, ToolSettings
 from hs_jax.core.trajectory.episode import UNSCORED, Episode, Status
 from hs_jax.core.trajectory.messages import Message
 from hs_jax.core.trajectory.pruning import count_dead_leaves, main_transcript, prune
 
+_KEPT_CHARS = 4000
 _FAILURES = {
     SandboxError: Status.SANDBOX_ERROR,
     EngineError: Status.ENGINE_ERROR,
@@ -92,21 +96,24 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
     grade, changed = None, dict[str, str]()
     try:
         catalog = open_catalog(environment.suites, environment.tasks)
-        task = catalog.load(spec.task, backstage := Backstage(environment.sandbox, judge))
+        backstage = Backstage(environment.sandbox, judge)
+        attempt = await begin_attempt(catalog, spec.task, backstage, environment.tools, spec.seed)
+        task = attempt.task
         clock = ClockedEngine(engine, min(task.max_seconds, environment.rollout.max_seconds))
-        harness = make_harness(spec.harness, environment.harnesses, environment.tools, task.tools)
+        user = functools.partial(clock.wait_for, attempt.user) if attempt.user else None
+        harness = harness_for(spec.harness, environment.harnesses, environment.tools, task, user)
         agent = harness if isinstance(harness, ExternalHarness) else None
         budget = make_budget(environment.template, environment.rollout)
         chat = make_chat(clock, environment.template, budget, spec.seed, f"{spec.task} {spec.harness} {spec.step}")
         limits = catalog.sandbox_for(spec.task, task, environment.sandbox)
         async with backstage, make_sandbox(agent.with_mounts(limits) if agent else limits, task.workspace) as sandbox:
             before = await prepare_workspace(task, sandbox)
-            tools = added_tools(environment.tools, task.tools)
+            tools = discreet(task.tools)
             toolbox = make_toolbox(tools, sandbox, environment.tools.max_output_chars)
             async with (proxy := EpisodeProxy(harness, chat, budget, sandbox, toolbox, limits.network)):
                 turns = environment.rollout.max_turns
                 session = Session(
-                    prompt=task.prompt,
+                    prompt=task.prompt if isinstance(harness, WhiteBoxHarness) else _as_one_prompt(task),
                     chat=chat,
                     sandbox=sandbox,
                     seed=spec.seed,
@@ -124,9 +131,10 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
             else:
                 grade, changed = await grade_workspace(task, sandbox, transcript, before)
                 grade = replace(grade, output=redact(grade.output))
+                error = error or "\n".join(dict.fromkeys(attempt.exceptions))[:_KEPT_CHARS]
     except Exception as failure:
         status, grade = _FAILURES.get(type(failure), Status.WORKER_ERROR), None
-        error = traceback.format_exc() if status is Status.WORKER_ERROR else str(failure)
+        error = users_traceback(failure) if status is Status.WORKER_ERROR else str(failure)
     calls = tuple(chat.calls) if chat else ()
     calls = prune(calls) if proxy and proxy.url else calls  # A harness that uses the chat itself names the roles.
     return spec.ended(
@@ -139,6 +147,14 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
         calls=calls,
         dropped=count_dead_leaves(calls) > environment.rollout.max_dead_leaves,
     )
+
+
+def _as_one_prompt(task: Task) -> str:
+    """An agent has a system prompt of its own, and takes no earlier turns."""
+    leads = {"system": "", "user": "I said:\n", "assistant": "You said:\n", "tool": "A tool said:\n"}
+    earlier = [leads[message.role] + message.content for message in task.history]
+    has_turns = any(message.role != "system" for message in task.history)
+    return "\n\n".join([*earlier, "Now I say:\n" * has_turns + task.prompt])
 
 
 async def _converse(

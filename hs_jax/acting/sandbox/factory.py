@@ -1,9 +1,11 @@
 """Chooses the sandbox that the settings name."""
 
 import dataclasses
+import functools
 
 from hs_jax.acting.sandbox.bubblewrap import BubblewrapSandbox, folder_digest
 from hs_jax.acting.sandbox.container import ContainerSandbox, find_image
+from hs_jax.acting.sandbox.lazy import LazySandbox
 from hs_jax.core.errors import UserError
 from hs_jax.core.plugins import load_plugin
 from hs_jax.core.protocols import Sandbox
@@ -11,6 +13,8 @@ from hs_jax.core.settings import SandboxSettings
 
 
 def make_sandbox(settings: SandboxSettings, workspace: str) -> Sandbox:
+    if not workspace:
+        return LazySandbox(functools.partial(make_sandbox, settings))
     if settings.plugin:
         return load_plugin(settings.plugin)(settings, workspace)
     if settings.kind != "bubblewrap":

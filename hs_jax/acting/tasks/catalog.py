@@ -5,54 +5,41 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 from hs_jax.acting.sandbox.factory import with_task_image
 from hs_jax.acting.tasks import needs
 from hs_jax.acting.tasks.backstage import Backstage
-from hs_jax.acting.tasks.builtin.suite import BuiltinSuite
 from hs_jax.acting.tasks.checker import CheckerGrader
-from hs_jax.acting.tasks.clawgym_folder import ENTRY, ClawGymFolder, task_folders
-from hs_jax.acting.tasks.clawgym_jsonl import ClawGymJsonl
-from hs_jax.acting.tasks.grader_limit import with_grader_time_limit
-from hs_jax.acting.tasks.hub import locate
+from hs_jax.acting.tasks.forms import open_suite
+from hs_jax.acting.tasks.grader_limit import plain_reward, with_grader_time_limit
 from hs_jax.acting.tasks.reply_hash import reply_hash
-from hs_jax.acting.tasks.suite import PluginSuite, TaskSuite
-from hs_jax.acting.tasks.suites.claw_eval import ClawEval
-from hs_jax.acting.tasks.suites.clawgym_bench import ClawGymBench
-from hs_jax.acting.tasks.suites.jobbench import JobBench
-from hs_jax.acting.tasks.suites.officeqa import OfficeQA
-from hs_jax.acting.tasks.suites.pinchbench import PinchBench
-from hs_jax.core.errors import UserError, did_you_mean
+from hs_jax.acting.tasks.suite import TaskSuite
+from hs_jax.acting.tasks.task_set import TaskSet, parse_task_set
+from hs_jax.acting.tasks.users import PLAYED_BY_THE_JUDGE
+from hs_jax.core.errors import UserError
 from hs_jax.core.files.formats import LOADS_MORE
-from hs_jax.core.files.text import copy_of, raise_unreadable, user_path
-from hs_jax.core.plugins import call_plugin, load_plugin
+from hs_jax.core.files.text import raise_unreadable, user_path
+from hs_jax.core.plugins import load_plugin
 from hs_jax.core.protocols import File, Grader, Task
 from hs_jax.core.settings import SandboxSettings, TaskSettings, split_list
 from hs_jax.core.terminal import warn
 
-# In the order in which a bare path is tried.
-_BENCHMARKS: dict[str, type[ClawGymBench | ClawEval | OfficeQA | PinchBench | JobBench]] = {
-    "clawgym-bench": ClawGymBench,
-    "claw-eval": ClawEval,
-    "officeqa": OfficeQA,
-    "pinchbench": PinchBench,
-    "jobbench": JobBench,
-}
-FORMATS = ("", "clawgym", *_BENCHMARKS)  # Those that lie at a path. The empty one is detected.
 _ONLY_FOR_GRADERS = (needs.JUDGE, needs.JUDGE_IMAGES, needs.DOCUMENTS, needs.YAML, needs.PYTEST)
 
 
 class Catalog:
     def __init__(self, specs: str, settings: TaskSettings) -> None:
-        self._grader = _grader_named(settings.grader) if settings.grader else None
-        self._grader_seconds = settings.grader_seconds
+        self.settings = settings
         self.entries: dict[str, tuple[TaskSuite, str]] = {}
         if "," in specs and os.path.exists(user_path(specs)):  # noqa: PTH110
             raise UserError(f"{specs} has a comma in its path, and commas separate specs. Rename it.")
+        self.sets = {spec: parse_task_set(spec) for spec in split_list(specs)}
+        self._graders = {spec: _grader_named(own.grader or settings.grader) for spec, own in self.sets.items()}
+        self._spec_of: dict[str, str] = {}
         try:
-            self.suites = {spec: _open_suite(spec, settings) for spec in split_list(specs)}
+            self.suites = {spec: open_suite(own, settings, self._graders[spec]) for spec, own in self.sets.items()}
         except OSError as error:
             raise_unreadable(error)
         # What the tasks name, need, are about and hold. `fingerprint` fills these in.
@@ -69,7 +56,16 @@ class Catalog:
             for task_id in ids:
                 if (key := f"{suite.name}/{task_id}") in self.entries:
                     raise UserError(f"{specs} names the task {key} twice. Give the suites different names.")
-                self.entries[key] = suite, task_id
+                self.entries[key], self._spec_of[key] = (suite, task_id), spec
+
+    def set_of(self, key: str) -> TaskSet:
+        return self.sets[self._spec_of[key]]
+
+    def by_set(self, keys: Iterable[str]) -> dict[TaskSet, list[str]]:
+        found = defaultdict(list)
+        for key in keys:
+            found[self.set_of(key)].append(key)
+        return found
 
     def load(self, key: str, backstage: Backstage | None = None) -> Task:
         """A benchmark's task needs its episode's `backstage` to be run, but not to be looked at."""
@@ -78,10 +74,13 @@ class Catalog:
             task = suite.load(task_id, backstage or Backstage(SandboxSettings()))
         except OSError as error:
             raise_unreadable(error)
-        if not self._grader:
-            return task
-        left = tuple(need for need in task.needs if need not in _ONLY_FOR_GRADERS)
-        return with_grader_time_limit(dataclasses.replace(task, grader=self._grader, needs=left), self._grader_seconds)
+        if grader := self._graders[self._spec_of[key]]:
+            left = tuple(need for need in task.needs if need not in _ONLY_FOR_GRADERS)
+            task = dataclasses.replace(task, grader=grader, needs=left)
+            task = with_grader_time_limit(task, self.settings.grader_seconds)
+        if (self.set_of(key).user or self.settings.user) == PLAYED_BY_THE_JUDGE:
+            task = dataclasses.replace(task, needs=(*task.needs, needs.JUDGE))
+        return task
 
     def sandbox_for(self, key: str, task: Task, settings: SandboxSettings) -> SandboxSettings:
         suite, _ = self.entries[key]
@@ -98,8 +97,12 @@ class Catalog:
         for key, (suite, task_id) in self.entries.items():
             task = self.load(key)
             self.needs[key], self.categories[key] = task.needs, str(task.metadata.get("category") or "")
+            if not plain_reward(task) and (later := suite.later_metadata(task_id)):
+                task = dataclasses.replace(task, metadata={k: v for k, v in task.metadata.items() if k not in later})
             if task.image:
                 self.images.add(task.image)
+            options = self.set_of(key).options.encode()
+            digest.update(options)
             if (files := suite.first_files(task_id, task)) is not None:
                 digest.update(b"".join(_contents(key, task, files)))
             whole = [*_contents(key, task, (*task.files, *task.grader_files)), b"%a" % float(task.max_seconds)]
@@ -115,49 +118,10 @@ def open_catalog(specs: str, settings: TaskSettings) -> Catalog:
     return Catalog(specs, settings)
 
 
-def split_spec(spec: str) -> tuple[str, str]:
-    """One of `FORMATS` and a location; or `builtin` or a plugin's file, and the rest."""
-    kind, colon, rest = spec.partition(":")
-    return (kind, rest) if colon and not user_path(spec).exists() else ("", spec)
-
-
-def _open_suite(spec: str, settings: TaskSettings) -> TaskSuite:
-    kind, rest = split_spec(spec)
-    if kind == "builtin":
-        return BuiltinSuite(rest, settings)
-    if kind in FORMATS:
-        path, _ = locate(rest)
-        is_clawgym = kind == "clawgym" or (path.is_dir() and task_folders(path))
-        detected = (benchmark for benchmark in _BENCHMARKS.values() if not is_clawgym and benchmark.is_at(path))
-        benchmark = _BENCHMARKS.get(kind) or next(detected, None)
-        return benchmark(path, settings) if benchmark else _open_clawgym(path, rest, settings)
-    if "." not in kind:
-        hint = did_you_mean(kind, ["builtin", *FORMATS])
-        raise UserError(f"{spec}: no suite is named {kind}.{hint} Write a path, builtin:train or FILE.py:NAME.")
-    name, _, argument = rest.partition(":")
-    return PluginSuite(call_plugin(f"{kind}:{name}", copy_of(argument), needs=("name", "ids", "load")), settings)
-
-
-def _open_clawgym(path: Path, location: str, settings: TaskSettings) -> TaskSuite:
-    if path.suffix == ".py" and path.is_file():
-        raise UserError(f"Name the suite in {location} too, as in {location}:MySuite.")
-    if path.is_file():
-        return ClawGymFolder(path.parent, settings) if path.name == ENTRY else ClawGymJsonl(path, settings)
-    if (path / ENTRY).is_file() or task_folders(path):
-        return ClawGymFolder(path, settings)
-    files = sorted(path.glob("[!.]*.jsonl"))
-    if len(files) == 1 and not user_path(location).exists():  # A data set that is one file.
-        return ClawGymJsonl(files[0], settings)
-    if splits := [*(split for split in sorted(path.iterdir()) if split.is_dir() and task_folders(split)), *files]:
-        # Not opened together: that would quietly train on the evaluation split.
-        raise UserError(f"{location} holds splits, not tasks. Name one or more of them: {','.join(map(str, splits))}")
-    return ClawGymFolder(path, settings)
-
-
 def _contents(key: str, task: Task, files: Sequence[File]) -> Iterator[bytes]:
     command = task.grader.command if isinstance(task.grader, CheckerGrader) else ""
     yield ascii((key, task.prompt, command, json.dumps(dict(task.metadata), default=_kind))).encode()
-    yield from (ascii(part).encode() for part in (task.image, *task.follow_ups) if part)
+    yield from (ascii(part).encode() for part in (task.image, *task.follow_ups, *task.history) if part)
     for file in files:
         yield from (ascii((file.path, file.executable, len(file.content))).encode(), file.content)
 
@@ -167,9 +131,13 @@ def _kind(value: object) -> str:
     return type(value).__name__
 
 
-def _grader_named(name: str) -> Grader:
+def _grader_named(name: str) -> Grader | None:
+    if not name:
+        return None
     if name == "reply_hash":
         return reply_hash
     if ":" not in name:
         raise UserError(f"tasks.grader: {name} is unknown. Write reply_hash or FILE.py:NAME.")
-    return load_plugin(name)
+    if isinstance(grader := load_plugin(name), type) or not callable(grader):
+        raise UserError(f"tasks.grader: {name} must be a function.")
+    return grader

@@ -6,15 +6,18 @@ from typing import Literal
 
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.sandbox.files import put_files
+from hs_jax.acting.tasks.attempt import begin_attempt, preview_attempt
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.catalog import Catalog
 from hs_jax.acting.tasks.judge import judge_of
 from hs_jax.acting.tasks.needs import skip_reason
 from hs_jax.acting.tasks.workspace import grade_workspace, prepare_workspace
 from hs_jax.core.errors import JudgeError, SandboxError, UserError
+from hs_jax.core.plugins import users_statement, users_traceback
 from hs_jax.core.protocols import LimitReachedError, Sandbox, Task
 from hs_jax.core.settings import Settings
 from hs_jax.core.trajectory.episode import Grade
+from hs_jax.core.trajectory.messages import Message
 
 _SOLUTION = ".solution"
 
@@ -32,7 +35,7 @@ class TaskCheck:
 async def check_task(catalog: Catalog, key: str, settings: Settings) -> TaskCheck:
     suite, task_id = catalog.entries[key]
     try:
-        task = catalog.load(key)
+        task = preview_attempt(catalog, key, settings.tools).task
         if reason := await skip_reason(task.needs, settings):
             return TaskCheck(suite.name, task_id, "skipped", detail=reason)
         idle, _ = await _attempt(catalog, key, settings, solve=False)
@@ -47,6 +50,10 @@ async def check_task(catalog: Catalog, key: str, settings: Settings) -> TaskChec
         return TaskCheck(suite.name, task_id, "sandbox_error", detail=str(error))
     except JudgeError as error:
         return TaskCheck(suite.name, task_id, "judge_error", detail=str(error))
+    except Exception as error:
+        if not users_statement(error):
+            raise
+        return TaskCheck(suite.name, task_id, "grader_crashed", detail=users_traceback(error))
     if solved.crashed:
         return TaskCheck(suite.name, task_id, "grader_crashed", idle.reward, solved.reward, log + solved.output)
     if solved.reward < 1 - 1e-9:
@@ -56,13 +63,14 @@ async def check_task(catalog: Catalog, key: str, settings: Settings) -> TaskChec
 
 async def _attempt(catalog: Catalog, key: str, settings: Settings, solve: bool) -> tuple[Grade, str]:
     async with Backstage(settings.sandbox, judge_of(settings.judge)) as backstage:
-        task = catalog.load(key, backstage)
+        task = (await begin_attempt(catalog, key, backstage, settings.tools, settings.seed)).task
         async with make_sandbox(catalog.sandbox_for(key, task, settings.sandbox), task.workspace) as sandbox:
             before = await prepare_workspace(task, sandbox)
             log = (
                 await _run_solution(task, sandbox, min(task.max_seconds, settings.rollout.max_seconds)) if solve else ""
             )
-            grade, _ = await grade_workspace(task, sandbox, [], before)
+            transcript = [*task.history, Message("user", task.prompt), Message("assistant", "")]
+            grade, _ = await grade_workspace(task, sandbox, transcript, before)
     return grade, log
 
 

@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from hs_jax.acting.sandbox.files import put_files
 from hs_jax.acting.tasks.scores import SCORE_RULE, bench_score, last_line_score, wrapper_score
-from hs_jax.acting.tasks.transcripts import canonical, final_reply, openclaw_events
+from hs_jax.acting.tasks.transcripts import canonical, openclaw_events
 from hs_jax.core.errors import ToolError
 from hs_jax.core.protocols import File, Sandbox, Task
 from hs_jax.core.trajectory.episode import Grade
-from hs_jax.core.trajectory.messages import Message
+from hs_jax.core.trajectory.messages import Message, final_reply
 
 MAX_STORED_CHARS = 8000
 _EXPECTED = {

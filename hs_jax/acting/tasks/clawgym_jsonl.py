@@ -39,6 +39,8 @@ class _InputFile(pydantic.BaseModel):
 
 
 class _Row(ClawGymRecord):
+    model_config = pydantic.ConfigDict(extra="allow")
+
     prompt: str = pydantic.Field(min_length=1)
     input_files: list[_InputFile] | None = None
     hook_code: str | None = None
@@ -84,6 +86,7 @@ class ClawGymJsonl(TaskSuite):
         metadata = {"category": row.macro_category or "", "grading_type": "automated"} | (row.metadata or {})
         if rules := row.rules or row.rule:
             metadata["rule"] = rules
+        metadata |= {name: (row.model_extra or {})[name] for name in self.later_metadata(task_id)}
         parts = {"files": inputs, "grader_files": runnable(hidden, where), "solution": solution}
         return row.task(task_id, row.prompt, grader, metadata=metadata, **parts)
 
@@ -91,6 +94,15 @@ class ClawGymJsonl(TaskSuite):
         where, row = self._rows[task_id]
         listed = row.input_files or []
         return as_first_split([File(workspace_path(file.file_path, where), file.content.encode()) for file in listed])
+
+    def where(self, task_id: str) -> str:
+        return self._rows[task_id][0]
+
+    def later_metadata(self, task_id: str) -> list[str]:
+        """Other fields, which reach the grader there."""
+        _, row = self._rows[task_id]
+        taken = ("category", "grading_type", *(row.metadata or {}))
+        return [name for name in row.model_extra or {} if name not in taken]
 
     def inputs(self) -> list[Path]:
         return [self._path]

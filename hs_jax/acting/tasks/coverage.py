@@ -6,6 +6,7 @@ from typing import Any
 
 from hs_jax.acting.tasks.catalog import Catalog
 from hs_jax.acting.tasks.suite import TaskSuite
+from hs_jax.acting.tasks.table import Table
 from hs_jax.core.settings import Settings
 
 
@@ -14,10 +15,10 @@ def coverage(catalog: Catalog, covered: Collection[str], settings: Settings) -> 
     held = Counter(suite.name for suite, _ in catalog.entries.values())
     counts = Counter(catalog.entries[key][0].name for key in covered)
     suites = {}
-    for name, suite in {suite.name: suite for suite in catalog.suites.values()}.items():
+    for name, (spec, suite) in {suite.name: (spec, suite) for spec, suite in catalog.suites.items()}.items():
         whole = suite.size or held[name]
         deviations = [f"It covers {counts[name]} tasks, and the suite has {whole}."] * (counts[name] != whole)
-        deviations += _deviations(suite, settings)
+        deviations += _deviations(suite, catalog.sets[spec].grader or settings.tasks.grader, settings)
         suites[name] = {"tasks": counts[name], "official": not deviations, "deviations": deviations}
     return suites
 
@@ -27,7 +28,7 @@ def describe_suite(name: str, suite: Mapping[str, Any], score: str = "") -> list
     return [f"{name}: {score}{suite['tasks']} task(s), {protocol}.", *(f"  {text}" for text in suite["deviations"])]
 
 
-def _deviations(suite: TaskSuite, settings: Settings) -> list[str]:
-    if settings.tasks.grader:
-        return [f"{settings.tasks.grader} replaces its graders."]
+def _deviations(suite: TaskSuite, grader: str, settings: Settings) -> list[str]:
+    if grader and not isinstance(suite, Table):
+        return [f"{grader} replaces its graders."]
     return suite.deviations(settings) + ["This is ClawGym-Bench without its rubrics."] * (suite.name == "clawgym_eval")

@@ -38,14 +38,23 @@ def read_table(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, dict[s
         yield where, row
 
 
-def _find_header(lines: Sequence[str], columns: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
-    """Its index, the separator under which it names all of `columns`, and its names."""
+def column_names(path: Path, wanted: Sequence[str]) -> list[str]:
+    """Those of the header that has most of `wanted`."""
+    return _likeliest_header(io.StringIO(read_text(path)).readlines(), wanted)[2]
+
+
+def _likeliest_header(lines: Sequence[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
     readings = [
         (index, separator, _as_names(line.split(separator)))
         for index, line in enumerate(lines[:_HEADER_WITHIN] or [""])
         for separator in _SEPARATORS
     ]
-    index, separator, header = max(readings, key=lambda reading: len(set(columns).intersection(reading[2])))
+    return max(readings, key=lambda reading: len(set(columns).intersection(reading[2])))
+
+
+def _find_header(lines: Sequence[str], columns: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
+    """Its index, the separator under which it names all of `columns`, and its names."""
+    index, separator, header = _likeliest_header(lines, columns)
     if missing := [name for name in columns if name not in header]:
         raise UserError(
             f"{path}, line {index + 1} has no column {missing[0]}. A header must name {', '.join(columns)}."

@@ -1,14 +1,17 @@
 """The one kind of suite that the rest of the code knows. A user's `Suite` is wrapped into one."""
 
 import abc
+import dataclasses
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from hs_jax.acting.plain.tools import as_tool
 from hs_jax.acting.sandbox.files import is_folder
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.grader_limit import with_grader_time_limit
 from hs_jax.core.errors import UserError
+from hs_jax.core.plugins import describe_failure
 from hs_jax.core.protocols import File, Suite, Task
 from hs_jax.core.settings import Settings, TaskSettings
 
@@ -33,6 +36,14 @@ class TaskSuite(abc.ABC):
         """The task's files as the first release loaded them, for `Catalog.fingerprint`. None if it missed the task."""
         return *task.files, *task.grader_files
 
+    def where(self, task_id: str) -> str:
+        """For a message."""
+        return f"{self.name}/{task_id}"
+
+    def later_metadata(self, task_id: str) -> Collection[str]:
+        """The keys of a task's metadata that stored fingerprints leave out."""
+        return ()
+
     def inputs(self) -> Iterable[Path]:
         """What a worker needs a copy of."""
         return ()
@@ -50,7 +61,14 @@ class PluginSuite(TaskSuite):
         return self._own.ids()
 
     def load(self, task_id: str, backstage: Backstage) -> Task:
-        task = self._own.load(task_id)
+        try:
+            task = self._own.load(task_id)
+        except (UserError, OSError):
+            raise
+        except Exception as error:
+            raise UserError(f"{self.name}/{task_id} cannot be loaded: {describe_failure(error)}") from error
+        if not task.workspace and (task.files or task.grader_files or task.solution):
+            raise UserError(f"{self.name}/{task_id}: a Task with files needs a workspace.")
         if any(isinstance(file.content, str) for file in task.files):
             raise UserError(f"{self.name}/{task_id}: a File's content must be bytes. Use text.encode().")
         if folder := next((file.path for file in task.files if is_folder(file) and file.content), None):
@@ -59,7 +77,7 @@ class PluginSuite(TaskSuite):
             raise UserError(f"{self.name}/{task_id}: a Task's tools must be instances, as in tools=(MyTool(),).")
         if not (isinstance(task.max_seconds, numbers.Real) and task.max_seconds > 0):
             raise UserError(f"{self.name}/{task_id}: max_seconds must be a number above 0, not {task.max_seconds!r}.")
-        return with_grader_time_limit(task, self._seconds)
+        return with_grader_time_limit(dataclasses.replace(task, tools=tuple(map(as_tool, task.tools))), self._seconds)
 
 
 def own_judge(settings: Settings, official: str) -> list[str]:

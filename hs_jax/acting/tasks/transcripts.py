@@ -9,10 +9,6 @@ from hs_jax.core.trajectory.messages import Message, ToolCall
 Named = tuple[str, dict[str, Any]]
 
 
-def final_reply(transcript: Sequence[Message]) -> str:
-    return next((message.content for message in reversed(transcript) if message.role == "assistant"), "")
-
-
 def canonical(call: ToolCall) -> Named:
     return call.canonical_name or call.name, call.canonical_arguments or {}
 

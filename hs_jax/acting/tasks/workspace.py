@@ -6,7 +6,7 @@ from typing import Any
 
 from hs_jax.acting.sandbox.files import changes, make_readable, put_files, snapshot
 from hs_jax.acting.tasks.scores import SCORE_RULE
-from hs_jax.core.errors import SandboxError, ToolError, UserError
+from hs_jax.core.errors import SandboxError, ToolError
 from hs_jax.core.protocols import LimitReachedError, Sandbox, Task
 from hs_jax.core.trajectory.episode import Grade, is_score
 from hs_jax.core.trajectory.messages import Message
@@ -14,6 +14,8 @@ from hs_jax.core.trajectory.messages import Message
 
 async def prepare_workspace(task: Task, sandbox: Sandbox) -> dict[str, str]:
     """Copies the inputs in, and returns the snapshot that `grade_workspace` compares with."""
+    if not task.workspace:
+        return {}
     try:
         await put_files(sandbox, task.files)
         return await snapshot(sandbox)
@@ -28,8 +30,9 @@ async def grade_workspace(
     changed: dict[str, str] = {}
     try:
         await sandbox.stop_processes()
-        await make_readable(sandbox)
-        changed = changes(before, await snapshot(sandbox))
+        if task.workspace:
+            await make_readable(sandbox)
+            changed = changes(before, await snapshot(sandbox))
         grade = await task.grader(task, sandbox, transcript)
     except (LimitReachedError, ToolError) as error:
         return Grade(0.0, output=f"Grading stopped: {error}", crashed=True), changed
@@ -38,8 +41,6 @@ async def grade_workspace(
 
 def _storable(grade: Grade) -> Grade:
     """A user's grader may give NumPy's numbers, bytes or None, which could not be stored or not be read again."""
-    if not hasattr(grade, "reward"):
-        raise UserError(f"A grader must return hs_jax.Grade(reward), and returned {grade!r}.")
     given = {str(name): score for name, score in (grade.scores or {}).items() if score is not None}
     scores = {name: number for name, score in given.items() if (number := _as_score(score)) is not None}
     output = grade.output.decode(errors="replace") if isinstance(grade.output, bytes) else str(grade.output)

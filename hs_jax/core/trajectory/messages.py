@@ -1,5 +1,6 @@
 """The words of a conversation, independent of any chat template or wire format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -51,6 +52,10 @@ class Message:
     tool_call_id: str = ""
     # What an endpoint added to its reply and may want back, such as the signature of a thought.
     server_fields: Annotated[dict[str, Any] | None, _NOT_STORED] = field(default=None, compare=False, repr=False)
+
+
+def final_reply(transcript: Sequence[Message]) -> str:
+    return next((message.content for message in reversed(transcript) if message.role == "assistant"), "")
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from typing import Any
 from hs_jax.acting.harness.agent import WhiteBoxHarness
 from hs_jax.acting.harness.dispatch import call_for
 from hs_jax.acting.harness.external.agent import ExternalHarness
-from hs_jax.acting.harness.factory import make_harness
+from hs_jax.acting.harness.factory import harness_for
 from hs_jax.acting.harness.perturbed.harness import PerturbedHarness
 from hs_jax.acting.harness.perturbed.interface import SHELL, plain_name
 from hs_jax.acting.rollout.episode import Environment, EpisodeSpec
+from hs_jax.acting.tasks.attempt import preview_attempt
 from hs_jax.acting.tasks.catalog import open_catalog
 from hs_jax.core.design.sets import SETS
 from hs_jax.core.protocols import Harness, ReplyRequest, ShownTool, Task
@@ -70,9 +71,10 @@ class Stage:
         return open_catalog(self.environment.suites, self.environment.tasks).load(key or self.tasks[0])
 
     def harness(self, key: str = "") -> Harness:
-        task = self.task(key)
-        harness = make_harness(self.name, self.environment.harnesses, self.environment.tools, task.tools)
-        return harness.for_task(task.prompt) if isinstance(harness, PerturbedHarness) else harness
+        catalog, tools = open_catalog(self.environment.suites, self.environment.tasks), self.environment.tools
+        attempt = preview_attempt(catalog, key or self.tasks[0], tools)
+        harness = harness_for(self.name, self.environment.harnesses, tools, attempt.task, attempt.user)
+        return harness.for_task(attempt.task.prompt) if isinstance(harness, PerturbedHarness) else harness
 
     def tool(self, plain: str, key: str = "") -> ShownTool | None:
         """The tool that stands for one of ours. Of an agent's tools, only a shell is alike enough to be called."""
@@ -93,7 +95,8 @@ class Stage:
         if self.tool(SHELL):
             return self
         harnesses = dataclasses.replace(self.environment.harnesses, components="")
-        environment = dataclasses.replace(self.environment, harnesses=harnesses)
+        tools = dataclasses.replace(self.environment.tools, builtin=SHELL)
+        environment = dataclasses.replace(self.environment, harnesses=harnesses, tools=tools)
         return Stage(SETS["base"][0], self.settings, environment, self.tasks)
 
     def shell(self, command: Any, key: str = "") -> ToolCall:

@@ -3,9 +3,9 @@
 from hs_jax.acting.chat.template import load_template
 from hs_jax.acting.harness.external.definition import load_definition
 from hs_jax.acting.harness.factory import shared_harness
-from hs_jax.acting.harness.tools.catalog import extra_tools
 from hs_jax.acting.harness.tools.corpus import open_corpus
 from hs_jax.acting.harness.wording import load_wording
+from hs_jax.acting.plain.tools import declared_tools
 from hs_jax.acting.tasks.catalog import open_catalog
 from hs_jax.core.plugins import forget_edited_files
 
@@ -18,7 +18,7 @@ def forget_inputs() -> None:
         load_wording,
         open_corpus,
         load_definition,
-        extra_tools,
+        declared_tools,
         shared_harness,
         load_template,
     ):

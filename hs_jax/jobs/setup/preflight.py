@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from hs_jax.acting.chat.template import load_template
-from hs_jax.acting.harness.agent import WhiteBoxHarness
 from hs_jax.acting.harness.external.agent import ExternalHarness
 from hs_jax.acting.harness.factory import make_harness
-from hs_jax.acting.harness.preview import preview
 from hs_jax.acting.harness.space import load_space
 from hs_jax.acting.harness.tools.catalog import corpus_of
 from hs_jax.acting.harness.wording import load_wording
@@ -28,7 +26,10 @@ from hs_jax.core.settings import SandboxSettings, Settings
 from hs_jax.core.terminal import warn
 from hs_jax.jobs.setup.agents import check_agents
 from hs_jax.jobs.setup.models import Model
+from hs_jax.jobs.setup.own_code import check_own_code, needs_sandbox, try_own_code
 from hs_jax.workdir.layout import task_fingerprints
+
+Mix = Sequence[tuple[Sequence[str], float]]
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,20 @@ class Arena:
     harnesses: tuple[str, ...]
     fingerprints: dict[str, str]  # Of what the config only points at, by config key.
     skipped: dict[str, str] = field(default_factory=dict)  # The tasks that cannot run here, and why.
+    mix: Mix = ()  # Each task set with its weight, if any has one.
+    has_sandbox: bool = True
 
 
-def check_sandbox(settings: Settings, catalog: Catalog) -> None:
+def check_sandbox(settings: Settings, catalog: Catalog, has_agents: bool = False) -> bool:
+    """Whether episodes need one. Those that do not can run on a machine that has none."""
+    if not (has_agents or needs_sandbox(catalog, settings.tools)):
+        return False
     advice = asyncio.run(require_sandbox(settings.sandbox))
     needs_extras = any(suite.needs_extras for suite in catalog.suites.values())
     for finding in advice:
         if needs_extras or finding.subject == "network":
             warn(f"{finding.subject}: {finding.detail}. {finding.fix}")
+    return True
 
 
 def _check_images(settings: Settings, catalog: Catalog) -> dict[str, str]:
@@ -91,6 +98,14 @@ def _agents_at_once(settings: Settings, tasks_key: str, tasks: int, agents: int)
     return rollout.concurrency if settings.schedule.plugin else min(rollout.concurrency, in_flight)
 
 
+def _mix(catalog: Catalog, tasks: Sequence[str], tasks_key: str) -> Mix:
+    if not any(own.weight for own in catalog.sets.values()):
+        return ()
+    if tasks_key != "tasks.train":
+        warn(f"{tasks_key} has weights, which only training uses. Here each task counts once.")
+    return [(keys, own.weight or 1.0) for own, keys in catalog.by_set(tasks).items()]
+
+
 def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suites: str, harness_set: str) -> Arena:
     """`tasks_key` is the config key that `suites` came from."""
     if not suites.strip(", "):
@@ -99,9 +114,6 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         check_address(settings.rollout.ray)
     harnesses, (_, added) = parse_set(harness_set), load_space(settings.harnesses.space)
     made = [make_harness(name, settings.harnesses, settings.tools) for name in harnesses]
-    for harness in made:
-        if isinstance(harness, WhiteBoxHarness):
-            preview(harness)
     for reference in filter(None, (settings.engine.plugin, settings.rollout.chat)):
         load_plugin(reference)
     catalog = open_catalog(suites, settings.tasks)
@@ -114,11 +126,13 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         fingerprints["tools.search"] = corpus.digest
     agents = [harness for harness in made if isinstance(harness, ExternalHarness)]
     fingerprints |= {agent.name: agent.definition.digest for agent in agents}
-    check_sandbox(settings, catalog)
+    has_sandbox = check_sandbox(settings, catalog, bool(agents))
     fingerprints |= _check_images(settings, catalog)
     skipped = asyncio.run(_skipped(catalog, settings))
     tasks = [key for key in catalog.entries if key not in skipped]
+    check_own_code(catalog, tasks, harnesses, settings)
     fingerprints |= _check_judge(settings, catalog, tasks)
+    try_own_code(catalog, tasks, settings)
     if skipped and tasks_key == "tasks.train":  # A schedule draws from the tasks that can run.
         fingerprints[tasks_key] += hashlib.sha256(ascii(list(skipped)).encode()).hexdigest()
     if model:
@@ -135,4 +149,4 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         _with_absolute_image(settings.sandbox),
     )
     check_agents(agents, environment, tasks[0], _agents_at_once(settings, tasks_key, len(tasks), len(agents)))
-    return Arena(environment, tasks, harnesses, fingerprints, skipped)
+    return Arena(environment, tasks, harnesses, fingerprints, skipped, _mix(catalog, tasks, tasks_key), has_sandbox)

@@ -14,10 +14,21 @@ from hs_jax.core.settings import ScheduleSettings
 from hs_jax.learning.schedule.assignment import harnesses_in_turn, nearest_harnesses, repeats_of
 
 
-def task_batches(tasks: Sequence[str] | Sequence[int], batch_size: int, seed: int) -> grain.MapDataset:
-    """Endless batches of task ids. Each epoch holds every task once, in a new order."""
-    shuffled = grain.MapDataset.source(list(tasks)).shuffle(derive_seed(seed, "tasks") % 2**32)
-    return shuffled.repeat().batch(batch_size, batch_fn=list)
+def task_batches(
+    tasks: Sequence[str] | Sequence[int], batch_size: int, seed: int, mix: Sequence[tuple[Sequence[str], float]] = ()
+) -> grain.MapDataset:
+    """Endless batches of task ids. Each epoch holds every task once, in a new order.
+
+    `mix` divides the tasks into sets with weights. Each set then has its own epochs, and that share of the draws.
+    """
+    if not mix:
+        return _epochs(tasks, derive_seed(seed, "tasks")).batch(batch_size, batch_fn=list)
+    sets = [_epochs(keys, derive_seed(seed, "tasks", index)) for index, (keys, _) in enumerate(mix)]
+    return grain.MapDataset.mix(sets, [weight for _, weight in mix]).batch(batch_size, batch_fn=list)
+
+
+def _epochs(tasks: Sequence[str] | Sequence[int], seed: int) -> grain.MapDataset:
+    return grain.MapDataset.source(list(tasks)).shuffle(seed % 2**32).repeat()
 
 
 class RepeatingScheduler:

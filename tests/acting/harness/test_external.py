@@ -60,7 +60,7 @@ def task_has_a_tool(monkeypatch):
 @pytest.fixture
 def play_in_process(tiny_model, task, monkeypatch):
     async def play_with(run, script, **overrides):
-        monkeypatch.setattr(episode_module, "make_harness", lambda *_: type("Own", (), {"run": staticmethod(run)}))
+        monkeypatch.setattr(episode_module, "harness_for", lambda *_: type("Own", (), {"run": staticmethod(run)}))
         return await play(tiny_model, task, script, overrides=overrides)
 
     return play_with

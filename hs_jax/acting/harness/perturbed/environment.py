@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from hs_jax.acting.harness.perturbed.scene import WORKSPACE_TOOLS, Arguments, Scene
+from hs_jax.acting.harness.perturbed.scene import Arguments, Scene
+from hs_jax.acting.harness.tools.catalog import WORKSPACE_TOOLS
 from hs_jax.core.errors import SandboxError, ToolError
 from hs_jax.core.protocols import CommandResult, Sandbox, Tool, ToolResult
 from hs_jax.core.seeds import derive_seed

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from random import Random
 
 from hs_jax.acting.harness.perturbed.interface import EDITOR, PYTHON, SHELL
-from hs_jax.acting.harness.perturbed.scene import WORKSPACE_TOOLS, Arguments, Scene
+from hs_jax.acting.harness.perturbed.scene import Arguments, Scene
+from hs_jax.acting.harness.tools.catalog import WORKSPACE_TOOLS
 from hs_jax.acting.sandbox.files import write_file
 from hs_jax.core.errors import ToolError
 from hs_jax.core.protocols import Sandbox, Tool, ToolResult

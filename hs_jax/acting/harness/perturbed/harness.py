@@ -45,10 +45,12 @@ class PerturbedHarness(WhiteBoxHarness):
     perturbations: tuple[str, ...]
 
     @classmethod
-    def of(cls, plain: Harness, perturbations: tuple[str, ...]) -> "PerturbedHarness":
+    def of(cls, plain: Harness, perturbations: tuple[str, ...], has_workspace: bool) -> "PerturbedHarness":
         if not isinstance(plain, WhiteBoxHarness):
             raise UserError("Only a white-box harness can be perturbed.")
-        return cls(plain.blueprint, plain.wording, plain.max_output_chars, perturbations)
+        if not has_workspace and (of_files := [name for name in perturbations if name in ("stale", "moved")]):
+            raise UserError(f"+{of_files[0]} changes the workspace, and the task has none. Name other perturbations.")
+        return cls(**vars(plain), perturbations=perturbations)
 
     def for_task(self, prompt: str) -> WhiteBoxHarness:
         """With the tools that this task is shown, and nothing else perturbed."""
@@ -56,7 +58,8 @@ class PerturbedHarness(WhiteBoxHarness):
         for name, change in _INTERFACES.items():
             if name in self.perturbations:
                 tools = change(tools, Random(derive_seed(name, prompt)))
-        return WhiteBoxHarness(replace(self.blueprint, tools=tools), self.wording, self.max_output_chars)
+        blueprint = replace(self.blueprint, tools=tools)
+        return WhiteBoxHarness(blueprint, self.wording, self.max_output_chars, history=self.history, user=self.user)
 
     def examples(self) -> dict[str, str]:
         """What each perturbation does, and what it may say to the model."""
@@ -67,7 +70,8 @@ class PerturbedHarness(WhiteBoxHarness):
 
     async def run(self, session: Session) -> Status:
         # A follow-up keeps the names of the task's first prompt.
-        prompt = next((message.content for message in session.transcript if message.role == "user"), session.prompt)
+        asked = [message.content for message in session.transcript if message.role == "user"]
+        prompt = [*asked[sum(message.role == "user" for message in self.history) :], session.prompt][0]
         harness, sandbox = self.for_task(prompt), session.sandbox
         tools = frozenset(map(interface.plain_name, harness.blueprint.tools))
         scene = Scene(sandbox, session.seed, tools, sandbox.workspace, untouched=not session.chat.calls)

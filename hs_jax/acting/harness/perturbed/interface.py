@@ -59,7 +59,7 @@ def schemas(tools: Tools, random: Random) -> Tools:
 
 def shell_only(tools: Tools, random: Random) -> Tools:
     if SHELL not in map(plain_name, tools):
-        raise UserError(f"+shell-only needs the tool {SHELL}, which harnesses.components has removed.")
+        raise UserError(f"+shell-only needs the tool {SHELL}, which tools.builtin or harnesses.components leaves out.")
     return tuple(tool for tool in tools if plain_name(tool) not in (EDITOR, PYTHON))
 
 

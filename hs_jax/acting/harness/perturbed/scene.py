@@ -8,12 +8,10 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
-from hs_jax.acting.harness.perturbed.interface import EDITOR, PYTHON, SHELL
 from hs_jax.core.protocols import CommandResult, LimitReachedError, Sandbox, Tool, ToolResult
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.trajectory.messages import ToolSpec
 
-WORKSPACE_TOOLS = (SHELL, EDITOR, PYTHON)
 CHANCE = 0.25
 MAX_STRIKES = 3
 _SECONDS = 120

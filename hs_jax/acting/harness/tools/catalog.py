@@ -1,8 +1,7 @@
-"""The tools that every white-box harness offers."""
+"""The tools that a white-box harness offers."""
 
 import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hs_jax.acting.harness.tools.commands import Bash, CodeInterpreter
@@ -10,11 +9,14 @@ from hs_jax.acting.harness.tools.corpus import Corpus, open_corpus
 from hs_jax.acting.harness.tools.editor import FileEditor
 from hs_jax.acting.harness.tools.fetch import WebFetch
 from hs_jax.acting.harness.tools.search import WebSearch
-from hs_jax.core.errors import ToolError, UserError
-from hs_jax.core.plugins import call_plugin
+from hs_jax.acting.plain.tools import declared_tools
+from hs_jax.core.errors import ToolError, UserError, did_you_mean
 from hs_jax.core.protocols import Sandbox, Tool, ToolResult
 from hs_jax.core.redaction import hide_variables, redact
 from hs_jax.core.settings import ToolSettings, split_list
+
+WORKSPACE_TOOLS = (Bash.spec.name, FileEditor.spec.name, CodeInterpreter.spec.name)
+_BUILT_IN = (*WORKSPACE_TOOLS, WebSearch.spec.name, WebFetch.spec.name)
 
 
 class _Discreet:
@@ -38,27 +40,33 @@ def corpus_of(settings: ToolSettings) -> Corpus | None:
     return open_corpus(settings.search) if is_path else None
 
 
-@functools.cache
-def extra_tools(references: str) -> tuple[Tool, ...]:
-    return tuple(call_plugin(name, needs=("spec", "__call__")) for name in split_list(references))
+def discreet(tools: Iterable[Tool]) -> tuple[Tool, ...]:
+    return tuple(map(_Discreet, tools))
 
 
-def added_tools(settings: ToolSettings, task_tools: Sequence[Tool]) -> tuple[Tool, ...]:
-    """What a run and a task offer besides a harness's own tools."""
-    return tuple(_Discreet(tool) for tool in (*extra_tools(settings.extra), *task_tools))
+def built_in_names(settings: ToolSettings, has_workspace: bool = True) -> Sequence[str]:
+    if settings.builtin == "auto":
+        return _BUILT_IN if has_workspace else ()
+    names = [] if settings.builtin == "none" else split_list(settings.builtin)
+    for name in (name for name in names if name not in _BUILT_IN):
+        choices = f"Write auto, none, or some of {','.join(_BUILT_IN)}."
+        raise UserError(f"tools.builtin: no built-in tool is named {name}.{did_you_mean(name, _BUILT_IN)} {choices}")
+    return names
 
 
-def make_tools(settings: ToolSettings, task_tools: Sequence[Tool] = ()) -> list[Tool]:
-    corpus = corpus_of(settings)
-    tools: list[Tool] = [
+def make_tools(settings: ToolSettings, task_tools: Sequence[Tool] = (), has_workspace: bool = True) -> list[Tool]:
+    corpus, chosen = corpus_of(settings), built_in_names(settings, has_workspace)
+    built_in: list[Tool] = [
         Bash(settings.command_seconds),
         FileEditor(),
         CodeInterpreter(settings.command_seconds),
         WebSearch("" if corpus else settings.search, corpus),
         WebFetch(settings.fetch, corpus),
     ]
-    for tool in added_tools(settings, task_tools):
-        if tool.spec.name in {other.spec.name for other in tools}:
+    tools = [tool for tool in built_in if tool.spec.name in chosen]
+    extra = (tool for reference in split_list(settings.extra) for tool in declared_tools(reference))
+    for tool in discreet((*extra, *task_tools)):
+        if tool.spec.name in {*_BUILT_IN, *(other.spec.name for other in tools)}:
             raise UserError(f"A tool of tools.extra or of a task takes the name {tool.spec.name}, which is in use.")
         tools.append(tool)
     return tools

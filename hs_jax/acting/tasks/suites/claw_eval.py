@@ -20,14 +20,14 @@ from hs_jax.acting.tasks.files import read_inside
 from hs_jax.acting.tasks.judge import Question, number_from, object_of
 from hs_jax.acting.tasks.suite import OWN_CLOCK, TaskSuite, own_judge
 from hs_jax.acting.tasks.suites.claw_eval_verify import verify
-from hs_jax.acting.tasks.transcripts import canonical, final_reply
+from hs_jax.acting.tasks.transcripts import canonical
 from hs_jax.acting.tasks.yaml_text import parse_yaml
 from hs_jax.core.errors import JudgeError, SandboxError, UserError
 from hs_jax.core.files.text import read_text
 from hs_jax.core.protocols import File, LimitReachedError, Sandbox, Task, ToolResult
 from hs_jax.core.settings import Settings, TaskSettings
 from hs_jax.core.trajectory.episode import Grade
-from hs_jax.core.trajectory.messages import Message, ToolSpec, tool_spec
+from hs_jax.core.trajectory.messages import Message, ToolSpec, final_reply, tool_spec
 
 _INSIDE, _PARTS = "/opt/claw-eval", ("src", "mock_services", "tasks")  # Not the whole checkout, which may hold keys.
 _RENAMED = {"web_search": "archive_search", "web_fetch": "archive_fetch"}  # Harnesses have tools of these names.

@@ -52,6 +52,9 @@ class ClawGymBench(TaskSuite):
     def ids(self) -> list[str]:
         return self._rows.ids()
 
+    def later_metadata(self, task_id: str) -> list[str]:
+        return self._rows.later_metadata(task_id)
+
     def load(self, task_id: str, backstage: Backstage) -> Task:
         task, where = self._rows.load(task_id), f"{self._file}, {task_id}"
         if not (rules := parse_record(_Rules, {"rules": task.metadata.get("rule")}, where).rules):

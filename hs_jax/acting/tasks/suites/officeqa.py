@@ -10,13 +10,12 @@ from typing import NamedTuple
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.spreadsheet import read_table
 from hs_jax.acting.tasks.suite import TaskSuite
-from hs_jax.acting.tasks.transcripts import final_reply
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import files_under
 from hs_jax.core.protocols import Sandbox, Task
 from hs_jax.core.settings import Settings, TaskSettings
 from hs_jax.core.trajectory.episode import Grade
-from hs_jax.core.trajectory.messages import Message
+from hs_jax.core.trajectory.messages import Message, final_reply
 
 # Questions and documents.
 _SIZES = {"officeqa_full": (246, 697), "officeqa_pro": (133, 697), "officeqa_pro_v2": (90, 1435)}

@@ -1,0 +1,54 @@
+"""Checks, before any weights load, that a user's rewards, tools and users fit the tasks and the harnesses."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+from hs_jax.acting.harness.agent import WhiteBoxHarness
+from hs_jax.acting.harness.factory import harness_for
+from hs_jax.acting.harness.preview import preview
+from hs_jax.acting.harness.tools.catalog import WORKSPACE_TOOLS, built_in_names
+from hs_jax.acting.plain.tools import FunctionTool
+from hs_jax.acting.tasks.attempt import preview_attempt
+from hs_jax.acting.tasks.catalog import Catalog
+from hs_jax.acting.tasks.check import check_task
+from hs_jax.acting.tasks.grader_limit import plain_reward
+from hs_jax.core.errors import UserError
+from hs_jax.core.settings import Settings, ToolSettings
+from hs_jax.core.terminal import warn
+
+
+def needs_sandbox(catalog: Catalog, tools: ToolSettings) -> bool:
+    """As far as that is known beforehand. A grader that runs a command starts one too."""
+    if not set(WORKSPACE_TOOLS).isdisjoint(built_in_names(tools, has_workspace=False)):
+        return True
+    for key in catalog.entries:
+        with contextlib.suppress(UserError):  # Told of elsewhere.
+            task = preview_attempt(catalog, key, tools).task
+            if task.workspace or any(isinstance(t, FunctionTool) and t.parameters.has_sandbox for t in task.tools):
+                return True
+    return False
+
+
+def check_own_code(catalog: Catalog, tasks: Sequence[str], harnesses: Sequence[str], settings: Settings) -> None:
+    """It calls none of those functions, and starts nothing."""
+    for first, *others in catalog.by_set(tasks).values():
+        attempt = preview_attempt(catalog, first, settings.tools)
+        for name in harnesses:
+            harness = harness_for(name, settings.harnesses, settings.tools, attempt.task, attempt.user)
+            if isinstance(harness, WhiteBoxHarness):
+                preview(harness)
+        if plain_reward(attempt.task) or attempt.user or attempt.task.tools:
+            for key in others:  # A row may lack a column.
+                preview_attempt(catalog, key, settings.tools)
+
+
+def try_own_code(catalog: Catalog, tasks: Sequence[str], settings: Settings) -> None:
+    """A plain reward is given an empty reply to the first task of its set, with that task's environment."""
+    for first, *_ in catalog.by_set(tasks).values():
+        if plain_reward(catalog.load(first)):
+            result = asyncio.run(check_task(catalog, first, settings))
+            if result.status == "grader_crashed" and result.reward is not None:
+                warn(f"On an empty reply to {first} the reward fails, which would count as 0: {result.detail.strip()}")
+            elif result.reward is None:
+                raise UserError(f"{first} cannot be graded. {result.detail.strip()}")
