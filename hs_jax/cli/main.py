@@ -73,22 +73,33 @@ def _parser() -> argparse.ArgumentParser:
         return top.add_parser(name, help=summary).add_subparsers(required=True, metavar="COMMAND")
 
     def add(
-        parent: argparse._SubParsersAction, name: str, command: commands.Command, configurable: bool = True
+        parent: argparse._SubParsersAction,
+        name: str,
+        command: commands.Command,
+        configurable: bool = True,
+        stored: str = "",
     ) -> argparse.ArgumentParser:
+        """With `stored`, which says whose config comes before base, `--config` is None unless it is given."""
         epilog = _OVERRIDE_HELP if configurable else None
         sub = parent.add_parser(
             name, help=command.__doc__, description=command.__doc__, epilog=epilog, allow_abbrev=False
         )
         sub.set_defaults(command=command)
         if configurable:
-            sub.add_argument("--config", default="base", metavar="NAME|FILE", help="default: base")
+            default, said = (None, f"the stored config of {stored}, or else base") if stored else ("base", "base")
+            sub.add_argument("--config", default=default, metavar="NAME|FILE", help=f"default: {said}")
         return sub
 
-    train, sft = add(top, "train", commands.train), add(top, "sft", commands.sft)
+    train = add(top, "train", commands.train, stored="a run that resumes")
+    sft = add(top, "sft", commands.sft, stored="a run that resumes")
     evaluate, serve = add(top, "eval", commands.evaluate), add(top, "serve", commands.serve)
     study = add(top, "study", commands.study)
     for command in (train, sft, evaluate, serve, study):
         command.add_argument("--workdir", required=True, metavar="DIR")
+    for command in (train, sft):
+        command.add_argument(
+            "--change", action="store_true", help="resume with a changed learning rate or like setting, and record it"
+        )
 
     study.add_argument("--arms", default="*", metavar="NAME[,NAME]", help="run only these; * matches any text")
     study.add_argument("--seeds", metavar="N[,N]", help="default: those of the config")
