@@ -77,21 +77,22 @@ def _parser() -> argparse.ArgumentParser:
         name: str,
         command: commands.Command,
         configurable: bool = True,
-        stored: str = "",
+        without_config: str = "",
     ) -> argparse.ArgumentParser:
-        """With `stored`, which says whose config comes before base, `--config` is None unless it is given."""
+        """With `without_config`, which says what holds then, `--config` is None unless it is given."""
         epilog = _OVERRIDE_HELP if configurable else None
         sub = parent.add_parser(
             name, help=command.__doc__, description=command.__doc__, epilog=epilog, allow_abbrev=False
         )
         sub.set_defaults(command=command)
         if configurable:
-            default, said = (None, f"the stored config of {stored}, or else base") if stored else ("base", "base")
+            default, said = (None, without_config) if without_config else ("base", "base")
             sub.add_argument("--config", default=default, metavar="NAME|FILE", help=f"default: {said}")
         return sub
 
-    train = add(top, "train", commands.train, stored="a run that resumes")
-    sft = add(top, "sft", commands.sft, stored="a run that resumes")
+    stored = "the stored config of a run that resumes, or else base"
+    train = add(top, "train", commands.train, without_config=stored)
+    sft = add(top, "sft", commands.sft, without_config=stored)
     evaluate, serve = add(top, "eval", commands.evaluate), add(top, "serve", commands.serve)
     study = add(top, "study", commands.study)
     for command in (train, sft, evaluate, serve, study):
@@ -122,6 +123,16 @@ def _parser() -> argparse.ArgumentParser:
     report = add(top, "report", results.report, configurable=False)
     report.add_argument("workdirs", nargs="+", metavar="DIR", help="of train, sft, eval or serve; also a live one")
     report.add_argument("--out", metavar="FILE", help=".html or .csv; default: report.html, in DIR if there is one")
+
+    episodes = add(top, "episodes", results.episodes, without_config="none; with a config, DIR is read as SFT data")
+    episodes.add_argument("source", nargs="?", metavar="DIR|FILE", help="a workdir, or SFT data; default: sft.data")
+    episodes.add_argument("--show", nargs="?", const="", metavar="ID", help="print this one, or the first that matches")
+    episodes.add_argument("--eval", action="store_true", help="a training run's held-out episodes")
+    episodes.add_argument("--step", default="", metavar="N|A..B|last")
+    episodes.add_argument("--task", default="", metavar="NAME[,NAME]", help="a task or a task set; * matches any text")
+    episodes.add_argument("--harness", default="", metavar="NAME[,NAME]", help="* matches any text")
+    episodes.add_argument("--status", default="", metavar="NAME[,NAME]", help="such as token_limit, or unscored")
+    episodes.add_argument("--reward", default="", metavar="X|A..B", help="such as 0, 0.5.. or ..0.5")
 
     export = add(top, "export", commands.export, configurable=False)
     export.add_argument("workdir", metavar="WORKDIR")

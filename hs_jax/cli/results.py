@@ -9,3 +9,13 @@ def report(arguments: Namespace) -> int:
 
     print(f"Wrote {write_report(arguments.workdirs, arguments.out)}")
     return 0
+
+
+def episodes(arguments: Namespace) -> int:
+    """List a run's episodes or SFT's rows, or print one as the model saw it, with the trained tokens marked."""
+    from hs_jax.jobs.viewing.filters import Filters
+    from hs_jax.jobs.viewing.run import view
+
+    filters = Filters.parse(arguments.step, arguments.task, arguments.harness, arguments.status, arguments.reward)
+    view(arguments.source or "", arguments.config, arguments.overrides, filters, arguments.eval, arguments.show)
+    return 0

@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -15,6 +13,7 @@ from hs_jax.analysis.report.harnesses import level_names, setting_of
 from hs_jax.analysis.report.runs import Evaluation, Run, suite_of
 from hs_jax.analysis.report.sample import Entry, Sample
 from hs_jax.analysis.report.transcript import pack
+from hs_jax.analysis.trained import groups_without_signal, why_untrained
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.core.trajectory.store import EPISODE
@@ -52,11 +51,9 @@ def read_trained(run: Run, sample: Sample) -> Episodes:
     tokenizer, metrics = _tokenizer(run) if steps else None, {row["step"]: row for row in run.metrics}
     for step in steps:
         batch = list((run.folder / EPISODES).rows(files[step], EPISODE))
-        rewards: dict[tuple[int, str, str], set[float | None]] = defaultdict(set)
+        flat = groups_without_signal(batch)
         for episode in batch:
-            rewards[episode.group] |= {episode.reward} - {None}
-        for episode in batch:
-            reason = _why_untrained(episode, run.config, metrics.get(step), is_flat=len(rewards[episode.group]) == 1)
+            reason = why_untrained(episode, run.config, metrics.get(step), episode.group in flat)
             about = {"category": suite_of(episode.task), "untrained": reason}
             entry = functools.partial(_entry, episode, run.record.trained_under, about, None, weights, tokenizer)
             _offer(sample, episode, episode.harness, entry)
@@ -88,20 +85,6 @@ def _entry(
         "marks": [mark for mark in MARKS if counts.get(mark)],
         "packed": pack(episode, weights, tokenizer),
     }
-
-
-def _why_untrained(episode: Episode, config: Mapping[str, Any], row: Mapping[str, Any] | None, is_flat: bool) -> str:
-    is_ppo = config.get("loss.algorithm") == "ppo"
-    has_other_terms = config.get("loss.kl") or config.get("loss.entropy")
-    reasons = {
-        "it has no score": episode.grade is None,
-        "it has too many dead branches": episode.dropped,
-        "its step has not finished": row is None,
-        "its step's update was skipped": row and row.get("update_skipped"),
-        "only the critic learnt in its step": is_ppo and episode.step <= config.get("ppo.critic_warmup_steps", 0),
-        "its whole group scored the same, so it has no advantage": is_flat and not (is_ppo or has_other_terms),
-    }
-    return next((reason for reason, holds in reasons.items() if holds), "")
 
 
 def _tokenizer(run: Run) -> Tokenizer | None:

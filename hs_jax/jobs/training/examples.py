@@ -5,7 +5,11 @@ import hashlib
 import itertools
 from dataclasses import dataclass, field
 
+import jinja2
+
 from hs_jax.acting.chat.chat_files import Chat, read_chat, read_tools
+from hs_jax.acting.chat.template import ChatTemplate
+from hs_jax.acting.chat.tokenise import Deviation, Tokeniser
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import read_rows, user_path
 from hs_jax.core.settings import SftSettings, split_list
@@ -22,6 +26,14 @@ class Examples:
     tasks: set[str] = field(default_factory=set)  # Known for stored episodes only, as are the harnesses.
     harnesses: set[str] = field(default_factory=set)
     fingerprints: dict[str, str] = field(default_factory=dict)
+
+    def tokenised(self, index: int, template: ChatTemplate) -> tuple[tuple[Call, ...], list[Deviation]]:
+        example, tokeniser = self.items[index], Tokeniser(template)
+        try:
+            calls = tokeniser.chat(example) if isinstance(example, Chat) else tokeniser.episode(example)
+        except jinja2.TemplateError as error:
+            raise UserError(f"{self.sources[index]}: the chat template refuses it: {error}") from error
+        return calls, sorted(tokeniser.deviations)
 
 
 def read_examples(settings: SftSettings) -> Examples:

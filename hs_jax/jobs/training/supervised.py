@@ -4,10 +4,7 @@ import functools
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
-import jinja2
-
-from hs_jax.acting.chat.chat_files import Chat
-from hs_jax.acting.chat.tokenise import Deviation, Tokeniser
+from hs_jax.acting.chat.tokenise import Deviation
 from hs_jax.core.errors import UserError
 from hs_jax.core.protocols import Feedback
 from hs_jax.jobs.training.examples import Examples
@@ -71,12 +68,8 @@ class SftStream:
         raise UserError(f"sft.data: no reply begins within the first {longest} tokens. {_LIMITS}")
 
     def _tokenise(self, index: int) -> list[Path]:
-        example, tokeniser = self._examples.items[index], Tokeniser(self._plan.template)
-        try:
-            calls = tokeniser.chat(example) if isinstance(example, Chat) else tokeniser.episode(example)
-        except jinja2.TemplateError as error:
-            raise UserError(f"{self._examples.sources[index]}: the chat template refuses it: {error}") from error
-        for deviation in sorted(tokeniser.deviations):
+        calls, deviations = self._examples.tokenised(index, self._plan.template)
+        for deviation in deviations:
             self._first_with.setdefault(deviation, index)
             self._altered.add(index)
         return episode_paths(calls, index, 0.0, role_weights(self._plan.settings.loss))

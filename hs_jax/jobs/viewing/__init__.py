@@ -1,0 +1,1 @@
+"""`hs-jax episodes`: stored episodes and SFT rows, as the model sees them."""

@@ -1,0 +1,43 @@
+"""The way into `hs-jax episodes`."""
+
+from collections.abc import Mapping
+
+from hs_jax.core.config import load_config, settings_of
+from hs_jax.core.errors import UserError
+from hs_jax.core.files.bucket import is_url
+from hs_jax.core.files.text import user_path
+from hs_jax.core.terminal import warn
+from hs_jax.jobs.setup.models import locate_model
+from hs_jax.jobs.viewing.filters import Filters
+from hs_jax.jobs.viewing.stored import HELD_OUT, list_episodes, show_episode, stored_settings
+from hs_jax.workdir.reader import StoredRun
+
+
+def view(
+    source: str, config: str | None, overrides: Mapping[str, str], filters: Filters, held_out: bool, show: str | None
+) -> None:
+    """Without a config, `source` is a workdir. With one, it is what SFT would learn from under that config."""
+    run = None if config or overrides else _workdir(source)
+    held_out = held_out or (show or "").startswith(HELD_OUT)
+    if run and (held_out or run.read_record().command != "sft"):
+        return list_episodes(run, filters, held_out) if show is None else show_episode(run, filters, held_out, show)
+    if held_out or filters != Filters():
+        raise UserError(
+            "SFT's rows cannot be filtered. For a workdir's episodes give no config, and after SFT, --eval."
+        )
+    from hs_jax.jobs.viewing.rows import SftRows  # It imports JAX.
+
+    if run:
+        rows = SftRows(stored_settings(run), run.model)
+        if not rows.examples.fingerprints.items() <= run.read_record().fingerprints.items():
+            warn(f"sft.data or sft.tools has changed since {run} was trained. These are today's rows.")
+    else:
+        settings = settings_of(load_config(config or "base", {**overrides, **({"sft.data": source} if source else {})}))
+        rows = SftRows(settings, locate_model(settings.model).folder)
+    return rows.list_all() if show is None else rows.show(show)
+
+
+def _workdir(source: str) -> StoredRun:
+    if not source or (not is_url(source) and user_path(source).is_file()):
+        raise UserError("Name a workdir. To see SFT data, add the run's --config, or --config.model.path=MODEL.")
+    return StoredRun(source, damaged={})
