@@ -4,10 +4,10 @@ from argparse import Namespace
 
 
 def report(arguments: Namespace) -> int:
-    """Write one HTML page on one or more runs, or their figures as CSV."""
+    """Write one HTML page on one or more runs, or their figures as CSV. Prints how several runs compare."""
     from hs_jax.analysis.report.write import write_report
 
-    print(f"Wrote {write_report(arguments.workdirs, arguments.out)}")
+    print(f"Wrote {write_report(arguments.workdirs, arguments.out, aloud=True)}")
     return 0
 
 

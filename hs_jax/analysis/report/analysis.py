@@ -10,7 +10,8 @@ from jaxtyping import Float
 
 from hs_jax.analysis.report.attribution import Design, Effects, interactions, main_effects
 from hs_jax.analysis.report.harnesses import FAMILIAR, HELD_OUT, UNPERTURBED, WHITE_BOX, parts_of, suffix
-from hs_jax.analysis.report.runs import Evaluation, Run, positions, suite_of
+from hs_jax.analysis.report.pairing import Pair
+from hs_jax.analysis.report.runs import Evaluation, positions, suite_of
 from hs_jax.analysis.statistics import ROUNDING, Cells, Estimate, distance_sum, joint_means, mean_of_known, mean_score
 from hs_jax.core.design.space import Levels, in_order
 
@@ -70,6 +71,7 @@ class Comparison:
     effects: Figures
     better: int  # Tasks.
     worse: int
+    notes: Sequence[str]
 
 
 def analyse(evaluation: Evaluation) -> Analysis:
@@ -95,15 +97,10 @@ def analyse(evaluation: Evaluation) -> Analysis:
     )
 
 
-def comparisons(runs: Sequence[Run]) -> list[Comparison]:
-    """Each run's end against its start, and against the end of the first run."""
-    lasts = [run.evaluations[-1] for run in runs if run.evaluations]
-    pairs = [(run.ends[1], run.ends[0]) for run in runs if len(run.ends) == 2]
-    return [compare(*pair) for pair in [*pairs, *((last, lasts[0]) for last in lasts[1:])]]
-
-
-def compare(evaluation: Evaluation, reference: Evaluation) -> Comparison:
+def compare(pair: Pair) -> Comparison:
+    evaluation, reference, notes, left_out = pair
     change = evaluation.less(reference)
+    change[[task in left_out for task in evaluation.tasks]] = np.nan
     by_task = mean_of_known(change, axis=1)
     columns, letters, design = _design(evaluation.harnesses)
     return Comparison(
@@ -116,6 +113,7 @@ def compare(evaluation: Evaluation, reference: Evaluation) -> Comparison:
         effects=_named(main_effects(change[:, columns], design), letters),
         better=int(np.sum(by_task > ROUNDING)),
         worse=int(np.sum(by_task < -ROUNDING)),
+        notes=notes,
     )
 
 

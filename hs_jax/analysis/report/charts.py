@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hs_jax.analysis.breakdown import commonest
+from hs_jax.analysis.columns import one_line
 from hs_jax.analysis.report.runs import Run
 from hs_jax.analysis.statistics import Estimate, mean_score
 
@@ -76,6 +78,36 @@ def curves(runs: Sequence[Run]) -> list[Curve]:
         lines = {i: line for i, run in enumerate(runs) if run.is_training and (line := _line(run, key, scale))}
         found += _curve(title, lines)
     return found
+
+
+def breakdown_curves(runs: Sequence[Run]) -> tuple[list[Curve], int]:
+    """Sub-scores, and for a mix each task set's reward, for the names in most steps. Also how many are left out."""
+    is_mix = len({name for run in runs for row in run.metrics for name in row.get("task_sets") or ()}) > 1
+    found, left_out, tokens = [], 0, list(map(_tokens_by_step, runs))
+    for read in (_scores_in, _rewards_of_sets, _scores_of_sets) if is_mix else (_scores_in,):
+        steps = [{row["step"]: read(row) for row in run.metrics} for run in runs]
+        titles, more = commonest([Counter(title for own in steps for values in own.values() for title in values)])
+        left_out += more
+        for title in titles:
+            series = ({step: values.get(title) for step, values in own.items()} for own in steps)
+            lines = {i: line for i, values in enumerate(series) if (line := _points(values, tokens[i], 100))}
+            found += _curve(one_line(title), lines)
+    return found, left_out
+
+
+def _scores_in(row: Mapping[str, Any]) -> dict[str, Any]:
+    return row.get("scores") or {}
+
+
+def _rewards_of_sets(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"Reward on {name}": own.get("reward_mean") for name, own in (row.get("task_sets") or {}).items()}
+
+
+def _scores_of_sets(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Only where sets share a name. Otherwise the overall curve is this one."""
+    sets = {name: _scores_in(own) for name, own in (row.get("task_sets") or {}).items()}
+    sets_with = Counter(score for own in sets.values() for score in own)
+    return {f"{score} on {name}": own[score] for name, own in sets.items() for score in own if sets_with[score] > 1}
 
 
 def bandit_curves(run: Run) -> tuple[list[str], list[Curve]]:

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from hs_jax.analysis.breakdown import SubScores
 from hs_jax.analysis.report.conduct import MARKS, Counts, count_conduct, total
 from hs_jax.analysis.report.harnesses import level_names, setting_of
 from hs_jax.analysis.report.runs import Evaluation, Run, suite_of
@@ -28,17 +30,22 @@ class Episodes:
     sample: Sample
     scope: str = ""  # What was read, if not everything.
     conduct: dict[str, Counts] = field(default_factory=dict)  # By harness.
+    sub_scores: dict[str, SubScores] = field(default_factory=dict)  # By suite, and under "" of all.
 
 
 def read_evaluated(evaluation: Evaluation, featured: Collection[str], sample: Sample) -> Episodes:
     """Each `featured` task has its own share of the sample, as the page links to it."""
     episodes = Episodes(evaluation.name, sample)
+    graded = defaultdict[str, list[Episode]](list, {"": []})
     for episode in evaluation.folder.rows(EPISODE_LOG, EPISODE):
+        for suite in {"", suite_of(episode.task)}:
+            graded[suite].append(replace(episode, messages=(), calls=()))
         counts = count_conduct(episode)
         episodes.conduct[episode.harness] = total([episodes.conduct.get(episode.harness, {}), counts])
         about = {"category": evaluation.category_of(episode.task), "untrained": ""}
         entry = functools.partial(_entry, episode, evaluation.trained_under, about, counts, {}, None)
         _offer(sample, episode, episode.task if episode.task in featured else episode.harness, entry)
+    episodes.sub_scores.update({suite: SubScores.of(graded[suite]) for suite in sorted(graded)})
     return episodes
 
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hs_jax.analysis.behaviours import Behaviours, average
-from hs_jax.analysis.report.analysis import Analysis, Comparison, analyse, comparisons
+from hs_jax.analysis.breakdown import commonest
+from hs_jax.analysis.report.analysis import Analysis, Comparison, analyse, compare
 from hs_jax.analysis.report.conduct import Counts, total
 from hs_jax.analysis.report.episodes import Episodes, read_evaluated, read_trained
+from hs_jax.analysis.report.pairing import Pair, Unpaired, pairings
 from hs_jax.analysis.report.runs import Run, read_runs
 from hs_jax.analysis.report.sample import Sample
 from hs_jax.workdir.layout import BEHAVIOURS, LABELS
@@ -30,7 +32,13 @@ class Findings:
     runs: Sequence[Run]
     examined: Sequence[Examined]
     comparisons: Sequence[Comparison]
+    unpaired: Sequence[Unpaired]
     trained: Sequence[Episodes]
+
+    @property
+    def sub_scores(self) -> tuple[list[str], int]:
+        """The names that most evaluated episodes have, and how many others there are."""
+        return commonest(one.episodes.sub_scores[""].episodes for one in self.examined)
 
     @property
     def samples(self) -> list[Episodes]:
@@ -53,4 +61,7 @@ def gather(locations: Sequence[str]) -> Findings:
         return Examined(analysis, episodes, average(labelled) if labelled else None)
 
     trained = [read_trained(run, sample()) for run in sampling]
-    return Findings(runs, list(map(examine, analyses)), comparisons(runs), trained)
+    found = list(pairings(runs))
+    comparisons = [compare(one) for one in found if isinstance(one, Pair)]
+    unpaired = [one for one in found if isinstance(one, Unpaired)]
+    return Findings(runs, list(map(examine, analyses)), comparisons, unpaired, trained)

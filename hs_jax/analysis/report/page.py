@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from hs_jax.analysis.columns import one_line
 from hs_jax.analysis.report import charts, conduct, harnesses, transcript, words
 from hs_jax.analysis.report.analysis import Analysis
 from hs_jax.analysis.report.findings import Findings
@@ -47,7 +48,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {f.__name__: f for f in (words.points, words.bounds, words.short, words.counted)}
     environment.globals |= {"charts": charts, "conduct": conduct, "harnesses": harnesses, "words": words}
     environment.globals |= {"MIN_TASKS": MIN_TASKS, "MOST_CHARACTERS": transcript.MOST_CHARACTERS}
-    environment.globals |= {f.__name__: f for f in (heat_map, score_tables, config_differences)}
+    environment.globals |= {f.__name__: f for f in (heat_map, score_tables, suites_with, one_line, config_differences)}
     return environment
 
 
@@ -75,6 +76,13 @@ def score_tables(findings: Findings) -> list[dict[str, list[str]]]:
             tables.append({})
         tables[-1][suite] = settings
     return tables
+
+
+def suites_with(name: str, findings: Findings) -> list[str]:
+    """The rows of a sub-score: "" for all suites, then each that has it, if several do."""
+    found = (item for one in findings.examined for item in one.episodes.sub_scores.items())
+    suites = sorted({suite for suite, own in found if name in own.means})
+    return suites if len(suites) > 2 else [""]
 
 
 def config_differences(runs: Sequence[Run]) -> dict[str, list[Any]]:

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 
 from hs_jax.analysis.report.harnesses import FAMILIAR, HELD_OUT, WHITE_BOX, added_levels, setting_of
 from hs_jax.analysis.scores import Scores
@@ -44,6 +45,8 @@ class Run:
         self.config = without_url_secrets(flatten(self.record.config))
         self.model = self.config.get("endpoint.model" if self.config.get("endpoint.url") else "model.path", "")
         self.is_training = self.record.command in ("train", "sft")
+        self.steps_done = self.metrics[-1]["step"] if self.metrics else 0
+        self.origin_step: int = self.config.get("model.step", 0)  # Of the workdir in `model`. 0 if it is not known.
         parts = [(name, self.config.get("model.step", 0), self.folder)]
         if self.is_training:
             folder = self.folder / layout.EVALUATIONS
@@ -54,6 +57,22 @@ class Run:
     def ends(self) -> list[Evaluation]:
         """The first and the last evaluation, which a report looks into. The others are points on a curve."""
         return self.evaluations[:1] + self.evaluations[1:][-1:]
+
+    @property
+    def checkpoint(self) -> str:
+        """The one that was evaluated, or that training began with."""
+        return self.model + f", step {self.origin_step}" * bool(self.origin_step)
+
+    @property
+    def is_scored_at_its_end(self) -> bool:
+        return any(one.step == self.config.get("train.steps") and one.is_finished for one in self.evaluations)
+
+    def comes_from(self, other: "Run") -> bool:
+        """`model.path` is stored as it was typed, in a folder that is not known, so the ends of the paths must do."""
+        parts = tuple(part for part in PurePath(self.model).parts if part not in ("..", "~"))
+        is_local = not self.config.get("endpoint.url") and self.model != "nano"
+        is_it = bool(parts) and PurePath(str(other.folder.path)).parts[-len(parts) :] == parts
+        return is_it and is_local and other.is_training and other is not self and other.model != self.model
 
 
 def suite_of(task: str) -> str:

@@ -19,6 +19,8 @@ _Row = tuple[str, Any, str, Estimate | float | None]  # Table, row, column, figu
 def render_csv(findings: Findings) -> str:
     sources = [(one.analysis.evaluation.name, _evaluation_rows(one)) for one in findings.examined]
     sources += [(one.evaluation.name, _comparison_rows(one)) for one in findings.comparisons]
+    for run, other, reason in findings.unpaired:
+        sources.append((run.name, iter([("not comparable", reason, other.name, None)])))
     for run in findings.runs:
         metrics = [("metrics", row["step"], *item) for row in run.metrics for item in flatten(row, "/").items()]
         metrics = [row for row in metrics if isinstance(row[3], int | float) and row[2] not in _NO_FIGURES]
@@ -49,6 +51,9 @@ def _evaluation_rows(examined: Examined) -> Iterator[_Row]:
     analysis, behaviours = examined.analysis, examined.behaviours
     yield "overall", "", "", analysis.overall
     yield from (("suites", suite, setting, estimate) for (suite, setting), estimate in analysis.suites.items())
+    for suite, found in examined.episodes.sub_scores.items():
+        yield from (("sub-scores", name, suite, mean) for name, mean in found.means.items())
+        yield from (("episodes with the sub-score", name, suite, count) for name, count in found.episodes.items())
     notes = analysis.evaluation.notes
     yield from (
         ("official protocol", name, " ".join(one.deviations), one.official) for name, one in notes.suites.items()
@@ -74,5 +79,6 @@ def _evaluation_rows(examined: Examined) -> Iterator[_Row]:
 def _comparison_rows(comparison: Comparison) -> Iterator[_Row]:
     reference = comparison.reference.name
     yield "change", "", reference, comparison.overall
+    yield from (("notes on the change", note, reference, None) for note in comparison.notes)
     for table in ("suites", "settings", "categories", "effects"):
         yield from _table(f"change in {table}", getattr(comparison, table), reference)

@@ -47,7 +47,7 @@ def describe(term: str, added: Mapping[str, str] | None = None) -> str:
 
 
 def summarise(run: Run, findings: Findings) -> Iterator[Sentence]:
-    if run.is_training and (done := run.metrics[-1]["step"] if run.metrics else 0) < run.config.get("train.steps", 0):
+    if run.is_training and (done := run.steps_done) < run.config.get("train.steps", 0):
         yield Sentence("Training has not finished.", f"The model is at step {done} of {run.config['train.steps']}.")
     if not run.evaluations:
         advice = "Set eval.tasks to score the model under other harnesses." if run.is_training else ""
@@ -56,9 +56,7 @@ def summarise(run: Run, findings: Findings) -> Iterator[Sentence]:
     last = run.evaluations[-1]
     if not last.is_finished:
         yield Sentence("This evaluation has not finished.", "Its figures are of the episodes so far.")
-    for comparison in findings.comparisons:
-        if comparison.evaluation is last and comparison.overall:
-            yield _change(comparison, comparison.overall, is_own=comparison.reference in run.evaluations)
+    yield from compared(run, findings)
     analysis = next(one.analysis for one in findings.examined if one.analysis.evaluation is last)
     yield from _dependence(analysis)
     yield from _gaps(analysis)
@@ -75,21 +73,32 @@ def summarise(run: Run, findings: Findings) -> Iterator[Sentence]:
         yield Sentence(f"The scores leave out {counted(len(last.notes.skipped), 'skipped task')}.")
 
 
+def compared(run: Run, findings: Findings) -> Iterator[Sentence]:
+    for one in findings.comparisons:
+        if one.evaluation in run.evaluations and one.overall:
+            subject = "The model" if one.evaluation is run.evaluations[-1] else f"At step {one.evaluation.step}, it"
+            claim, detail, _ = _change(subject, one, one.overall, is_own=one.reference in run.evaluations)
+            yield Sentence(claim, " ".join([detail, *one.notes]))
+    for own, other, reason in findings.unpaired:
+        if own is run:
+            yield Sentence(f"Its evaluations are not comparable with those of {other.name}.", reason)
+
+
 def _range(estimate: Estimate) -> str:
     return f"95% interval: {bounds(estimate, '+')}." if bounds(estimate) else "There are too few tasks for an interval."
 
 
-def _change(comparison: Comparison, change: Estimate, is_own: bool) -> Sentence:
+def _change(subject: str, comparison: Comparison, change: Estimate, is_own: bool) -> Sentence:
     size, up, other = points(abs(change.value)), change.value > 0, comparison.reference.name
     if change.low is None:
-        return Sentence(f"The model differs by {points(change.value, '+')} points from {other}.", _range(change))
+        return Sentence(f"{subject} differs by {points(change.value, '+')} points from {other}.", _range(change))
     if not change.is_clear:
-        claim = f"The model does not clearly differ from {f'step {comparison.reference.step}' if is_own else other}."
+        claim = f"{subject} does not clearly differ from {f'step {comparison.reference.step}' if is_own else other}."
         return Sentence(claim, f"The difference is {points(change.value, '+')} points. {_range(change)}")
     if is_own:
         claim = f"Training {'raised' if up else 'lowered'} the score by {size} points."
     else:
-        claim = f"The model is {size} points {'ahead of' if up else 'behind'} {other}."
+        claim = f"{subject} is {size} points {'ahead of' if up else 'behind'} {other}."
     tasks = f"Better on {counted(comparison.better, 'task')}, worse on {comparison.worse}."
     return Sentence(claim, f"{_range(change)} {tasks}")
 

@@ -1,7 +1,7 @@
 """One evaluation protocol, which can be run in any pool and into any folder."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ from hs_jax.acting.sandbox.inventory import take_inventory
 from hs_jax.acting.tasks.catalog import open_catalog
 from hs_jax.acting.tasks.coverage import coverage
 from hs_jax.acting.tasks.judge import judge_of
+from hs_jax.analysis.breakdown import SubScores
+from hs_jax.analysis.outlines import read_outlines
 from hs_jax.analysis.scores import Scores
 from hs_jax.analysis.statistics import as_json, mean_score
 from hs_jax.analysis.summary import figures_of, summarise
@@ -19,11 +21,13 @@ from hs_jax.core.files.logs import write_json
 from hs_jax.core.files.text import read_json
 from hs_jax.core.settings import Settings
 from hs_jax.core.terminal import warn
+from hs_jax.core.trajectory.episode import Episode
 from hs_jax.jobs.evaluation.behaviours import label_behaviours
 from hs_jax.jobs.evaluation.collect import collect
 from hs_jax.jobs.setup.models import Model
 from hs_jax.jobs.setup.preflight import prepare_arena
 from hs_jax.workdir import layout
+from hs_jax.workdir.folder import Folder
 from hs_jax.workdir.layout import Cell, Result
 from hs_jax.workdir.results import is_worth_retrying, read_results
 
@@ -62,31 +66,37 @@ class Evaluator:
         return summarise(results, self.tasks, self.arena.harnesses, protocol.runs, protocol.pass_score)
 
     def change(self, before: Sequence[Result], after: Sequence[Result]) -> dict[str, Any]:
-        """In Pass@1."""
+        """In the mean score."""
         return as_json(mean_score(Scores(after, self.tasks, self.arena.harnesses).less(Scores(before))))
 
-    def run(self, pool: Pool, folder: Path, step: int = 0) -> dict[str, Any]:
-        """Completes the evaluation in `folder`, and writes and returns its summary."""
+    def run(self, pool: Pool, folder: Path, step: int = 0, about: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Completes the evaluation in `folder`, and writes and returns its summary, which begins with `about`."""
         settings, path, environment = self._settings, folder / layout.SUMMARY, self.arena.environment
         self._record_sandbox(folder / layout.SANDBOX)
         self._record_tasks(folder / layout.TASKS)
         path.unlink(missing_ok=True)
         collect(self._cells, environment, pool, folder, seed=settings.seed, retries=settings.eval.retries, step=step)
         results = self.results_in(folder)
-        summary = stamped("summary", self.summarise(results))
-        summary |= {"suites": self._by_suite(results), "skipped": self.arena.skipped}
+        episodes = self._outlines_in(folder)
+        summary = stamped("summary", {**(about or {}), **self.summarise(results), **_sub_scores(episodes)})
+        summary |= {"suites": self._by_suite(results, episodes), "skipped": self.arena.skipped}
         write_json(path, summary)  # Labelling may take long.
         if self._labeller:
             summary["behaviours"] = label_behaviours(results, folder, self._labeller, settings.judge)
             write_json(path, summary)
         return read_json(path)
 
-    def _by_suite(self, results: Sequence[Result]) -> dict[str, Any]:
+    def _outlines_in(self, folder: Path) -> list[Episode]:
+        cells, stored = set(self._cells), (one.episode for one in read_outlines(Folder(folder), layout.EPISODE_LOG))
+        return [one for one in stored if Cell(one.task, one.harness, one.rollout) in cells]
+
+    def _by_suite(self, results: Sequence[Result], episodes: Sequence[Episode]) -> dict[str, Any]:
         suites, protocol = {}, self._settings.eval
         for name, covered in self.suites.items():
             own = [result for result in results if self._catalog.entries[result.task][0].name == name]
             figures = figures_of(Scores(own, self.tasks, self.arena.harnesses), protocol.runs, protocol.pass_score)
             suites[name] = covered | {key: figures[key] for key in _SUITE_FIGURES if own}
+            suites[name] |= _sub_scores([one for one in episodes if self._catalog.entries[one.task][0].name == name])
         return suites
 
     def _record_tasks(self, path: Path) -> None:
@@ -101,3 +111,8 @@ class Evaluator:
             if seen:
                 warn(f"The sandbox's Python or tools have changed since this evaluation began. {path} lists both.")
             write_json(path, stamped("sandbox", {"seen": [*seen, self._inventory]}))
+
+
+def _sub_scores(episodes: Sequence[Episode]) -> dict[str, Any]:
+    found = SubScores.of(episodes)
+    return {"scores": found.means, "score_episodes": found.episodes} if found.means else {}

@@ -10,6 +10,7 @@ from hs_jax.core.config import settings_of
 from hs_jax.core.settings import Settings
 from hs_jax.core.terminal import say
 from hs_jax.jobs.evaluation.evaluator import Evaluator
+from hs_jax.jobs.evaluation.tables import checkpoint_name
 from hs_jax.jobs.setup.inputs import forget_inputs
 from hs_jax.jobs.setup.models import Model, with_pinned_wording
 from hs_jax.jobs.setup.policy import locate_policy, open_engine
@@ -38,7 +39,11 @@ def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, A
         settings = with_chosen_dtype(settings, model, folder)
         with open_engine(settings, model, folder) as engine, open_pool(settings, engine) as pool:
             folder.write_record(run, settings.model.dtype)
-            say(f"Evaluating {model.path if model else settings.endpoint.model} on {len(evaluator.tasks)} tasks.")
-            summary = evaluator.run(pool, folder.path, model.step if model else 0)
+            about = {
+                "model": model.path if model else settings.endpoint.model,
+                "step": model.step if model and model.workdir else None,
+            }
+            say(f"Evaluating {checkpoint_name(about)} on {len(evaluator.tasks)} tasks.")
+            summary = evaluator.run(pool, folder.path, model.step if model else 0, about)
         leave_report(folder)
     return summary

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hs_jax.analysis.columns import aligned
 from hs_jax.core.terminal import printable
-from hs_jax.jobs.evaluation.tables import aligned, points, with_interval
+from hs_jax.jobs.evaluation.tables import points, with_interval
 
 _HEADER = ["", "seeds", "score", "95% interval", "against", "difference", "95% interval"]
 _LEGEND = (
