@@ -91,7 +91,7 @@ def _listed(scores: Mapping[str, float], separator: str) -> str:
 def _show(run: StoredRun, log: _Log, name: str, episode: Episode) -> None:
     has_ids = bool(episode.calls) and all(call.tokens for call in episode.calls)
     is_training = log.prefix[:1].isdigit()
-    verdict, marks = "no: " + ("it is held out" if log.prefix else "this run trains nothing"), []
+    verdict, marks = "no: " + ("it is held out" if log.prefix else "this run trains nothing"), list[Mark]()
     if is_training:
         verdict, marks = _in_the_update(run, episode, [one.episode for one in log.outlines()])
     decode, grade = _decoder(run) if has_ids else None, episode.grade
@@ -156,7 +156,8 @@ def _named_model(run: StoredRun) -> Path:
     path = named.path
     if isinstance(run.home, Path) and path != "nano" and not (is_url(path) or user_path(path).exists()):
         path = next((str(above / path) for above in run.home.parents if (above / path).is_dir()), path)
-    source = StoredRun.at(path)
+    if not (source := StoredRun.at(path)) and named.step:  # Or its name would be looked up on the Hub.
+        raise UserError(f"The workdir {path} is not there.")
     model = Model(path, source.model if source else find_model(path, weights=False), source, named.step)
     with contextlib.suppress(UserError):  # The checkpoint may be gone, and is not needed.
         if run.read_record().fingerprints.get("model.path") not in (None, model.fingerprint()):
