@@ -73,22 +73,34 @@ def _parser() -> argparse.ArgumentParser:
         return top.add_parser(name, help=summary).add_subparsers(required=True, metavar="COMMAND")
 
     def add(
-        parent: argparse._SubParsersAction, name: str, command: commands.Command, configurable: bool = True
+        parent: argparse._SubParsersAction,
+        name: str,
+        command: commands.Command,
+        configurable: bool = True,
+        without_config: str = "",
     ) -> argparse.ArgumentParser:
+        """With `without_config`, which says what holds then, `--config` is None unless it is given."""
         epilog = _OVERRIDE_HELP if configurable else None
         sub = parent.add_parser(
             name, help=command.__doc__, description=command.__doc__, epilog=epilog, allow_abbrev=False
         )
         sub.set_defaults(command=command)
         if configurable:
-            sub.add_argument("--config", default="base", metavar="NAME|FILE", help="default: base")
+            default, said = (None, without_config) if without_config else ("base", "base")
+            sub.add_argument("--config", default=default, metavar="NAME|FILE", help=f"default: {said}")
         return sub
 
-    train, sft = add(top, "train", commands.train), add(top, "sft", commands.sft)
+    stored = "the stored config of a run that resumes, or else base"
+    train = add(top, "train", commands.train, without_config=stored)
+    sft = add(top, "sft", commands.sft, without_config=stored)
     evaluate, serve = add(top, "eval", commands.evaluate), add(top, "serve", commands.serve)
     study = add(top, "study", commands.study)
     for command in (train, sft, evaluate, serve, study):
         command.add_argument("--workdir", required=True, metavar="DIR")
+    for command in (train, sft):
+        command.add_argument(
+            "--change", action="store_true", help="resume with a changed learning rate or like setting, and record it"
+        )
 
     study.add_argument("--arms", default="*", metavar="NAME[,NAME]", help="run only these; * matches any text")
     study.add_argument("--seeds", metavar="N[,N]", help="default: those of the config")
@@ -111,6 +123,16 @@ def _parser() -> argparse.ArgumentParser:
     report = add(top, "report", results.report, configurable=False)
     report.add_argument("workdirs", nargs="+", metavar="DIR", help="of train, sft, eval or serve; also a live one")
     report.add_argument("--out", metavar="FILE", help=".html or .csv; default: report.html, in DIR if there is one")
+
+    episodes = add(top, "episodes", results.episodes, without_config="none; with a config, DIR is read as SFT data")
+    episodes.add_argument("source", nargs="?", metavar="DIR|FILE", help="a workdir, or SFT data; default: sft.data")
+    episodes.add_argument("--show", nargs="?", const="", metavar="ID", help="print this one, or the first that matches")
+    episodes.add_argument("--eval", action="store_true", help="a training run's held-out episodes")
+    episodes.add_argument("--step", default="", metavar="N|A..B|last")
+    episodes.add_argument("--task", default="", metavar="NAME[,NAME]", help="a task or a task set; * matches any text")
+    episodes.add_argument("--harness", default="", metavar="NAME[,NAME]", help="* matches any text")
+    episodes.add_argument("--status", default="", metavar="NAME[,NAME]", help="such as token_limit, or unscored")
+    episodes.add_argument("--reward", default="", metavar="X|A..B", help="such as 0, 0.5.. or ..0.5")
 
     export = add(top, "export", commands.export, configurable=False)
     export.add_argument("workdir", metavar="WORKDIR")
