@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shlex
@@ -13,7 +14,8 @@ from hs_jax.cli.main import _parser, main, split_overrides
 from hs_jax.core.config import flatten
 from hs_jax.jobs.study.protocol import load_study, plan_runs
 from tests.support.endpoint import completion, serving
-from tests.support.runs import flags, using_devices
+from tests.support.own_code import NO_SANDBOX
+from tests.support.runs import flags, metrics, using_devices
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -82,9 +84,11 @@ def test_every_page_that_a_tracked_file_cites_exists():
     assert broken == []
 
 
-def test_the_code_that_explains_the_own_task_example_is_that_of_its_file():
-    *quoted, _, _ = blocks(DOCS / "extending.md", "python")
-    assert quoted and [code for code in quoted if code not in (DOCS / "examples/own_task.py").read_text()] == []
+def test_the_code_in_the_guide_is_that_of_the_examples_and_they_are_short():
+    *quoted, _ = blocks(DOCS / "extending.md", "python")
+    examples = [(DOCS / f"examples/{name}.py").read_text() for name in ("sums", "shop", "mix")]
+    assert quoted and [code for code in quoted if code not in "".join(examples)] == []
+    assert all(len(text.splitlines()) < 40 for text in examples)
 
 
 def test_every_command_parses_and_its_config_loads():
@@ -166,17 +170,44 @@ def test_the_own_task_example_rewards_a_model_that_uses_its_tool(reads, reward, 
     assert summary["pass_at_1"]["value"] == reward
 
 
-def record_the_teacher():
-    subprocess.run([sys.executable, "docs/examples/own_teacher.py", "runs/teacher"], check=True)
+def run_example(name, *arguments):
+    subprocess.run([sys.executable, f"docs/examples/{name}.py", *arguments], check=True)
 
 
 @pytest.mark.ci
-def test_the_example_teacher_uses_the_tool_under_every_training_harness(clone, capsys):
-    record_the_teacher()
+def test_the_example_teacher_uses_the_tool_under_every_training_harness(clone):
+    run_example("own_teacher", "runs/teacher")
     episodes = list(hs_jax.read_episodes("runs/teacher"))
     assert {episode.reward for episode in episodes} == {1.0} and len({episode.harness for episode in episodes}) == 18
-    exec(re.sub(r'"runs/.*?"', '"runs/teacher"', blocks(DOCS / "extending.md", "python")[-2]), {"hs_jax": hs_jax})
-    assert capsys.readouterr().out == f"{len(episodes)}\n"
+    assert {episode.messages[2].tool_calls[0].canonical_name for episode in episodes} == {"first_word"}
+
+
+@pytest.mark.ci
+def test_the_sums_example_raises_the_share_of_correct_answers_without_a_sandbox_or_a_warning(clone, optimised, capsys):
+    run_example("make_sums")
+    for words in commands(DOCS / "extending.md"):
+        if "--config=docs/examples/sums.py" in words:
+            assert main([*words, *flags(NO_SANDBOX)]) == 0
+    before, after = (json.loads(path.read_text()) for path in sorted(clone.glob("runs/sums/eval/*/summary.json")))
+    assert after["scores"]["correct"] > before["scores"]["correct"] + 0.1
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.ci
+def test_the_shop_example_trains(clone):
+    """nano cannot do it. tests/acting/tasks/test_users.py has a script that can."""
+    assert main(shortened(["train", "--config=docs/examples/shop.py", "--workdir=run", *flags(NO_SANDBOX)])) == 0
+    assert [episode.reward for episode in hs_jax.read_episodes("run")] == [0, 0]
+
+
+@pytest.mark.ci
+def test_the_mix_example_trains_on_its_sets_by_their_weights(clone):
+    run_example("make_sums")
+    assert main(["train", "--config=docs/examples/mix.py", "--config.eval.limit=9", "--workdir=run"]) == 0
+    for row in metrics(clone / "run"):
+        sets = row["task_sets"]
+        assert {name: own["episodes"] for name, own in sets.items()} == {"builtin-train": 48, "sums-train": 16}
+        assert "is_a_number" in sets["sums-train"]["scores"] and sets["builtin-train"]["reward_mean"] > 0
 
 
 @pytest.mark.full
@@ -191,7 +222,7 @@ def test_a_pages_commands_run_in_turn(page, clone, capsys):
     examples = [words for words in commands(DOCS / f"{page}.md") if "--config=smollm2" not in " ".join(words)]
     assert examples
     if page == "extending":
-        record_the_teacher()
+        run_example("make_sums")
     with serving(lambda body: completion("Done.")) as (url, _):
         for words in examples:
             for pattern, stand_in in (STAND_INS | {"URL": url}).items():

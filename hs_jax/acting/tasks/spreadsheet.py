@@ -40,7 +40,11 @@ def read_table(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, dict[s
 
 def column_names(path: Path, wanted: Sequence[str]) -> list[str]:
     """Those of the header that has most of `wanted`."""
-    return _likeliest_header(io.StringIO(read_text(path)).readlines(), wanted)[2]
+    lines = io.StringIO(read_text(path)).readlines()
+    header = _likeliest_header(lines, wanted)[2]
+    if set(wanted).isdisjoint(header):  # For a message.
+        return _as_names(re.split(f"[{_SEPARATORS}]", "".join(lines[:1])))
+    return header
 
 
 def _likeliest_header(lines: Sequence[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:

@@ -42,7 +42,7 @@ class Evaluator:
         runs, harnesses = range(settings.eval.runs), self.arena.harnesses
         self._cells = [Cell(task, name, run) for run in runs for task in self.tasks for name in harnesses]
         self._settings = settings
-        self._inventory = asyncio.run(take_inventory(settings.sandbox))
+        self._inventory = asyncio.run(take_inventory(settings.sandbox)) if self.arena.has_sandbox else None
         self._catalog = open_catalog(settings.eval.tasks, settings.tasks)
         self.suites = coverage(self._catalog, self.tasks, settings)
         self._labeller = judge_of(settings.judge) if settings.eval.behaviours else None
@@ -72,7 +72,8 @@ class Evaluator:
     def run(self, pool: Pool, folder: Path, step: int = 0, about: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Completes the evaluation in `folder`, and writes and returns its summary, which begins with `about`."""
         settings, path, environment = self._settings, folder / layout.SUMMARY, self.arena.environment
-        self._record_sandbox(folder / layout.SANDBOX)
+        if self._inventory is not None:
+            self._record_sandbox(folder / layout.SANDBOX)
         self._record_tasks(folder / layout.TASKS)
         path.unlink(missing_ok=True)
         collect(self._cells, environment, pool, folder, seed=settings.seed, retries=settings.eval.retries, step=step)

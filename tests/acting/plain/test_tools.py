@@ -40,16 +40,17 @@ def test_the_schema_is_the_one_that_transformers_makes():
     assert vars(describe(book)[0]) == get_json_schema(book)["function"]
 
 
-async def test_a_question_with_a_tool_works_under_every_harness_without_a_sandbox_or_a_word_of_one(tmp_path):
+@pytest.mark.parametrize("harnesses", ["cover3", pytest.param("all243", marks=pytest.mark.ci)])
+async def test_a_question_with_a_tool_works_without_a_sandbox_or_a_word_of_one(tmp_path, harnesses):
     overrides = problem(tmp_path, CALCULATE, tools__extra="mine:calculate", harnesses__compact_after_c2=1)
 
     def answer(request):
         results = [message.content for message in request.messages if message.role == "tool"]
-        if "summary" in request.messages[-1].content.lower() and "Write a summary" in request.messages[-1].content:
+        if "Write a summary" in request.messages[-1].content:
             return "I added."
         return calculating(request) if len(script.requests) < 6 else re.search("(?m)^5$", results[-1])[0]
 
-    for name in parse_set("all243"):
+    for name in parse_set(harnesses):
         episode = await play(overrides, script := Script(answer), name)
         assert (episode.reward, episode.status) == (1, "completed"), (name, episode.error)
         said = "\n".join(message.content for message in episode.messages)
@@ -187,7 +188,7 @@ async def test_a_suite_can_give_its_tasks_functions_and_no_workspace(tmp_path):
     ("code", "overrides", "message"),
     [
         ("import socket\ndef f(s: socket.socket): ...\n", {"tools__extra": "mine:f"}, "cannot write as JSON"),
-        ("class A:\n def a(s): ...\nclass B(A): ...\n", {"tools__extra": "mine:A,mine:B"}, "one environment"),
+        ("class A:\n def a(s): ...\nclass B:\n def b(s): ...\n", {"tools__extra": "mine:A,mine:B"}, "are two"),
         ("class A:\n def __init__(s, db): ...\n def a(s): ...\n", {"tools__extra": "mine:A"}, "line 1: A takes db"),
         ("class A:\n def __init__(s):\n  1/0\n def a(s): ...\n", {"tools__extra": "mine:A"}, "mine.py, line 3"),
         ("", {"tools__builtin": "execute_bsh"}, "Did you mean execute_bash?"),

@@ -1,4 +1,3 @@
-import asyncio
 import json
 from pathlib import Path
 
@@ -39,9 +38,7 @@ async def test_the_shop_example_under_each_training_harness(order, reward, statu
 async def test_a_conversation_is_one_sequence_in_which_only_the_replies_are_sampled(tmp_path, tiny_model):
     history = [("system", "Be kind."), ("user", "1+1?"), ("assistant", "2"), ("user", "2+3?")]
     row = {"prompt": [{"role": role, "content": text} for role, text in history], "answer": "5"}
-    code = (
-        "def user(messages): return 'Sure?' if [m['content'] for m in messages] == ['1+1?', '2', '2+3?', '4'] else ''\n"
-    )
+    code = "def user(messages): return 'Sure?' * ([m['content'] for m in messages] == ['1+1?', '2', '2+3?', '4'])\n"
     s = settings_with(problem(tmp_path, code, [row], tasks__user="mine:user"))
     environment = Environment(s.tasks.train, tiny_model, True, s.tasks, s.harnesses, s.tools, s.rollout, s.sandbox)
     engine = ScriptedEngine(tiny_model, ["4", "5"])
@@ -70,7 +67,7 @@ async def test_a_model_plays_the_user_and_only_it_knows_the_instruction(tmp_path
 async def test_a_slow_user_costs_no_reward(tmp_path):
     code = "import asyncio\nasync def user(completion):\n    await asyncio.sleep(0.6)\n"
     overrides = problem(tmp_path, code, tasks__user="mine:user", rollout__max_seconds=0.5)
-    assert (await asyncio.create_task(play(overrides, Script("5")))).status == "completed"
+    assert (await play(overrides, Script("5"))).status == "completed"
 
 
 async def test_a_reply_that_breaks_the_user_ends_the_conversation_and_is_scored(tmp_path):
