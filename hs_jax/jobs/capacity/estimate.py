@@ -8,13 +8,12 @@ import jax.numpy as jnp
 from hs_jax.jobs.capacity.hardware import GIB
 from hs_jax.jobs.capacity.workload import Workload
 from hs_jax.learning.model.architecture import Architecture, with_lora
-from hs_jax.learning.model.decoder import compute_dtype
 from hs_jax.learning.model.remat import activation_bytes, layer_bytes
 from hs_jax.learning.model.sharding import bytes_per_chip, rows_per_batch
 from hs_jax.learning.model.weights import weight_table
 from hs_jax.learning.sampler.engine import check_engine_devices
 from hs_jax.learning.update.forward import ACCELERATOR_CHUNK
-from hs_jax.learning.update.state import abstract_state
+from hs_jax.learning.update.state import TrainState, abstract_state
 
 _SLACK = {"tpu": 1.25, "gpu": 1.05}  # For padding and fragmentation; fitted to each compiler's figures.
 _WITHOUT_REMAT = 3.3  # On a GPU, all that a layer computes is this many times its matmuls' results.
@@ -27,27 +26,34 @@ def parameter_count(a: Architecture, *, active: bool = False) -> int:
     return round(sum(math.prod(w.shape) * (share if "experts" in w.axes else 1) for w in weight_table(a).values()))
 
 
-def micro_batch_flops(work: Workload) -> int:
-    """Forward and backward over full rows that share nothing, without what is recomputed (as in arXiv 2204.02311)."""
-    a, tokens = work.architecture, work.row_tokens
+def sequence_flops(work: Workload, tokens: int, models: int = 0) -> int:
+    """Forward and backward, without what is recomputed (as in arXiv 2204.02311). By default through all models."""
+    a = work.architecture
     head = a.vocabulary * a.width
     body = parameter_count(a, active=True) - (head if a.tied else 2 * head)  # Without the embedding and the head.
     attention = a.layers * a.heads * a.head_width * tokens
-    models = 2 if work.settings.loss.algorithm == "ppo" else 1
-    return 6 * (models * (body + attention) + head) * tokens * rows_per_batch(work.mesh)
+    models = models or (2 if work.settings.loss.algorithm == "ppo" else 1)
+    return 6 * (models * (body + attention) + head) * tokens
+
+
+def micro_batch_flops(work: Workload) -> int:
+    """Over full rows that share nothing."""
+    return sequence_flops(work, work.row_tokens) * rows_per_batch(work.mesh)
+
+
+def abstract_states(work: Workload) -> list[TrainState]:
+    """The policy's, and for PPO the critic's."""
+    policy = with_lora(work.architecture, work.settings.lora)
+    critics = [dataclasses.replace(policy, critic=True)] * (work.settings.loss.algorithm == "ppo")
+    return [abstract_state(architecture, work.mesh, work.dtype) for architecture in (policy, *critics)]
 
 
 def memory_parts(work: Workload, working: int | None = None) -> dict[str, int]:
     """What the fullest chip holds at its peak. `working` replaces the estimate with a compiler's figure."""
-    settings, dtype = work.settings, compute_dtype(work.settings.model.dtype, work.hardware.chip.platform)
-    architecture = with_lora(work.architecture, settings.lora)
-    policy = abstract_state(architecture, work.mesh, dtype)
-    states = [policy]
-    if settings.loss.algorithm == "ppo":
-        states.append(abstract_state(dataclasses.replace(architecture, critic=True), work.mesh, dtype))
-
+    settings, dtype, states = work.settings, work.dtype, abstract_states(work)
+    policy = states[0]
     weights = sum(bytes_per_chip(state.params) for state in states)
-    if settings.loss.kl and not architecture.adapters:  # The reference, in the compute dtype.
+    if settings.loss.kl and not policy.params.architecture.adapters:  # The reference, in the compute dtype.
         weights += bytes_per_chip(policy.params) * dtype.itemsize // _FLOAT32_BYTES
     optimiser, gradients = sum(bytes_per_chip(state.adam) for state in states), bytes_per_chip(policy.adam.mu)
     if working is None:
@@ -56,7 +62,7 @@ def memory_parts(work: Workload, working: int | None = None) -> dict[str, int]:
         optimiser, working = 0, max(working, 2 * gradients)
 
     parts = {"weights": weights, "optimiser": optimiser, "gradients": gradients, "working": working}
-    if not (settings.engine.plugin or settings.sglang.servers or settings.sglang.chips):
+    if work.samples_on_trainer:
         parts["sampler"] = _sampler_bytes(work, dtype.itemsize)
     return parts
 

@@ -4,11 +4,20 @@ from typing import Any
 
 from hs_jax.jobs.capacity.estimate import parameter_count
 from hs_jax.jobs.capacity.workload import Workload
-from hs_jax.learning.model.decoder import compute_dtype
 
 # The share of `hbm_bytes` for weights and cache. On a TPU the rest must take a second copy of the weights, during an
 # update. On a GPU, `hbm_bytes` leaves out a tenth already.
 _STATIC_SHARE = {"tpu": 0.7, "gpu": 0.9}
+
+
+def cache_bytes_per_token(work: Workload, chips: int = 1) -> int:
+    """The keys and values on each of a sampler's chips."""
+    a = work.architecture
+    return 2 * a.layers * max(a.kv_heads // chips, 1) * a.head_width * work.dtype.itemsize
+
+
+def servers_fit(work: Workload) -> bool:
+    return not (servers := server_plan(work)) or servers["fits"]
 
 
 def server_plan(work: Workload) -> dict[str, Any] | None:
@@ -16,10 +25,10 @@ def server_plan(work: Workload) -> dict[str, Any] | None:
     if not work.server_chips:
         return None
     a, chip, tensor = work.architecture, work.hardware.chip, work.settings.sglang.tensor
-    size, static = compute_dtype(work.settings.model.dtype, chip.platform).itemsize, _STATIC_SHARE[chip.platform]
+    size, static = work.dtype.itemsize, _STATIC_SHARE[chip.platform]
     weights = parameter_count(a) * size // tensor
     cache = max(int(static * chip.hbm_bytes) - weights, 0)
-    sequence = 2 * a.layers * max(a.kv_heads // tensor, 1) * a.head_width * size * work.longest_sequence
+    sequence = cache_bytes_per_token(work, tensor) * work.longest_sequence
     can_update = chip.platform == "gpu" or weights <= (1 - static) * chip.hbm_bytes
     return {
         "fits": can_update and cache >= sequence,

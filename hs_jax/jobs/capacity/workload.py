@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from hs_jax.acting.chat.budget import longest_sequence
@@ -10,10 +11,12 @@ from hs_jax.acting.sglang.sizing import chips_to_launch
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.models import read_context_tokens
 from hs_jax.core.settings import Settings
+from hs_jax.jobs.capacity.allocation import Allocation, allocate
 from hs_jax.jobs.capacity.hardware import Hardware
 from hs_jax.jobs.setup.models import locate_model
 from hs_jax.jobs.training.prepare import longest_row
 from hs_jax.learning.model.architecture import Architecture, read_architecture
+from hs_jax.learning.model.decoder import compute_dtype
 from hs_jax.learning.model.sharding import mesh_shape
 from hs_jax.learning.update.packing import bucket_sizes
 
@@ -31,13 +34,20 @@ class Workload(NamedTuple):
         return chips_to_launch(self.settings)
 
     @property
+    def allocation(self) -> Allocation:
+        return allocate(self.hardware, self.server_chips)
+
+    @property
     def trainer_chips(self) -> int:
-        """Only on a single GPU machine do the servers' chips come out of the hardware that is named."""
-        hardware = self.hardware
-        shared = hardware.chip.platform == "gpu" and hardware.chips == hardware.chips_on_a_host
-        if (chips := hardware.chips - self.server_chips * shared) < 1:
-            raise UserError(f"sglang.chips={self.server_chips} leaves the trainer none of {hardware}. Lower it.")
-        return chips
+        return self.allocation.trainer
+
+    @property
+    def samples_on_trainer(self) -> bool:
+        return not (self.settings.engine.plugin or self.settings.sglang.servers or self.settings.sglang.chips)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return compute_dtype(self.settings.model.dtype, self.hardware.chip.platform)
 
     @property
     def longest_sequence(self) -> int:
@@ -49,11 +59,21 @@ class Workload(NamedTuple):
 
     @property
     def mesh(self) -> AbstractMesh:
-        shape = mesh_shape(self.settings.mesh, self.architecture, self.trainer_chips)
+        chips = self.allocation
+        try:
+            shape = mesh_shape(self.settings.mesh, self.architecture, chips.trainer)
+        except UserError as error:
+            raise UserError(f"{error} Of {chips.name}, {chips.trainer} chips train.") from error
         return AbstractMesh(tuple(shape.values()), tuple(shape))
 
 
 def workload_of(settings: Settings, hardware: Hardware) -> Workload:
     shipped = {str(folder.relative_to(_SHAPES)): folder for folder in _SHAPES.glob("*/*")}
     folder = shipped.get(settings.model.path) or locate_model(settings.model).folder
-    return Workload(settings, read_architecture(folder), read_context_tokens(folder), hardware)
+    work = Workload(settings, read_architecture(folder), read_context_tokens(folder), hardware)
+    if hardware.beside and (given := f"{hardware}+{hardware.beside}") != work.allocation.name:
+        raise UserError(
+            f"--topology={given} does not go with {work.server_chips} chips for servers (sglang.chips). "
+            f"Write --topology={work.allocation.name}."
+        )
+    return work

@@ -29,8 +29,8 @@ OFFLOAD = {"optimizer.offload": True}
 LEARNERS = {
     "qwen3_4b_grpo": ("h100-8", {}, 20.3),
     "qwen3_4b_ppo": ("h100-8", {}, 20.3),
-    "qwen3_30b_a3b_grpo": ("h100-16", OFFLOAD | {"mesh.sequence": 2}, 33.8),
-    "qwen3_30b_a3b_ppo": ("h100-16", OFFLOAD, 33.8),
+    "qwen3_30b_a3b_grpo": ("h100-20", OFFLOAD | {"mesh.sequence": 2}, 33.8),
+    "qwen3_30b_a3b_ppo": ("h100-20", OFFLOAD, 33.8),
 }
 
 
