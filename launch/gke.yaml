@@ -7,6 +7,8 @@
 #   WORKDIR /hs-jax
 #   RUN launch/setup.sh tpu
 #   ENV PATH=/hs-jax/.venv/bin:$PATH
+# Before you apply this file, check the config and tasks in that image, with the `args` below. It needs no TPU:
+#   docker run --rm IMAGE python -m hs_jax.cli.check train ARGS...
 #
 # For SGLang, run servers on another node pool (docs/scaling.md#sglang), and mount one folder in their pods and in these, with
 # the Cloud Storage FUSE CSI driver, say. Replace sglang.chips=0 with --config.sglang.servers=URL,URL and

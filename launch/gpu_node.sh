@@ -7,15 +7,18 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 source "$root/launch/parts/common.sh"
 # shellcheck source=launch/parts/sglang.sh
 source "$root/launch/parts/sglang.sh"
+# shellcheck source=launch/parts/check.sh
+source "$root/launch/parts/check.sh"
 
 usage() {
   cat <<'END'
-launch/gpu_node.sh train OPTIONS --config=NAME|FILE --workdir=DIR [--config.a.b=VALUE ...]
+launch/gpu_node.sh train OPTIONS [--config=NAME|FILE] --workdir=DIR [--config.a.b=VALUE ...] [--change]
 
   --sglang-python=PATH      the servers' Python, which has PyTorch SGLang
   --sglang-image=IMAGE      or a Docker image whose python3 has it
   --sglang-flag=FLAG        a further flag for the servers; may be repeated
-  --dry-run                 print the commands, and start nothing
+  --skip-check              do not load the config and its tasks first
+  --dry-run                 check, print the commands, and start nothing
 END
 }
 
@@ -30,8 +33,9 @@ parse() {
     case $1 in
       --sglang-python=* | --sglang-image=* | --sglang-flag=*) take_sglang_option "$1" ;;
       --dry-run) dry_run=1 ;;
+      --skip-check) skip_check=1 ;;
       -h | --help) usage; exit 0 ;;
-      --config | --config[=.]* | --workdir | --workdir=*) keep_for_hs_jax "$@" || shift ;;
+      --config | --config[=.]* | --workdir | --workdir=* | --change) keep_for_hs_jax "$@" || shift ;;
       *) refuse "Unknown argument ${1%%=*}. Options are written --name=VALUE; see launch/gpu_node.sh --help." ;;
     esac
     shift
@@ -54,15 +58,17 @@ find_gpus() {
 gpu_list() { tr ' ' , <<<"${gpus[*]:$1:$2}"; }
 
 learn_share() {
-  local share
+  local share is_checked=1
+  check_run train --with-servers "${arguments[@]}" || is_checked=''
   venv=${VENV:-.venv}
   [[ $venv == /* ]] || venv=$root/$venv
   [[ $dry_run ]] || "$root/launch/setup.sh" cuda
   [[ -x $venv/bin/python ]] || refuse "--dry-run needs the environment to read the config. Run launch/setup.sh cuda."
+  [[ $is_checked || $dry_run ]] || check_run train --with-servers "${arguments[@]}" || true
   share=$("$venv/bin/python" -m hs_jax.cli.share "${arguments[@]}")
   read_share <<<"$share"
   ((chips)) || return 0
-  require_sglang ''
+  require_sglang
   ((chips < ${#gpus[@]})) ||
     refuse "sglang.chips=$chips leaves the trainer none of the ${#gpus[@]} GPUs. Lower it; 0 is the embedded engine."
   [[ $exports != gs://* ]] || refuse "sglang.exports must be a folder. Or leave it out."

@@ -2,6 +2,7 @@
 # A template for a GPU cluster, one process per node. NOT RUN under Slurm or on a GPU. From a checkout that all nodes see:
 #   sbatch --nodes=4 launch/slurm.sbatch train --config=qwen3_4b_grpo --config.sglang.chips=0 \
 #     --config.tasks.train=TASKS --workdir=/shared/run
+# First run the same line with `bash` in place of `sbatch --nodes=4`. That checks the config and tasks, and queues nothing.
 #
 # The trainer takes every GPU of the job, and samples with the embedded engine. For SGLang, run servers in another job
 # (docs/scaling.md#sglang), export HS_JAX_TOKEN, and give --config.sglang.servers=URL,URL in place of sglang.chips=0.
@@ -20,8 +21,17 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-# sbatch copies your environment. These are for compiling without an accelerator, and would hide the GPUs.
-unset TPU_SKIP_MDS_QUERY TPU_WORKER_HOSTNAMES TPU_WORKER_ID TPU_ACCELERATOR_TYPE TPU_LIBRARY_PATH ALLOW_MULTIPLE_LIBTPU_LOAD
+root=$PWD
+source launch/parts/common.sh # sbatch copies your environment. This drops the variables that would hide the GPUs.
+source launch/parts/check.sh
+
+is_checked=''
+if [[ ${1:-} == train || ${1:-} == sft ]] && check_run "$@"; then is_checked=1; fi
+if [[ -z ${SLURM_JOB_ID:-} ]]; then
+  [[ $is_checked ]] || refuse "Outside a job this only checks train and sft, after launch/setup.sh. Submit it with sbatch."
+  say "To start it, submit the same arguments with sbatch."
+  exit
+fi
 
 launch/setup.sh cuda # If the nodes have no internet, run this on the login node first.
 PATH=$(realpath "${VENV:-.venv}")/bin:$PATH

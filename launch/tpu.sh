@@ -6,18 +6,21 @@ cd "$(dirname "$0")/.."
 root=. # Of the checkout, here and on the VMs.
 source launch/parts/common.sh
 source launch/parts/sglang.sh
+source launch/parts/check.sh
 source launch/parts/tpu_arguments.sh
 source launch/parts/tpu_resources.sh
 source launch/parts/tpu_hosts.sh
 source launch/parts/tpu_jobs.sh
 source launch/parts/tpu_servers.sh
+source launch/parts/tpu_deletion.sh
 
 # The variables are for tests.
 poll_seconds=${_HS_JAX_POLL:-15} grace_seconds=${_HS_JAX_GRACE:-120} port=${_HS_JAX_PORT:-8476}
 
 # A server that is gone comes back at another address, so the trainer has to save and start again.
 follow_main() {
-  on "$trainers $servers" follow main || { on "$trainers" everywhere ask stop main "$grace_seconds"; return 1; }
+  { leave_deletion_to_worker && on "$trainers $servers" follow main; } ||
+    { on "$trainers" everywhere ask stop main "$grace_seconds"; return 1; }
 }
 
 attach() {
@@ -40,7 +43,7 @@ attempt() {
   greet && find_running main || return 1
   if [[ $id ]]; then attach; return; fi
   say "Setting up $workers workers."
-  ship_and_set_up launch/setup.sh "$extras" || return 1
+  call_off_deletion && ship_and_set_up launch/setup.sh "$extras" || return 1
   if [[ $action == train ]]; then
     learn_share && acquire_servers && set_up_servers || return 1
   fi
@@ -87,12 +90,21 @@ describe_launch() {
   remote 0 "bash $worker_script start main ID"
   echo "#   Variables: HS_JAX_COORDINATOR HS_JAX_PROCESSES HS_JAX_PROCESS_ID $passed_on" ${secrets[@]+"${secrets[@]%%=*}"}
   show "${trainer[@]}" | sed 's/^/#   /'
+  [[ $delete_when_done ]] || return 0
+  echo "# When the job has ended for good, from here or else from worker 0:"
+  for tpu in "$name" $(server_names); do delete "$tpu"; done
+}
+
+check_before_billing() {
+  local way_around="If only this machine has that problem, add --skip-check."
+  check_run "$action" --copied --with-servers "${arguments[@]}" || true
 }
 
 launch() {
   local crashes=0 extras=tpu chips=0 wants_ray=''
   choose_runtime
   if [[ $action == train ]]; then extras=tpu,ray; check_guessed_share; fi
+  [[ $action == run ]] || check_before_billing
   if [[ $dry_run ]]; then describe_launch "$@"; return; fi
   first_look
   pack
@@ -114,8 +126,7 @@ launch() {
       say "The job crashed. Restart $crashes of $restarts."
     fi
   done
-  say "Ended with status $outcome. $still_billed"
-  exit "$outcome"
+  finish "$outcome" "Ended with status $outcome."
 }
 
 # Lists the hosts that exist. Servers may outlive their trainer.
@@ -139,16 +150,12 @@ logs() {
 stop() { if [[ $dry_run ]]; then ask 0 stop main "$grace_seconds" user; else visit && halt user; fi; }
 
 down() {
-  local tpu left=''
   if [[ $dry_run ]]; then delete "$name"; echo "# And likewise every $name-sglang-N."; return; fi
   first_look
   if [[ $state == ABSENT && -z $existing_servers ]]; then say "There is no $name in $zone."; return; fi
   # Lets the job write a checkpoint. A worker that does not answer must not keep the TPU alive.
   [[ $state != ACTIVE ]] || (max_ssh_failures=1 && list_workers && greet && halt user) || true
-  [[ $state == ABSENT ]] || delete "$name" || left=$name
-  look_patiently "$name" # A running launcher may have requested servers meanwhile.
-  for tpu in $existing_servers; do delete "$tpu" || left="$left $tpu"; done
-  [[ -z $left ]] || fail "Could not delete ${left# }. $still_billed"
+  delete_all
 }
 
 main() {
@@ -158,8 +165,10 @@ main() {
   tmp=$(mktemp -d)
   trap 'rm -rf "$tmp"' EXIT
   trap 'say "Detached; a started job goes on. $still_billed"; exit 130' INT
+  [[ $action != train && $action != sft ]] || check_paths
+  check_deletion
   case $action in
-    train | sft) check_paths; launch hs-jax "$action" "${arguments[@]}" ;;
+    train | sft) launch hs-jax "$action" "${arguments[@]}" ;;
     run)
       ((${#arguments[@]})) || refuse "Give a command: launch/tpu.sh run OPTIONS -- COMMAND..."
       launch "${arguments[@]}"

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from hs_jax.acting.chat.budget import longest_sequence
 from hs_jax.acting.sglang.sizing import chips_to_launch, context_length_for
 from hs_jax.cli.main import split_overrides
-from hs_jax.core.config import load_config, settings_of
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import is_url
 from hs_jax.core.files.models import read_context_tokens
 from hs_jax.core.files.text import user_path
 from hs_jax.core.settings import Settings
+from hs_jax.jobs.launching.config import launch_settings
 from hs_jax.jobs.setup.models import locate_model
 
 
@@ -46,13 +46,14 @@ def _for_servers(settings: Settings, workdir: str) -> dict[str, object]:
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("--config", default="base")
+    parser.add_argument("--config")
+    parser.add_argument("--change", action="store_true")
     parser.add_argument("--workdir", required=True)
     try:
         words, overrides = split_overrides(argv)
         arguments = parser.parse_args(words)
-        settings = settings_of(load_config(arguments.config, overrides))
-        share = share_of(settings, arguments.workdir)
+        with launch_settings("train", arguments.config, overrides, arguments.workdir) as (settings, workdir):
+            share = share_of(settings, workdir)
     except UserError as error:
         print(f"hs-jax: {error}", file=sys.stderr)
         return 2

@@ -22,7 +22,7 @@ show() {
 
 # Adds hs-jax's option $1 to arguments. Fails if it took $2 for its value.
 keep_for_hs_jax() {
-  if [[ $1 == *=* ]]; then arguments+=("$1"); return; fi
+  if [[ $1 == *=* || $1 == --change ]]; then arguments+=("$1"); return; fi
   [[ $# -gt 1 && $2 != --* ]] || refuse "$1 needs a value: $1=VALUE."
   arguments+=("$1=$2")
   return 1

@@ -15,10 +15,9 @@ take_sglang_option() {
   esac
 }
 
-# $1 ends the message.
 require_sglang() {
   [[ $sglang ]] || refuse "The config gives $chips chips to SGLang servers. Name your SGLang with --sglang-python=PATH or" \
-    "--sglang-image=IMAGE (see docs/launching.md), or do without: --config.sglang.chips=0." "$@"
+    "--sglang-image=IMAGE (see docs/launching.md), or do without: --config.sglang.chips=0."
 }
 
 # Reads what `python -m hs_jax.cli.share` printed.

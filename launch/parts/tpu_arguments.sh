@@ -3,7 +3,7 @@
 
 usage() {
   cat <<'END'
-launch/tpu.sh train|sft OPTIONS --config=NAME|FILE --workdir=gs://BUCKET/DIR [--config.a.b=VALUE ...]
+launch/tpu.sh train|sft OPTIONS [--config=NAME|FILE] --workdir=gs://BUCKET/DIR [--config.a.b=VALUE ...] [--change]
 launch/tpu.sh run OPTIONS -- COMMAND...     any command, on every worker
 launch/tpu.sh logs|stop|down OPTIONS        print the output | end the job | end it and delete the TPUs
 
@@ -20,13 +20,15 @@ launch/tpu.sh logs|stop|down OPTIONS        print the output | end the job | end
   --sglang-image=IMAGE      or a Docker image whose python3 has it
   --sglang-setup=COMMAND    runs on each server's VM first, to make that Python, say
   --sglang-flag=FLAG        a further flag for the servers; may be repeated
-  --dry-run                 print the gcloud commands, and run none
+  --delete-when-done        delete the TPUs when train or sft has ended for good
+  --skip-check              do not load the config and its tasks here first
+  --dry-run                 check, print the gcloud commands, and run none
 END
 }
 
 parse() {
   action=${1:-} name='' zone='' type='' project='' runtime='' restarts=3 dry_run='' internal_ip='' sglang_setup=''
-  arguments=() create_flags=() passed_on=${HF_TOKEN:+HF_TOKEN}
+  delete_when_done='' arguments=() create_flags=() passed_on=${HF_TOKEN:+HF_TOKEN}
   case $action in
     train | sft | run | logs | stop | down) shift ;;
     -h | --help) usage; exit 0 ;;
@@ -46,10 +48,12 @@ parse() {
       --env=*) pass_on "${1#*=}" ;;
       --sglang-python=* | --sglang-image=* | --sglang-flag=*) take_sglang_option "$1" ;;
       --sglang-setup=*) sglang_setup=${1#*=} ;;
+      --delete-when-done) delete_when_done=1 ;;
+      --skip-check) skip_check=1 ;;
       --dry-run) dry_run=1 ;;
       -h | --help) usage; exit 0 ;;
       --) shift; arguments+=("$@"); break ;;
-      --config | --config[=.]* | --workdir | --workdir=*)
+      --config | --config[=.]* | --workdir | --workdir=* | --change)
         [[ $action != run ]] || refuse "Put the command and its arguments after --."
         keep_for_hs_jax "$@" || shift
         ;;

@@ -81,7 +81,7 @@ start_and_follow() { new_id && everywhere start "$@" && follow "$1"; }
 
 set_up() {
   start_and_follow setup "$@" || return 1
-  [[ $outcome == 0 ]] || fail "Set-up failed; its output is above. $still_billed"
+  [[ $outcome == 0 ]] || finish 1 "Set-up failed; its output is above."
 }
 
 ship_and_set_up() {

@@ -47,8 +47,9 @@ look_patiently() {
 
 # A TPU that somebody deleted on purpose must not come back.
 look_again() {
+  local by_itself="If it did that itself at the job's end, the output is in ${workdir:-}/launch.log."
   look_patiently "$1"
-  case $state/$initiator in ABSENT/* | DELETING/* | SUSPEND*/USER) fail "$1 was deleted." ;; esac
+  case $state/$initiator in ABSENT/* | DELETING/* | SUSPEND*/USER) fail "$1 was deleted.${delete_when_done:+ $by_itself}" ;; esac
 }
 
 is_active() {
@@ -59,7 +60,10 @@ is_active() {
 request() {
   [[ $state == ABSENT ]] || delete "$1" || fail "Could not delete what is left of $1."
   say "Requesting $1, a $2."
-  create "$@" || fail "Could not request $1. $still_billed"
+  create "$@" && return
+  # A trainer of this name may be somebody else's, whose request was quicker.
+  [[ $1 == "$name" ]] || finish 1 "Could not request $1."
+  fail "Could not request $1. $still_billed"
 }
 
 # After a look: requests a TPU of type $2 unless there is one, or one on its way.
@@ -76,8 +80,8 @@ await() {
     case $state in
       SUSPENDED) request "$@"; continue ;;
       FAILED)
-        fail "The request for $1 failed:" \
-          "$(tpus queued-resources describe "$1" --format='value(state.failedData.error.message)') $still_billed"
+        finish 1 "The request for $1 failed:" \
+          "$(tpus queued-resources describe "$1" --format='value(state.failedData.error.message)')"
         ;;
     esac
     [[ $state == "$shown" ]] || say "$1 is $state."

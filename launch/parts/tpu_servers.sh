@@ -2,20 +2,20 @@
 # The servers' TPUs. Each has one host with four chips, and runs one server, since libtpu gives a host's chips to one
 # process. That server divides them into replicas of sglang.tensor chips.
 
-server_port=30000
+server_port=30000 checked_on_worker=''
 
 # Sets server_type, and mount_exports if the exports are to lie in the workdir's bucket.
 check_share() {
-  require_sglang "$@"
+  require_sglang
   case $type in
     v4-* | v5p-*) server_type=${type%-*}-8 ;;
     v5litepod-* | v6e-*) server_type=${type%-*}-4 ;;
-    *) refuse "No TPU for servers is known beside a $type. Run your own and set sglang.servers, or set sglang.chips=0." "$@" ;;
+    *) refuse "No TPU for servers is known beside a $type. Run your own and set sglang.servers, or set sglang.chips=0." ;;
   esac
   ((chips % 4 == 0 && 4 % tensor == 0)) || refuse "Servers get hosts of 4 chips, so sglang.chips=$chips must be a" \
-    "multiple of 4, and sglang.tensor=$tensor must be 1, 2 or 4." "$@"
+    "multiple of 4, and sglang.tensor=$tensor must be 1, 2 or 4."
   [[ -z $exports || $exports == /* ]] ||
-    refuse "sglang.exports=$exports must be the absolute path of a mount that all VMs share. Or leave it out." "$@"
+    refuse "sglang.exports=$exports must be the absolute path of a mount that all VMs share. Or leave it out."
   mount_exports=()
   if [[ -z $exports && $workdir == gs://* ]]; then
     exports=${_HS_JAX_MOUNTS:-/mnt}/hs-jax-exports-$(cksum <<<"$workdir" | tr -cd 0-9)
@@ -31,11 +31,18 @@ server_names() {
 # Asks worker 0, which has a Python by now. That also finds a mistake in the config before a server is billed.
 learn_share() {
   on 0 start_and_follow share python -m hs_jax.cli.share "${arguments[@]}" || return 1
-  [[ $outcome == 0 ]] || { say "Could not read the config. $still_billed"; exit "$outcome"; }
+  [[ $outcome == 0 ]] || finish "$outcome" "Could not read the config."
   offsets=()
   on 0 everywhere news_of share || return 1
   read_share <"$tmp/0.out"
-  ((chips == 0)) || check_share "$still_billed"
+  ((chips)) || return 0
+  (check_share) || finish 2 "No server was requested."
+  check_share
+  # This machine may not have been able to, and the trainer would do so only when the servers are billed too.
+  [[ -z $skip_check$checked_on_worker ]] || return 0
+  on 0 start_and_follow check python -m hs_jax.cli.check train --with-servers "${arguments[@]}" || return 1
+  [[ $outcome == 0 ]] || finish "$outcome" "No server was requested."
+  checked_on_worker=1
 }
 
 acquire_servers() {

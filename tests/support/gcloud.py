@@ -19,7 +19,7 @@ FLAGS = {
         **dict.fromkeys(["--service-account", "--network", "--subnetwork", "--labels"], True),
         **dict.fromkeys(["--spot", "--reserved", "--internal-ips"], False),
     },
-    "queued-resources delete": {"--zone": True, "--force": False},
+    "queued-resources delete": {"--zone": True, "--force": False, "--async": False},
     "queued-resources describe": {"--zone": True},
     "queued-resources list": {"--zone": True},
     "tpu-vm describe": {"--zone": True},
@@ -58,7 +58,7 @@ def vms_of(folder, name):
 def destroy_vms(folder):
     import shutil
 
-    while pids := processes_in(folder):
+    while pids := set(processes_in(folder)) - {os.getpid()}:  # A VM may delete itself.
         for pid in pids:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -116,6 +116,8 @@ def answer(folder, state, command, name, flags):
     elif command == "queued-resources create":
         if resource:
             sys.exit("ERROR: ALREADY_EXISTS")
+        if name in state.get("over_quota", []):
+            sys.exit("ERROR: RESOURCE_EXHAUSTED")
         resources[name] = create(state, name, flags["--accelerator-type"])
     elif not resource:
         sys.exit("ERROR: NOT_FOUND")
@@ -149,8 +151,17 @@ def ssh(folder, name, flags, variables, drop):
     os.execve(folder / "bin" / "bash", ["bash", "-c", command], environment)
 
 
+def upload(folder, source, url):
+    target = folder / "buckets" / url.removeprefix("gs://")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(Path(source).read_bytes())
+
+
 def main(words):
     folder = Path(os.environ["FAKE_CLOUD"])
+    if words[:2] == ["storage", "cp"] and words[4:] == ["--quiet"]:
+        upload(folder, *words[2:4])
+        return
     command, name, flags = parse(words)
     with cloud_state(folder) as state:
         state["calls"].append(words)
