@@ -11,7 +11,8 @@ def ask(tmp_path, capsys):
 
     def ask(*overrides, workdir="runs/a"):
         overrides = [f"model.path={tmp_path}", "sglang.chips=4", *overrides]
-        status = share.main([f"--workdir={workdir}", *(f"--config.{override}" for override in overrides)])
+        flags = [f"--config.{override}" for override in overrides]
+        status = share.main(["--config=base", f"--workdir={workdir}", *flags])
         out, error = capsys.readouterr()
         return error if status == 2 else dict(line.removeprefix("share.").split("=", 1) for line in out.splitlines())
 

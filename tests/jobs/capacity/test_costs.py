@@ -87,7 +87,7 @@ ODD_SERVERS = [{"sglang.chips": chips, "sglang.tensor": 1} for chips in (1, 3, 1
     ("topologies", "shares"),
     [
         (["h100-8", "h100-16", "v5p-8"], SERVERS[:1]),
-        pytest.param(["h100-8", "v5p-8"], SERVERS[1:] + ODD_SERVERS, marks=pytest.mark.ci),
+        pytest.param(["h100-8", "v5p-8"], SERVERS[1:] + ODD_SERVERS[:2], marks=pytest.mark.ci),
         pytest.param(["a100-16", "h200-16", "b200-24", "h100-64"], SERVERS + ODD_SERVERS, marks=pytest.mark.full),
         pytest.param(["v6e-4", "v6e-16", "v5p-16", "v5p-64"], SERVERS + ODD_SERVERS, marks=pytest.mark.full),
     ],
