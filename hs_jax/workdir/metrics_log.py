@@ -13,6 +13,8 @@ from tensorboardX.summary import scalar
 
 from hs_jax.core.config import flatten
 from hs_jax.core.files.logs import append_line, explaining_a_full_disk, write_whole
+from hs_jax.core.terminal import say
+from hs_jax.workdir.curves import MAX_CURVES, Curves
 from hs_jax.workdir.folder import Folder
 from hs_jax.workdir.layout import METRICS_ROW
 
@@ -22,6 +24,9 @@ class MetricsLog:
         """Drops the rows after `trained_steps`, a torn last line among them: those steps are run again."""
         self.rows = [row for row in Folder(path.parent).rows(path.name, METRICS_ROW) if row["step"] <= trained_steps]
         write_whole(path, map(METRICS_ROW.line, self.rows))
+        self._curves = Curves()
+        for row in self.rows:
+            self._curves.of(row)
         self.followers: list[Callable[[Mapping[str, Any]], None]] = []
         self._path, self._tensorboard = path, tensorboard
         tensorboard.mkdir(parents=True, exist_ok=True)
@@ -35,7 +40,10 @@ class MetricsLog:
         row = finite_or_none(row)
         append_line(self._path, METRICS_ROW.line(row), durable=True)
         self.rows.append(row)
-        self._write_events(row)
+        was_crowded = self._curves.crowded
+        self._write_events(self._curves.of(row))
+        if self._curves.crowded and not was_crowded:
+            say(f"Trackers draw the first {MAX_CURVES} names under {self._curves.crowded}. {self._path} has the rest.")
 
     def add(self, step: int, more: Mapping[str, Any]) -> None:
         """To the row of a step that is already written. Step 0 has only events."""

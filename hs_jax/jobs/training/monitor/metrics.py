@@ -1,14 +1,18 @@
-"""What a step's episodes say: rewards, statuses and signs of trouble, overall and for each harness."""
+"""What a step's episodes say: rewards, statuses and signs of trouble, overall, by harness and by task set."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from hs_jax.analysis.breakdown import mean_scores, task_set_of
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.core.trajectory.pruning import count_dead_leaves, count_leaves, count_prefix_breaks
+from hs_jax.core.trajectory.tree import tools_of
 
-PASS = 1 - 1e-9
+_ROUNDING = 1e-9
+PASS = 1 - _ROUNDING
+MAX_SCORES, MAX_NAME_CHARS = 20, 100  # Of one task set in one step.
 
 
 def episode_metrics(episodes: Sequence[Episode], advantages: Iterable[float]) -> dict[str, Any]:
@@ -26,7 +30,10 @@ def episode_metrics(episodes: Sequence[Episode], advantages: Iterable[float]) ->
         "groups": len(by_group),
         "groups_all_fail": sum(max(rewards) <= 0 for rewards in by_group.values()),
         "groups_all_pass": sum(min(rewards) >= PASS for rewards in by_group.values()),
+        "groups_flat": sum(max(rewards) - min(rewards) <= _ROUNDING for rewards in by_group.values()),
         "advantage_abs_mean": _mean(graded),
+        "tools": _calls_by_tool(episodes),
+        **_score_metrics(episodes),
         "harnesses": {name: _summary(by_harness[name]) for name in sorted(by_harness)},
     }
 
@@ -45,6 +52,7 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, Any]:
         "truncated_fraction": _mean([reply.truncated for reply in replies]),
         "tool_calls": sum(len(reply.message.tool_calls) for reply in replies),
         "unparsed_calls": sum(reply.unparsed_calls for reply in replies),
+        "malformed_fraction": _mean([malformed for episode in episodes for malformed in _attempts(episode)]),
         "compactions": sum(call.role == "summary" for call in calls),
         "summaries_empty": sum(call.role == "summary" and not call.reply.message.content for call in calls),
         "subagent_calls": sum(call.role == "subagent" for call in calls),
@@ -54,6 +62,59 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, Any]:
         "episodes_dropped": sum(episode.dropped for episode in episodes),
         "tokens_sampled": sum(len(call.tokens.sampled) for call in calls if call.tokens),
     }
+
+
+def _attempts(episode: Episode) -> Iterator[bool]:
+    """For each attempt to call a tool, whether it could not be read or names no tool that was offered."""
+    for index, call in enumerate(episode.calls):
+        if call.role == "main":
+            offered = {tool.name for tool in tools_of(episode.calls, index)}
+            yield from (attempt.name not in offered for attempt in call.reply.message.tool_calls)
+            if not call.reply.truncated:  # Or the limit broke the call, which has a figure of its own.
+                yield from [True] * call.reply.unparsed_calls
+
+
+def _calls_by_tool(episodes: Sequence[Episode]) -> dict[str, int]:
+    """Only of tools that were offered, since a model can invent names without end."""
+    counts = Counter[str]()
+    for episode in episodes:
+        offered = {tool.name for call in episode.calls for tool in call.tools}
+        calls = (call for message in episode.messages for call in message.tool_calls)
+        counts.update(call.canonical_name or call.name for call in calls if call.name in offered)
+    return dict(sorted(counts.items()))
+
+
+def _score_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
+    by_set = defaultdict(list)
+    for episode in episodes:
+        by_set[task_set_of(episode.task)].append(episode)
+    task_sets: dict[str, dict[str, Any]] = {
+        name: {
+            "reward_mean": _mean([episode.grade.reward for episode in own if episode.grade]),
+            "episodes": len(own),
+            "scores": _main_scores(own),
+        }
+        for name, own in sorted(by_set.items())
+    }
+    means, kept = mean_scores(episodes), sorted({name for own in task_sets.values() for name in own["scores"]})
+    given = [episode.grade.scores for episode in episodes if episode.grade]
+    return {
+        "scores": {name: means[name] for name in kept},
+        "scores_max": {name: max(scores[name] for scores in given if name in scores) for name in kept},
+        "scores_left_out": len(means) - len(kept),
+        "task_sets": task_sets,
+    }
+
+
+def _main_scores(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Where each task names its own checks, as in ClawGym, only the names that tasks share can make a curve."""
+    means = {name: mean for name, mean in mean_scores(episodes).items() if len(name) <= MAX_NAME_CHARS}
+    if len(means) <= MAX_SCORES:
+        return means
+    given = {(episode.task, name) for episode in episodes if episode.grade for name in episode.grade.scores}
+    tasks_with, enough = Counter(name for _, name in given), min(2, len({task for task, _ in given}))
+    shared = sorted((name for name in means if tasks_with[name] >= enough), key=lambda name: -tasks_with[name])
+    return {name: means[name] for name in sorted(shared[:MAX_SCORES])}
 
 
 def _mean(values: Sequence[float]) -> float | None:
