@@ -11,10 +11,10 @@ from tests.support.episodes import token_call, token_episode
 CALLS = [token_call(None, [1], [2])]
 
 
-def row_for(rewards, **changes):
-    episodes = [token_episode(CALLS, reward) for reward in rewards]
+def row_for(rewards, tasks="a", **changes):
+    episodes = [token_episode(CALLS, reward, task) for task in tasks for reward in rewards]
     healthy = {"logprob_gap_mean": 0.0}
-    return episode_metrics(episodes, [0.0] * len(rewards)) | healthy | changes, episodes
+    return episode_metrics(episodes, [0.0] * len(episodes)) | healthy | changes, episodes
 
 
 def test_a_failure_is_counted_and_shown_but_is_no_zero():
@@ -35,12 +35,13 @@ def test_a_crashed_grader_is_told_at_first_and_then_now_and_again():
         ([0.0], {}, "rollout.group_size"),
         ([1.0, 1.0], {}, "harder tasks"),
         ([0.0, 0.0], {}, "calls no tools"),
-        ([0.0, 0.0], {"grader_crashes": 2}, "tasks check"),
+        ([0.0, 0.0], {"grader_crashes": 4}, "tasks check"),
         ([0.0, 0.0], {"tool_calls": 4}, "easier tasks"),
+        ([0.3, 0.3], {}, "same reward: raise rollout.temperature"),
     ],
 )
 def test_the_likeliest_cause_is_named_after_three_flat_steps(rewards, changes, cause):
-    row, episodes = row_for(rewards, **changes)
+    row, episodes = row_for(rewards, "ab", **changes)
     assert warnings_for([row] * 2, episodes) == []
     assert cause in warnings_for([row] * 3, episodes)[0]
 

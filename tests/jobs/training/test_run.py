@@ -126,7 +126,7 @@ def test_a_run_without_gradient_and_with_overlap_says_so(train, tmp_path, capsys
     train(tmp_path, {"tasks.grader": "", "train.steps": 3, "harnesses.train": "base,S0T0O0C1W2"})
     said = capsys.readouterr().err
     assert "1 of the 18 held-out harnesses are also trained on" in said
-    assert "No policy gradient for 3 steps. Most replies are cut off" in said
+    assert "No policy gradient for 3 steps, as most replies are cut off: raise rollout.max_new_tokens." in said
     assert all(row["logprob_gap_tokens"] > 0 and row["groups_all_fail"] == 2 for row in metrics(tmp_path))
 
 

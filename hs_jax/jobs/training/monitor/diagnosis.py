@@ -1,17 +1,15 @@
 """Warnings for a run that goes on but is not learning, and the end of one whose episodes mostly fail."""
 
-from collections.abc import Mapping, Sequence
-from statistics import fmean
-from typing import Any
+from collections.abc import Sequence
 
 from hs_jax.acting.rollout.failures import describe_failures, stop_because_of
 from hs_jax.core.trajectory.episode import Episode, Status
+from hs_jax.jobs.training.monitor.signs import SIGNS
+from hs_jax.jobs.training.monitor.trends import Rows
 
-PATIENCE = 3  # Steps without a gradient before the first warning, and mostly failed steps before a stop.
-REMIND_EVERY = 10
-GAP_TOLERANCE = 0.1  # Of the mean gap; bfloat16 alone stays well below.
-
-Row = Mapping[str, Any]
+PATIENCE = 3  # Mostly failed steps before a stop.
+REMIND_EVERY, SIGN_EVERY = 10, 50  # Steps between reminders of crashed graders, and of a sign that lasts.
+QUIET_STEPS = 25  # A sign that comes and goes is new again only after this many without it.
 
 
 class FailureWatch:
@@ -32,9 +30,9 @@ class FailureWatch:
             raise stop_because_of(failed, f"{summary}, and most did in each of the {PATIENCE - 1} steps before")
 
 
-def warnings_for(rows: Sequence[Row], episodes: Sequence[Episode]) -> list[str]:
+def warnings_for(rows: Rows, episodes: Sequence[Episode]) -> list[str]:
     """What the user should hear after the last of `rows`, whose episodes these are."""
-    row, warnings = rows[-1], []
+    warnings = []
     if failed := [episode for episode in episodes if episode.grade is None]:
         warnings.append(
             f"{len(failed)} of {len(episodes)} episodes failed: {describe_failures(failed)}\n"
@@ -52,41 +50,16 @@ def warnings_for(rows: Sequence[Row], episodes: Sequence[Episode]) -> list[str]:
             f"In {len(crashes)} of {len(episodes)} episodes the grader crashed or hung, and its 0 is trained on. "
             f"The first said: {crashes[0].strip()[-300:]}"
         )
-    if (row["logprob_gap_mean"] or 0) > GAP_TOLERANCE:
-        warnings.append(
-            f"Sampler and trainer disagree: their log-probabilities differ by {row['logprob_gap_mean']:.2f} on "
-            "average. Check that the engine has the trainer's weights, temperature and vocabulary."
-            + " The weights may also move too far for this train.staleness."
-            * bool(row.get("staleness_max"))
-        )
-    streak = next((age for age, past in enumerate(reversed(rows)) if past["advantage_abs_mean"]), len(rows))
-    if streak >= PATIENCE and (streak - PATIENCE) % REMIND_EVERY == 0:
-        warnings.append(f"No policy gradient for {streak} steps. {_likeliest_cause(rows[-PATIENCE:])}")
-    return warnings
+    return warnings + signs_to_tell(rows)
 
 
-def _likeliest_cause(rows: Sequence[Row]) -> str:
-    def total(key: str) -> float:
-        return sum(row[key] or 0 for row in rows)
-
-    graded = total("episodes") - total("episodes_failed")
-    at_turn_limit = sum(row["statuses"].get("turn_limit", 0) for row in rows)
-    if total("episodes_failed") > graded:
-        return "Most episodes fail before they are graded: see their `error` in episodes/."
-    if graded <= total("groups") and "critic_loss" not in rows[-1]:
-        return "Each group has one rollout, so there is nothing to compare: raise rollout.group_size."
-    if total("grader_crashes") > graded / 2:
-        return "Most graders crash: run `hs-jax tasks check` on these tasks."
-    if total("groups_all_pass") > total("groups") / 2:
-        return "Every rollout passes: use harder tasks."
-    if fmean(row["truncated_fraction"] or 0 for row in rows) > 0.5:
-        return "Most replies are cut off: raise rollout.max_new_tokens."
-    if total("unparsed_calls") > total("tool_calls"):
-        return "Most tool calls cannot be read: use a model that was trained for tool use."
-    if total("tool_calls") == 0:
-        return "The model calls no tools: use a model that was trained for tool use."
-    if at_turn_limit > graded / 2:
-        return "Most episodes run out of turns: raise rollout.max_turns."
-    if total("groups_all_fail") > total("groups") / 2:
-        return "Every rollout fails: use easier tasks, a stronger model or a larger rollout.group_size."
-    return "The rollouts of each group earn the same reward: raise rollout.temperature, or grade more finely."
+def signs_to_tell(rows: Rows) -> list[str]:
+    """A sign is told when it appears, and now and again while it lasts. Two with the same advice are one."""
+    findings: dict[str, str] = {}
+    for look in SIGNS:
+        if sign := look(rows):
+            ages = range(1, min(QUIET_STEPS + 1, len(rows)))
+            is_new = not any(look(rows[:-age]) for age in ages)
+            if is_new or (len(rows) % SIGN_EVERY == 0 and any(look(rows[:-age]) for age in ages[REMIND_EVERY:])):
+                findings.setdefault(sign.advice, sign.finding)
+    return [f"{finding}: {advice}." for advice, finding in findings.items()]
