@@ -258,6 +258,7 @@ def test_a_checkpoint_that_cannot_be_written_is_one_line(bubblewrap, tmp_path, l
     command = [*limited[limit], *HS_JAX, "sft", f"--workdir={small}/run", *flags(config)]
     environment = os.environ | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "999"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    *before, last = run.stderr.splitlines()
+    *before, stopped, last = (line for line in run.stderr.splitlines() if "compiling" not in line.lower())
     assert (run.returncode, len(before)) == (2, 2), run.stderr
+    assert stopped.startswith("Stopped. No checkpoint was saved")
     assert last.startswith(f"hs-jax: Cannot write to {small}/run/checkpoints")

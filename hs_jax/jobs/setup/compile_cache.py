@@ -14,6 +14,7 @@ from jax._src.compilation_cache_interface import CacheInterface
 from hs_jax.core.files.bucket import is_url
 from hs_jax.core.files.text import CACHE_VARIABLE, cache_folder
 from hs_jax.core.terminal import warn
+from hs_jax.jobs.setup.compile_notice import announce_long_compiles
 from hs_jax.jobs.setup.precision import cpu_features
 from hs_jax.workdir.layout import COMPILED
 from hs_jax.workdir.reader import StoredRun
@@ -43,6 +44,7 @@ class ProgramStore(CacheInterface):
 
 def use_compile_cache(workdir: StoredRun) -> None:
     """The user's own choice comes first. Several hosts use the workdir, since only one writes and all must read."""
+    announce_long_compiles()  # Every job that compiles comes here first.
     current, enabled = (jax.config.values[key] for key in ("jax_compilation_cache_dir", "jax_enable_compilation_cache"))
     if "JAX_COMPILATION_CACHE_DIR" in os.environ or current not in (None, *_chosen) or not enabled:
         return

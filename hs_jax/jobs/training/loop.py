@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from hs_jax.core.errors import EngineError, UserError
 from hs_jax.core.terminal import say
+from hs_jax.jobs.setup.compile_notice import announce_long_compiles
+from hs_jax.jobs.setup.stopping import telling_what_is_saved
 from hs_jax.jobs.training.heldout import lacks_episodes
 from hs_jax.jobs.training.hosts.lockstep import a_follower_was_told_to_stop
 from hs_jax.jobs.training.hosts.termination import Interrupted, StopRequest, Terminated, deferred_sigterm
@@ -17,11 +19,27 @@ from hs_jax.workdir.writer import Workdir
 def run_training(plan: Plan, workdir: Workdir) -> None:
     """Trains from the last checkpoint, or from the start, to `train.steps`."""
     trained = max(workdir.kept_steps(), default=0)
-    with deferred_sigterm(a_follower_was_told_to_stop) as stop, open_trainer(plan, workdir, trained) as trainer:
+    announce_long_compiles()  # The kernels are compiled and checked before the learner exists.
+    with (
+        telling_what_is_saved(lambda: what_is_saved(workdir)),
+        deferred_sigterm(a_follower_was_told_to_stop) as stop,
+        open_trainer(plan, workdir, trained) as trainer,
+    ):
         _start(trainer, trained)
         stop.defer_ctrl_c()
         with contextlib.closing(trainer.batches(trained + 1)) as batches:
             _train(trainer, batches, stop)
+
+
+def what_is_saved(workdir: Workdir) -> str:
+    """By the files, since a save goes on in the background and can fail there."""
+    saved = max(workdir.kept_steps(), default=0)
+    done = max((row["step"] for row in workdir.read_metrics()), default=0)
+    lost = f"step {done}" if done == saved + 1 else f"steps {saved + 1} to {done}"
+    again = f", and trains {lost} again" if done > saved else ""
+    if not saved:
+        return f"No checkpoint was saved, so the same command starts from the beginning{again}."
+    return f"Step {saved} is saved in {workdir}. The same command goes on from there{again}."
 
 
 def _start(trainer: Trainer, trained: int) -> None:
@@ -60,5 +78,4 @@ def _train(trainer: Trainer, batches: Iterator[StepData], stop: StopRequest) -> 
         if unsaved:
             with stop.shielded():
                 trainer.save(unsaved)  # If the model has diverged, this raises that as the cause.
-            say(f"Stopping. Keeping step {unsaved}; run this again to go on.")
         raise
