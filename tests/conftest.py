@@ -12,6 +12,7 @@ from tests.support.compiler import quick_compiler
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's threads would spin against the other test processes.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["NO_GCE_CHECK"] = "true"  # Google's storage client would ask a metadata server for credentials too.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Many tests start Python.
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 os.environ.update(quick_compiler() if os.environ["JAX_PLATFORMS"] == "cpu" else {})

@@ -57,7 +57,7 @@ def users_statement(error: BaseException) -> traceback.FrameSummary | None:
 def describe_failure(error: BaseException) -> str:
     statement = users_statement(error)
     where = f" ({statement.filename}, line {statement.lineno})" if statement else ""
-    return f"{type(error).__name__}: {error}{where}"
+    return f"{type(error).__name__}: {error!s:.2000}{where}"
 
 
 def users_traceback(error: BaseException) -> str:

@@ -13,6 +13,7 @@ from hs_jax.acting.harness.external.agent import ExternalHarness
 from hs_jax.acting.harness.factory import harness_for
 from hs_jax.acting.harness.tools.catalog import discreet
 from hs_jax.acting.rollout.clock import ClockedEngine
+from hs_jax.acting.rollout.failures import WENT_ON
 from hs_jax.acting.rollout.proxied import EpisodeProxy, make_toolbox
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.tasks.attempt import begin_attempt
@@ -38,7 +39,6 @@ from hs_jax.core.trajectory.episode import UNSCORED, Episode, Status
 from hs_jax.core.trajectory.messages import Message
 from hs_jax.core.trajectory.pruning import count_dead_leaves, main_transcript, prune
 
-_KEPT_CHARS = 4000
 _FAILURES = {
     SandboxError: Status.SANDBOX_ERROR,
     EngineError: Status.ENGINE_ERROR,
@@ -131,7 +131,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
             else:
                 grade, changed = await grade_workspace(task, sandbox, transcript, before)
                 grade = replace(grade, output=redact(grade.output))
-                error = error or "\n".join(dict.fromkeys(attempt.exceptions))[:_KEPT_CHARS]
+                error = "\n".join(filter(None, [error, *(WENT_ON + raised for raised in attempt.exceptions[:1])]))
     except Exception as failure:
         status, grade = _FAILURES.get(type(failure), Status.WORKER_ERROR), None
         error = users_traceback(failure) if status is Status.WORKER_ERROR else str(failure)

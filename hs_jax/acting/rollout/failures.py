@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from hs_jax.core.errors import EngineError, UserError
 from hs_jax.core.trajectory.episode import Episode, Status
 
+WENT_ON = "The episode was scored despite an exception in your code. "  # In its `error`.
+
 
 def describe_failure(episode: Episode) -> str:
     return f"{episode.task} under {episode.harness}, with {episode.status}: {episode.error.strip()}"

@@ -10,12 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol, TypeVar
 
 from hs_jax.acting.rollout.episode import Environment, EpisodeSpec, run_episode
+from hs_jax.acting.rollout.failures import WENT_ON
 from hs_jax.acting.tasks.judge import Judge
 from hs_jax.core.protocols import Assignment, Engine, TextEngine
 from hs_jax.core.seeds import derive_seed
+from hs_jax.core.terminal import warn
 from hs_jax.core.trajectory.episode import Episode
 
 BLOCKED_SECONDS = 30.0
+_MOST_TOLD = 20
 _BLOCKED = (
     "All episodes stand still, because something blocks their event loop. In a plugin, use an async client such as "
     "openai.AsyncOpenAI, or wrap the blocking code in asyncio.to_thread."
@@ -38,6 +41,21 @@ class LocalPool(NamedTuple):
 
     async def run(self, spec: EpisodeSpec) -> Episode:
         return await run_episode(spec, self.engine, self.judge)
+
+
+class TellingPool:
+    """Tells of an exception that an episode went on from, once for each line that raises."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._told = pool, set[str]()
+
+    async def run(self, spec: EpisodeSpec) -> Episode:
+        episode = await self._pool.run(spec)
+        raised = episode.error.partition(WENT_ON)[2]
+        if raised and (place := raised.rpartition("(")[2]) not in self._told and len(self._told) < _MOST_TOLD:
+            self._told.add(place)
+            warn(f"{episode.task}: {WENT_ON}{raised}")
+        return episode
 
 
 def plan_episodes(

@@ -16,6 +16,7 @@ from hs_jax.jobs.setup.models import Model, with_pinned_wording
 from hs_jax.jobs.setup.policy import locate_policy, open_engine
 from hs_jax.jobs.setup.pools import open_pool
 from hs_jax.jobs.setup.precision import with_chosen_dtype
+from hs_jax.jobs.setup.stopping import telling_what_is_saved
 from hs_jax.workdir.layout import RunRecord
 from hs_jax.workdir.writer import Workdir
 
@@ -37,7 +38,11 @@ def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, A
     with folder.lock():
         folder.check_same_run(run)
         settings = with_chosen_dtype(settings, model, folder)
-        with open_engine(settings, model, folder) as engine, open_pool(settings, engine) as pool:
+        with (
+            telling_what_is_saved(lambda: _what_is_saved(evaluator, folder)),
+            open_engine(settings, model, folder) as engine,
+            open_pool(settings, engine) as pool,
+        ):
             folder.write_record(run, settings.model.dtype)
             about = {
                 "model": model.path if model else settings.endpoint.model,
@@ -47,3 +52,8 @@ def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, A
             summary = evaluator.run(pool, folder.path, model.step if model else 0, about)
         leave_report(folder)
     return summary
+
+
+def _what_is_saved(evaluator: Evaluator, folder: Workdir) -> str:
+    scored = sum(result.reward is not None for result in evaluator.results_in(folder.path))
+    return f"Scored episodes saved in {folder}: {scored}. The same command runs the rest."

@@ -8,6 +8,7 @@ from transformers.utils import get_json_schema
 from hs_jax.acting.plain.schema import describe
 from hs_jax.cli.main import main
 from hs_jax.core.design.sets import parse_set
+from tests.support.endpoint import completion, serving
 from tests.support.own_code import ROW, Script, play, problem
 from tests.support.runs import flags
 from tests.support.scripted import observations
@@ -103,6 +104,18 @@ async def test_the_model_hears_of_an_exception_and_the_user_of_its_line(tmp_path
     assert episode.reward == 1 and observations(episode)[0].startswith("Error: ValueError: invalid literal")
     assert "mine.py" not in observations(episode)[0] and f"{tmp_path}/mine.py, line 4" in episode.error
     assert not (await play(overrides, Script("5"))).error
+
+
+def test_an_evaluation_needs_no_sandbox_and_tells_of_a_tools_exception_once(tmp_path, capsys):
+    def answer(body):
+        is_first = body["messages"][-1]["role"] == "user"
+        return completion(calls=[("calculate", '{"expression": "two"}')]) if is_first else completion("5")
+
+    overrides = problem(tmp_path, CALCULATE, [ROW] * 3, tools__extra="mine:calculate")
+    with serving(answer) as (url, _):
+        where = [f"--endpoint={url}", "--endpoint-model=m", f"--workdir={tmp_path}/run"]
+        assert main(["eval", f"--tasks={tmp_path}/rows.jsonl", "--harnesses=base", *where, *flags(overrides)]) == 0
+    assert capsys.readouterr().err.count("mine.py, line 4") == 1
 
 
 async def test_a_tool_that_blocks_holds_up_no_other_episode_and_is_given_up(tmp_path):
