@@ -1,6 +1,7 @@
 """The real CLIs, unmodified and in the sandbox, against a scripted token-level engine."""
 
 import asyncio
+import dataclasses
 import itertools
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from hs_jax.core.trajectory.pruning import count_dead_leaves, count_leaves, coun
 from hs_jax.learning.update.paths import episode_paths
 from tests.support.agents import real_agents, require, shell
 from tests.support.models import write_model
+from tests.support.own_code import problem
 from tests.support.scripted import END, ScriptedEngine, call, episode_spec, observations
 from tests.support.tasks import write_task
 
@@ -79,6 +81,17 @@ async def test_five_turns_give_one_path_of_exactly_the_sampled_ids(agent, play, 
     calls = [call for message in episode.messages for call in message.tool_calls]
     assert [call.canonical_name for call in calls] == [*["execute_bash"] * 3, "word_count", "execute_bash"]
     assert calls[0].canonical_arguments == {"command": "printf 4 > a"}
+
+
+@pytest.mark.parametrize("agent", real_agents())
+async def test_a_row_of_a_table_with_a_plain_tool_and_reward(agent, model, tmp_path, bubblewrap):
+    require(agent)
+    limits = {"rollout.max_response_tokens": 200_000, "rollout.max_new_tokens": 4096, "sandbox.plugin": ""}
+    overrides = problem(tmp_path, "def double(n: int): return 2 * n\n", tools__extra="mine:double") | limits
+    spec = dataclasses.replace(episode_spec(model, tmp_path / "rows.jsonl", agent, overrides), task="rows/row_00000")
+    script = [call(MCP_NAMES.get(agent, "mcp__task__") + "double", n=21), "5"]
+    episode = await run_episode(spec, ScriptedEngine(model, script))
+    assert episode.reward == 1 and "42" in observations(episode)[0], episode.error
 
 
 SUMMARY = "<state_snapshot><summary>Words were printed.</summary></state_snapshot>"

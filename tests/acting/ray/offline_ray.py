@@ -24,6 +24,7 @@ from tests.support import suites
 from tests.support.agents import write_tiny_agent
 from tests.support.cluster import ADDRESS, ROOT, Cluster, packets_without_a_route, stop_node
 from tests.support.endpoint import completion, serving
+from tests.support.own_code import Script
 from tests.support.processes import processes_with, unique_seconds, wait_until
 from tests.support.runs import HS_JAX, flags, metrics, short_run
 from tests.support.scripted import ScriptedEngine, bash, call, episode_spec, settings_with
@@ -333,6 +334,17 @@ async def test_benchmarks_reach_the_nodes_and_the_judges_key_does_not(cluster, m
     assert [e.reward for e in episodes] == pytest.approx([0.75, 1, 1, 1, 0.85]), [e.error for e in episodes]
     assert "Spent in 1940" in episodes[1].messages[-2].content
     assert {request["authorization"] for request in requests} == {"Bearer only-the-driver-has-it"}
+
+
+async def test_a_table_with_its_own_reward_environment_and_user(cluster, tmp_path, monkeypatch):
+    for name in ("shop.py", "shop.jsonl"):
+        shutil.copy(Path(__file__).parents[3] / "docs/examples" / name, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    settings = settings_with({"rollout.ray": ADDRESS})
+    spec = suites.spec_of("shop.jsonl@grader=shop.py:reward@tools=shop.py:Shop@user=shop.py:customer", settings)
+    with open_pool(settings, Script("Which?", ("cancel_order", {"order": "B42"}), "Done.")) as pool:
+        episode = await pool.run(spec)
+    assert (episode.reward, episode.messages[3].content) == (1, "It is order B42."), episode.error
 
 
 def test_killing_a_server_and_a_worker_in_mid_step_loses_nothing(cluster, tiny_model, tmp_path):
