@@ -6,7 +6,7 @@ import json
 import os
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from statistics import fmean
 
 from ml_collections import ConfigDict
@@ -21,18 +21,22 @@ Command = Callable[[Namespace], int]
 
 
 def train(arguments: Namespace) -> int:
-    """Train with GRPO or PPO across harnesses. Run it again to resume."""
+    """Train with GRPO or PPO across harnesses. Run it again, or with --workdir alone, to resume."""
+    from hs_jax.jobs.setup.resume import training_config
     from hs_jax.jobs.training.run import train
 
-    train(load_config(arguments.config, arguments.overrides), arguments.workdir)
+    with training_config("train", arguments.config, arguments.overrides, arguments.workdir) as (config, workdir):
+        train(config, workdir, change=arguments.change)
     return 0
 
 
 def sft(arguments: Namespace) -> int:
-    """Train on stored episodes or JSONL chats. Run it again to resume."""
+    """Train on stored episodes or JSONL chats. Run it again, or with --workdir alone, to resume."""
+    from hs_jax.jobs.setup.resume import training_config
     from hs_jax.jobs.training.run import sft
 
-    sft(load_config(arguments.config, arguments.overrides), arguments.workdir)
+    with training_config("sft", arguments.config, arguments.overrides, arguments.workdir) as (config, workdir):
+        sft(config, workdir, change=arguments.change)
     return 0
 
 
@@ -40,8 +44,10 @@ def evaluate(arguments: Namespace) -> int:
     """Score a model over tasks x harnesses x runs. Run it again to resume."""
     from hs_jax.jobs.evaluation.run import evaluate
     from hs_jax.jobs.evaluation.tables import summary_table
+    from hs_jax.jobs.setup.policy import began_without_grader
 
-    config = _config_with_a_model(arguments)
+    without = ["tasks.grader"] if began_without_grader(arguments.workdir) else []
+    config = _config_with_a_model(arguments, without, also=["eval.tasks"])
     if not config.eval.tasks:
         raise UserError("Name the tasks, as in --tasks=builtin:test.")
     summary = evaluate(config, arguments.workdir)
@@ -68,7 +74,8 @@ def serve(arguments: Namespace) -> int:
     """Offer a model in four vendors' APIs, and record what your own agent does with it."""
     from hs_jax.jobs.serving.run import serve
 
-    serve(settings_of(_config_with_a_model(arguments)), arguments.workdir, arguments.port)
+    config = _config_with_a_model(arguments, without=["tasks.grader"])  # The user's agent gives the rewards.
+    serve(settings_of(config), arguments.workdir, arguments.port)
     return 0
 
 
@@ -223,7 +230,8 @@ def doctor(arguments: Namespace) -> int:
     return int(any(finding.fix and finding.required for finding in findings))
 
 
-def _config_with_a_model(arguments: Namespace) -> ConfigDict:
+def _config_with_a_model(arguments: Namespace, without: Collection[str], also: Collection[str] = ()) -> ConfigDict:
+    """A workdir brings the keys of its episodes, `without` some and `also` others."""
     from hs_jax.jobs.setup.policy import acting_config_of
 
     flags = {key: value for key, value in vars(arguments).items() if "." in key and value is not None}
@@ -231,7 +239,7 @@ def _config_with_a_model(arguments: Namespace) -> ConfigDict:
     if "model.path" in overrides:
         overrides.setdefault("endpoint.url", "")
         if arguments.config is None:
-            overrides |= acting_config_of(overrides["model.path"], given=overrides)
+            overrides |= acting_config_of(overrides["model.path"], {*overrides, *without}, also)
     config = load_config(arguments.config or "base", overrides)
     if not (config.model.path or config.endpoint.url):
         raise UserError("Name a model: --model=ID|DIR, or --endpoint=URL with --endpoint-model=NAME.")

@@ -9,6 +9,8 @@ import enum
 class Effect(enum.Flag):
     # It changes how fast a run goes, how long, or where its inputs lie. The inputs are compared by fingerprint.
     FREE_ON_RESUME = enum.auto()
+    # It changes what is learnt, but checkpoints stay valid. A resume may change it when asked to, and records that.
+    STEERABLE = enum.auto()
     # Free in a single run, but a study's seeds and arms would no longer compare.
     FIXED_IN_STUDY = enum.auto()
     # `eval` and `serve` take no notice of it.

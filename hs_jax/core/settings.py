@@ -31,7 +31,7 @@ _CREDENTIAL_FIELD = re.compile(
     r'(secret|password|credentials?|authorization|(api|access|secret).?key|(?<!eos_|bos_|pad_|top_)token)":', re.I
 )
 
-_FREE, _TRAINING, _EPISODES = Effect.FREE_ON_RESUME, Effect.TRAINING, Effect.EPISODES
+_FREE, _STEER, _TRAINING, _EPISODES = Effect.FREE_ON_RESUME, Effect.STEERABLE, Effect.TRAINING, Effect.EPISODES
 _FREE_OUTSIDE_STUDY = Effect.FREE_ON_RESUME | Effect.FIXED_IN_STUDY
 _SECTION_EFFECTS: dict[type, tuple[Effect, ...]] = {}
 
@@ -108,8 +108,8 @@ class MeshSettings:
 class TaskSettings:
     train: Annotated[str, _FREE_OUTSIDE_STUDY | _TRAINING] = ""
     score_formula: Annotated[Literal["wrapper", "bench"], _EPISODES] = "wrapper"
-    grader: str = ""
-    grader_seconds: Annotated[PositiveFloat, _EPISODES] = 120.0
+    grader: Annotated[str, _EPISODES] = ""
+    grader_seconds: Annotated[PositiveFloat, _EPISODES | _STEER] = 120.0
     user: Annotated[str, _EPISODES] = ""
 
 
@@ -128,8 +128,8 @@ class HarnessSettings:
 
 @_section(_EPISODES)
 class ToolSettings:
-    command_seconds: PositiveFloat = 60.0
-    max_output_chars: Annotated[int, Field(ge=200)] = 12_000
+    command_seconds: Annotated[PositiveFloat, _STEER] = 60.0
+    max_output_chars: Annotated[int, Field(ge=200), _STEER] = 12_000
     search: str = ""
     fetch: Annotated[bool, Effect.ACCESS] = False
     extra: str = ""
@@ -160,18 +160,18 @@ class BanditSettings:
 
 @_section(_EPISODES)
 class RolloutSettings:
-    group_size: Annotated[PositiveInt, _TRAINING] = 8
-    max_turns: PositiveInt = 50
-    max_new_tokens: PositiveInt = 8192
-    max_prompt_tokens: PositiveInt = 8192
-    max_response_tokens: PositiveInt = 32_768
-    max_seconds: PositiveFloat = 900.0
-    temperature: PositiveFloat = 1.0
+    group_size: Annotated[PositiveInt, _TRAINING | _STEER] = 8
+    max_turns: Annotated[PositiveInt, _STEER] = 50
+    max_new_tokens: Annotated[PositiveInt, _STEER] = 8192
+    max_prompt_tokens: Annotated[PositiveInt, _STEER] = 8192
+    max_response_tokens: Annotated[PositiveInt, _STEER] = 32_768
+    max_seconds: Annotated[PositiveFloat, _STEER] = 900.0
+    temperature: Annotated[PositiveFloat, _STEER] = 1.0
     top_p: Annotated[float, AfterValidator(_whole_distribution)] = 1.0
     concurrency: Annotated[PositiveInt, _FREE] = 64
     ray: Annotated[str, _FREE | Effect.CLUSTER] = ""
     chat: str = ""
-    max_dead_leaves: NonNegativeInt = 16
+    max_dead_leaves: Annotated[NonNegativeInt, _STEER] = 16
 
 
 @_section(_EPISODES)
@@ -180,9 +180,9 @@ class SandboxSettings:
     image: str = ""
     runtime: str = ""
     network: Annotated[bool, Effect.ACCESS] = False
-    memory_mb: Annotated[int, Field(ge=64)] = 2048
-    disk_mb: PositiveInt = 256
-    processes: Annotated[int, Field(ge=8)] = 128
+    memory_mb: Annotated[int, Field(ge=64), _STEER] = 2048
+    disk_mb: Annotated[PositiveInt, _STEER] = 256
+    processes: Annotated[int, Field(ge=8), _STEER] = 128
     mounts: Annotated[str, Effect.ACCESS] = ""
     plugin: str = ""
 
@@ -213,19 +213,19 @@ class SglangSettings:
 @_section(_TRAINING)
 class LossSettings:
     algorithm: Literal["grpo", "dr_grpo", "ppo"] = "grpo"
-    clip_low: Fraction = 0.2
-    clip_high: NonNegativeFloat = 0.28
-    importance_cap: Annotated[float, Field(ge=1)] = 2.0
-    kl: Annotated[NonNegativeFloat, Effect.RL] = 0.0
-    entropy: Annotated[NonNegativeFloat, Effect.RL] = 0.0
-    advantage_std: Literal["population", "sample"] = "population"
-    advantage_epsilon: PositiveFloat = 1e-6
-    summary_weight: NonNegativeFloat = 0.0
-    subagent_weight: NonNegativeFloat = 0.0
-    dead_weight: NonNegativeFloat = 0.0
+    clip_low: Annotated[Fraction, _STEER] = 0.2
+    clip_high: Annotated[NonNegativeFloat, _STEER] = 0.28
+    importance_cap: Annotated[float, Field(ge=1), _STEER] = 2.0
+    kl: Annotated[NonNegativeFloat, Effect.RL | _STEER] = 0.0
+    entropy: Annotated[NonNegativeFloat, Effect.RL | _STEER] = 0.0
+    advantage_std: Annotated[Literal["population", "sample"], _STEER] = "population"
+    advantage_epsilon: Annotated[PositiveFloat, _STEER] = 1e-6
+    summary_weight: Annotated[NonNegativeFloat, _STEER] = 0.0
+    subagent_weight: Annotated[NonNegativeFloat, _STEER] = 0.0
+    dead_weight: Annotated[NonNegativeFloat, _STEER] = 0.0
 
 
-@_section(_TRAINING)
+@_section(_TRAINING, _STEER)
 class PpoSettings:
     gamma: UpToOne = 1.0
     gae_lambda: UpToOne = 1.0
@@ -238,13 +238,13 @@ class PpoSettings:
 
 @_section(_TRAINING)
 class OptimizerSettings:
-    learning_rate: PositiveFloat = 1e-6
-    warmup_steps: NonNegativeInt = 0
-    decay_steps: NonNegativeInt = 0
-    b1: Fraction = 0.9
+    learning_rate: Annotated[PositiveFloat, _STEER] = 1e-6
+    warmup_steps: Annotated[NonNegativeInt, _STEER] = 0
+    decay_steps: Annotated[NonNegativeInt, _STEER] = 0
+    b1: Fraction = 0.9  # Adam's correction of its moments assumes that these two never change.
     b2: Fraction = 0.98
-    weight_decay: NonNegativeFloat = 0.01
-    clip_norm: PositiveFloat = 1.0
+    weight_decay: Annotated[NonNegativeFloat, _STEER] = 0.01
+    clip_norm: Annotated[PositiveFloat, _STEER] = 1.0
     offload: Annotated[bool, _FREE] = False
 
 
@@ -253,8 +253,9 @@ class TrainSettings:
     steps: Annotated[PositiveInt, _FREE_OUTSIDE_STUDY] = 300
     tasks_per_step: PositiveInt = 16
     staleness: Annotated[NonNegativeInt, Effect.RL] = 0
-    minibatches: Annotated[PositiveInt, Effect.RL] = 1
-    epochs: Annotated[PositiveInt, Effect.RL] = 1
+    minibatches: Annotated[PositiveInt, Effect.RL | _STEER] = 1
+    epochs: Annotated[PositiveInt, Effect.RL | _STEER] = 1
+    refill: Annotated[NonNegativeInt, Effect.RL | _STEER] = 0
     row_tokens: Annotated[NonNegativeInt, _FREE] = 0
     skip_flat_groups: Annotated[bool, _FREE] = True
     profile: Annotated[bool, _FREE] = False
@@ -305,6 +306,7 @@ class CheckpointSettings:
     every: PositiveInt = 10
     keep: PositiveInt = 3
     keep_every: NonNegativeInt = 0
+    best: str = ""
 
 
 @_section(_FREE)

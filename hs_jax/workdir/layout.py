@@ -13,6 +13,8 @@ from hs_jax.core.trajectory import store
 
 CONFIG, METRICS, REPORT = "config.json", "metrics.jsonl", "report.html"
 CHECKPOINTS, COMPILED, TENSORBOARD = "checkpoints", "compiled", "tensorboard"
+START = "start"  # A branch's copy of the weights that it began with.
+BEST = "best.json"
 MODEL = "model"  # The config and tokenizer, so that an export needs nothing else.
 EPISODES, EVALUATIONS = (
     "episodes",
@@ -41,12 +43,35 @@ def task_digests(key: str, fingerprints: Mapping[str, str]) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
+class Change:
+    """Of a setting, on a resume."""
+
+    step: int  # The last that was trained with the old value.
+    key: str
+    old: Any
+    new: Any
+
+
+@dataclass(frozen=True)
+class Parent:
+    """What a branch knows of the workdir that its `model.path` names, so that it can do without it."""
+
+    step: int
+    fingerprint: str
+    trained_under: Sequence[str] = ()
+    lineage: Sequence[tuple[str, int]] = ()  # The command and seed of that run, and of those that it starts from.
+
+
+@dataclass(frozen=True)
 class RunRecord:
     command: str  # Such as train or eval.
     config: dict[str, Any]
     fingerprints: dict[str, str] = field(default_factory=dict)  # Of what the config only points at.
     trained_under: Sequence[str] = ()  # Harnesses, of this run and of those that it starts from.
     dtype: str = "auto"  # The one chosen, if the run computes anything here.
+    directory: str = ""  # Where a training's relative paths start.
+    changes: Sequence[Change] = ()
+    parent: Parent | None = None
 
     @classmethod
     def of(
@@ -101,6 +126,20 @@ class TaskNotes:
     order: Sequence[str] = ()  # Of the tasks. Where it is missing, that of `categories` is the same.
 
 
+@dataclass(frozen=True)
+class Validation:
+    step: int
+    name: str  # The value of `checkpoint.best`.
+    score: float
+    protocol: str  # A digest of how it was measured. Scores compare only if name and protocol are equal.
+
+
+@dataclass(frozen=True)
+class Validations:
+    best: Validation | None = None  # Under the latest name and protocol.
+    scores: Sequence[Validation] = ()
+
+
 class _Step(BaseModel):
     step: int
 
@@ -109,6 +148,7 @@ _MetricsRow = Annotated[dict[str, Any], AfterValidator(lambda row: row | {"step"
 
 RUN_RECORD = Format[RunRecord]("run", RunRecord)
 METRICS_ROW = Format[dict[str, Any]]("metrics", _MetricsRow)
+VALIDATIONS = Format[Validations]("best", Validations)
 RESULT = Format[Result]("result", Result)
 RESULT_OF_EPISODE = Format[Result]("episode", Result)
 LABELS = Format[Labels]("behaviours", Labels)

@@ -25,6 +25,7 @@ from hs_jax.workdir import layout, lease
 
 SYNC_SECONDS = 30.0
 _WRITTEN_ONCE = f"{layout.EPISODES}/step_*"  # And never read back, so they need not fill the disk.
+_NOT_MIRRORED = (layout.CHECKPOINTS, layout.START, layout.COMPILED)  # Orbax and JAX use the bucket.
 _STOP = signal.SIGUSR2  # Not SIGINT, which a shell's background jobs ignore.
 _Stamp = tuple[int, ...]
 
@@ -42,7 +43,7 @@ class Mirror:
         """Starts afresh from the bucket, with the JSON files at the top and the folder `model`."""
         shutil.rmtree(self.local, ignore_errors=True)
         files, folders = self.remote.listing()
-        for folder in set(folders).difference([layout.CHECKPOINTS, layout.COMPILED]):  # Orbax and JAX use the bucket.
+        for folder in set(folders).difference(_NOT_MIRRORED):
             files |= {f"{folder}/{name}": n for name, n in (self.remote / folder).listing(deep=True)[0].items()}
         self._generations, self._stamps = {name: n for name, n in files.items() if _is_plain(name)}, {}
         self.local.mkdir(mode=0o700)

@@ -67,13 +67,17 @@ class StoredRun:
         return (self.home if isinstance(self.home, Path) else self.home.for_orbax()) / layout.CHECKPOINTS
 
     @property
+    def start(self) -> Path:
+        return self.checkpoints.with_name(layout.START)
+
+    @property
     def compiled(self) -> str:
         """For JAX's persistent compile cache."""
         return str(self.checkpoints.with_name(layout.COMPILED))
 
-    def kept_steps(self) -> list[int]:
+    def kept_steps(self, under: str = layout.CHECKPOINTS) -> list[int]:
         """Orbax gives a checkpoint its plain number only once it is complete. In a bucket it adds a marker."""
-        folder = self.home / layout.CHECKPOINTS
+        folder = self.home / under
         steps = sorted(int(name) for name in names_in(folder) if name.isdigit())
         return [step for step in steps if isinstance(folder, Path) or (folder / str(step) / _COMMIT_MARKER).stat()]
 
@@ -100,7 +104,13 @@ class StoredRun:
         return any(line.strip() for line in whole_lines(self.folder.path / log))
 
     def changes_to(self, run: RunRecord, also: Container[str] = ()) -> dict[str, str]:
-        """A line for each changed key that matters to a resume, or is among `also`. None before any progress."""
+        """A line for each of the `differences`."""
+        return {
+            key: f"  {key} was {old!r} and is now {new!r}" for key, (old, new) in self.differences(run, also).items()
+        }
+
+    def differences(self, run: RunRecord, also: Container[str] = ()) -> dict[str, tuple[Any, Any]]:
+        """Both values of each changed key that matters to a resume, or is among `also`. None before any progress."""
         stored = self.read_record()
         if stored.command != run.command:
             raise UserError(f"{self} belongs to `hs-jax {stored.command}`. Choose another --workdir.")
@@ -111,4 +121,4 @@ class StoredRun:
         # A key that the stored run did not know yet stood at its default.
         before, now = (DEFAULTS | flatten(record.config) for record in (stored, run))
         keys = [key for key in DEFAULTS if now[key] != before[key] and (key in also or key not in free)]
-        return {key: f"  {key} was {before[key]!r} and is now {now[key]!r}" for key in keys}
+        return {key: (before[key], now[key]) for key in keys}

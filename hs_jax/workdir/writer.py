@@ -6,16 +6,19 @@ For a workdir in a bucket the paths here are those of a local mirror, which is f
 import contextlib
 import dataclasses
 import fcntl
+import itertools
 import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from hs_jax.core.effects import Effect
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import BucketPath, names_in
 from hs_jax.core.files.formats import LOADS_MORE
 from hs_jax.core.files.logs import explaining_a_full_disk, write_json
+from hs_jax.core.settings import keys_with
 from hs_jax.core.terminal import warn
 from hs_jax.workdir import layout
 from hs_jax.workdir.folder import Folder
@@ -29,6 +32,7 @@ _TASK_KEYS, _MAX_NAMED = ("tasks.train", "eval.tasks"), 10
 _OUR_NAMES = (
     *(layout.METRICS, layout.RESULTS, layout.BEHAVIOURS, layout.TASKS, layout.SUMMARY, layout.SANDBOX),
     *(layout.REPORT, layout.CHECKPOINTS, layout.MODEL, layout.EPISODES, layout.EVALUATIONS),
+    *(layout.START, layout.BEST),
 )
 
 
@@ -60,13 +64,17 @@ class Workdir(StoredRun):
         if self._mirror:
             self._mirror.sync()
 
-    def check_same_run(self, run: RunRecord) -> None:
-        """Refuses, by name, each change that would make this a different run from the one stored."""
+    def check_same_run(self, run: RunRecord, change: bool = False) -> None:
+        """Refuses, by name, each change that would make this a different run. `change` allows the steerable keys."""
         if not self.folder.has(layout.CONFIG):
             return
-        stored = self._fingerprints()
-        if changes := [*self.changes_to(run).values(), *_edits(stored, run.fingerprints)]:
+        stored, lines = self._fingerprints(), self.changes_to(run)
+        steerable = [key for key in keys_with(Effect.STEERABLE) if key in lines and run.command in ("train", "sft")]
+        refused = [line for key, line in lines.items() if not (change and key in steerable)]
+        if changes := [*refused, *_edits(stored, run.fingerprints)]:
             advice = "Restore these to resume, or choose another --workdir."
+            if steerable and not change:
+                advice += f" To go on with the new {', '.join(steerable)}, add --change."
             raise UserError("\n".join([f"{self} holds a different run:", *changes, advice]))
         for key in (key for key in _TASK_KEYS if key in stored and not layout.task_digests(key, stored)):
             digests = layout.task_digests(key, run.fingerprints)
@@ -94,6 +102,32 @@ class Workdir(StoredRun):
         if self._mirror:
             self._mirror.forget(is_later)
             self._remove_torn_checkpoints(self._mirror.remote / layout.CHECKPOINTS)
+
+    def forget_start(self) -> None:
+        """Removes a branch's copy of its first weights, whole or torn."""
+        if not (self.folder.has(layout.CONFIG) and self.read_record().parent):
+            return
+        if self._mirror:
+            self.sync()  # The lock must be ours.
+            _remove_objects(self._mirror.remote / layout.START)
+        elif (self.path / layout.START).exists():
+            shutil.rmtree(self.path / layout.START)
+
+    def set_evaluations_aside(self) -> str:
+        """Moves them to a folder that nothing reads, and returns its name. It is empty if there are none."""
+        if self._mirror:
+            self._mirror.fetch(layout.EVALUATIONS)
+        if not (folders := list(self.path.glob(f"{layout.EVALUATIONS}/step_*"))):
+            return ""
+        names = (f"{layout.EVALUATIONS}/before_change_{number}" for number in itertools.count(1))
+        aside = next(name for name in names if not (self.path / name).exists())
+        for folder in folders:
+            shutil.copytree(folder, self.path / aside / folder.name)
+        self.sync()  # A bucket gets the copies before it loses the originals.
+        for folder in folders:
+            shutil.rmtree(folder)
+        self.sync()
+        return aside
 
     def _fingerprints(self) -> dict[str, str]:
         return self.read_record().fingerprints if self.has_progress() else {}
@@ -131,8 +165,13 @@ class Workdir(StoredRun):
         self.sync()  # Another run's checkpoint in progress looks the same, so the lock must be ours.
         kept = self.kept_steps()
         for torn in (folder / name for name in folder.listing()[1] if name.isdigit() and int(name) not in kept):
-            for name, generation in torn.listing(deep=True)[0].items():
-                (torn / name).remove(generation)
+            _remove_objects(torn)
+
+
+def _remove_objects(folder: BucketPath) -> None:
+    """From the top down, so that a checkpoint first loses the marker that calls it complete."""
+    for name, generation in sorted(folder.listing(deep=True)[0].items(), key=lambda item: item[0].count("/")):
+        (folder / name).remove(generation)
 
 
 def _edits(stored: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:

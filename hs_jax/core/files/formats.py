@@ -14,11 +14,12 @@ from hs_jax.core.errors import UserError, validated
 
 VERSIONS = {
     "behaviours": 1,
+    "best": 1,
     "checkpoint": 1,
-    "episode": 2,
+    "episode": 3,
     "metrics": 1,
     "result": 1,
-    "run": 1,
+    "run": 2,
     "sandbox": 1,
     "study": 1,
     "summary": 1,

@@ -69,6 +69,7 @@ class Episode:
     messages: tuple[Message, ...] = ()  # Everything that happened, compacted away or not.
     calls: tuple[Call, ...] = ()
     dropped: bool = False  # It has too many dead leaves to be trained. Its reward still counts.
+    set_aside: bool = False  # Its group had no signal, and `train.refill` trained another in its place.
 
     @property
     def reward(self) -> float | None:

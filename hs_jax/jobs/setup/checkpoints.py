@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,25 +48,42 @@ for _logger in ("absl", "asyncio"):
     logging.getLogger(_logger).addFilter(_is_news)
 
 
+class _Retention:
+    """Orbax asks this at each save, and deletes the others once the new checkpoint is complete."""
+
+    def __init__(self, settings: CheckpointSettings) -> None:
+        self._settings = settings
+        self.protected: Collection[int] = ()
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
+        steps, every = [checkpoint.step for checkpoint in checkpoints], self._settings.keep_every
+        kept = {*sorted(steps)[-self._settings.keep :], *self.protected}
+        return [step in kept or bool(every and step % every == 0) for step in steps]
+
+
 class Checkpoints:
     """Orbax renames a checkpoint into place when it is complete, so a torn one is never seen."""
 
     def __init__(self, folder: Path, settings: CheckpointSettings | None = None) -> None:
         """Without `settings` it only reads, and is safe beside a live run."""
+        self._folder, self._retention = folder, _Retention(settings or CheckpointSettings())
         options = ocp.CheckpointManagerOptions(create=False)
         if settings:
-            options = ocp.CheckpointManagerOptions(
-                max_to_keep=settings.keep, keep_period=settings.keep_every or None, cleanup_tmp_directories=True
-            )
-        self._folder = folder
+            options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(folder, options=options)
 
-    def save(self, step: int, states: Mapping[str, TrainState], scheduler_state: Any) -> None:
-        """Returns once the arrays are on the host, so the next update may consume `states`."""
-        items = {name: ocp.args.StandardSave(tree) for name, tree in _items(states).items()}
-        progress = stamped("checkpoint", {"step": step, "scheduler": scheduler_state})
-        with self._saving():
-            self._manager.save(step, args=ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items), force=True)
+    def save(
+        self, step: int, states: Mapping[str, TrainState], scheduler_state: Any, protected: Collection[int] = ()
+    ) -> None:
+        """Returns once the arrays are on the host, so the next update may consume `states`.
+
+        The `protected` steps are kept besides those that the settings keep.
+        """
+        self._retention.protected = protected
+        self._save(step, _items(states), scheduler_state)
+
+    def save_weights(self, step: int, weights: Mapping[str, Any]) -> None:
+        self._save(step, {"params": weights}, None)
 
     def restore(self, step: int, like: Mapping[str, TrainState]) -> tuple[dict[str, TrainState], Any]:
         """The states, sharded as `like` is whatever mesh saved it, and the scheduler's state."""
@@ -101,6 +118,12 @@ class Checkpoints:
             for torn in self._folder.glob("*.orbax-checkpoint-tmp*"):  # It holds the room that a resume needs.
                 shutil.rmtree(torn, ignore_errors=True)
             raise
+
+    def _save(self, step: int, trees: Mapping[str, Any], scheduler_state: Any) -> None:
+        items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
+        progress = stamped("checkpoint", {"step": step, "scheduler": scheduler_state})
+        with self._saving():
+            self._manager.save(step, args=ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items), force=True)
 
     def _restore(self, step: int, trees: dict[str, Any]) -> dict[str, Any]:
         items = {name: ocp.args.StandardRestore(tree) for name, tree in trees.items()}

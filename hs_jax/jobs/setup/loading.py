@@ -57,9 +57,12 @@ def load_weights(model: Model, mesh: Mesh, dtype: jnp.dtype | type = jnp.float32
 def _read_weights(model: Model, mesh: Mesh, dtype: jnp.dtype | type) -> Decoder:
     if model.workdir is None:
         return load_decoder(find_model(model.path, weights=True), mesh, dtype)
-    lora = LoraSettings(**model.workdir.read_record().config.get("lora", {}))
+    if model.copy_of:
+        folder, lora = model.workdir.start, LoraSettings()
+    else:
+        folder, lora = model.workdir.checkpoints, LoraSettings(**model.workdir.read_record().config.get("lora", {}))
     architecture = with_lora(read_architecture(model.folder), lora)
-    with contextlib.closing(Checkpoints(model.workdir.checkpoints)) as checkpoints:
+    with contextlib.closing(Checkpoints(folder)) as checkpoints:
         weights = checkpoints.restore_weights(model.step, abstract_state(architecture, mesh))
     merged = without_adapters(Decoder(architecture, weights), jnp.dtype(dtype))
     return jax.tree.map(lambda weight: weight.astype(dtype), merged)

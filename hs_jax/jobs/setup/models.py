@@ -13,6 +13,7 @@ from hs_jax.core.files.models import DESCRIPTION_FILES, TOOL_TEMPLATE, find_mode
 from hs_jax.core.files.text import read_json, user_path
 from hs_jax.core.settings import ModelSettings, Settings
 from hs_jax.core.terminal import warn
+from hs_jax.workdir.layout import Parent
 from hs_jax.workdir.reader import StoredRun
 
 WORDING_KEY = "hs_jax_wording"  # In a config.json: the name and digest of the only wording that the model knows.
@@ -25,13 +26,18 @@ class Model:
     folder: Path  # Of the config and tokenizer.
     workdir: StoredRun | None = None
     step: int = 0
+    copy_of: Parent | None = None  # Then `workdir` is a branch, and these are the weights that it began with.
 
     @property
     def trained_under(self) -> Sequence[str]:
+        if self.copy_of:
+            return self.copy_of.trained_under
         return self.workdir.read_record().trained_under if self.workdir else ()
 
     def fingerprint(self) -> str:
         """Of the config and tokenizer, and enough of local weights to tell one training from another."""
+        if self.copy_of:
+            return self.copy_of.fingerprint
         digest = hashlib.sha256(str(self.step).encode())
         files = (self.folder / name for name in DESCRIPTION_FILES if name != TOOL_TEMPLATE)  # Stored digests lack that.
         for file in filter(Path.is_file, files):
@@ -59,6 +65,10 @@ def locate_model(settings: ModelSettings) -> Model:
     if settings.step:
         raise UserError(f"model.step is set, but {settings.path} is not a training workdir.")
     return Model(settings.path, find_model(settings.path, weights=False))
+
+
+def start_of(branch: StoredRun, path: str, parent: Parent) -> Model:
+    return Model(path, branch.model, branch, parent.step, parent)
 
 
 def with_pinned_wording(settings: Settings, model: Model) -> Settings:

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import re
 import shlex
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator, Mapping
 from typing import Any
 
 from hs_jax.acting.chat.endpoint import OpenAIEndpoint
@@ -11,8 +12,8 @@ from hs_jax.core.config import changed, flatten
 from hs_jax.core.effects import Effect
 from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
 from hs_jax.core.protocols import Engine, ReplyRequest, TextEngine
-from hs_jax.core.settings import Settings, keys_with
-from hs_jax.core.terminal import warn
+from hs_jax.core.settings import Settings, keys_with, split_list
+from hs_jax.core.terminal import say, warn
 from hs_jax.core.trajectory.messages import Message, ToolSpec
 from hs_jax.jobs.setup.credentials import refuse_credentials
 from hs_jax.jobs.setup.models import Model, locate_model
@@ -21,8 +22,10 @@ from hs_jax.workdir.writer import Workdir
 
 _CODE_KEYS = (
     *("harnesses.components", "harnesses.space", "harnesses.wording", "tools.extra", "tools.search", "rollout.chat"),
-    *("sandbox.plugin", "sandbox.runtime", "sandbox.image", "engine.plugin", "tasks.user"),
+    *("sandbox.plugin", "sandbox.runtime", "sandbox.image", "engine.plugin", "tasks.user", "tasks.grader"),
+    *("schedule.plugin", "sft.data", "sft.tools"),
 )
+_BUILT_IN = {"harnesses.wording": "terse", "tasks.grader": "reply_hash"}
 
 
 def locate_policy(settings: Settings) -> tuple[Settings, Model | None]:
@@ -43,28 +46,47 @@ def open_engine(
     return _local_engine(settings, model, workdir) if model else contextlib.nullcontext(_endpoint(settings))
 
 
-def acting_config_of(path: str, given: Container[str] = ()) -> dict[str, Any]:
-    """If `path` is a training workdir, the keys that decided how its episodes ran, but for those in `given`.
+def acting_config_of(path: str, given: Container[str] = (), also: Collection[str] = ()) -> dict[str, Any]:
+    """If `path` is a training workdir, the keys that decided how its episodes ran and `also`, but for those `given`.
 
     The workdir may be somebody else's, so it cannot give a model the network or this machine's files.
     """
     workdir = StoredRun.at(path)
     stored = flatten(workdir.read_record().config) if workdir else {}
-    inherited = set(keys_with(Effect.EPISODES)).difference(keys_with(Effect.CLUSTER))
+    inherited = set(keys_with(Effect.EPISODES)).difference(keys_with(Effect.CLUSTER)).union(also)
     acting = {key: value for key, value in stored.items() if key in inherited and key not in given}
     access = {key: acting.pop(key, "") for key in keys_with(Effect.ACCESS)}
-    if flags := [shlex.quote(f"--config.{key}={value}") for key, value in access.items() if value]:
-        warn(f"{path} was trained with access that is not taken over. To grant it here, add {' '.join(flags)}")
-    if code := [f"  {key}={value}" for key, value in acting.items() if _names_code(key, value)]:
-        lead = f"{path} names plugins and files, which are used here with your rights. With --config they are not:"
-        warn("\n".join([lead, *code]))
+    if flags := as_flags({key: value for key, value in access.items() if value}):
+        warn(f"{path} was trained with access that is not taken over. To grant it here, add {flags}")
+    if grader := acting.get("tasks.grader"):
+        say(f"Grading with {grader}, as {path} did. For the tasks' own graders, add --config.tasks.grader=")
+    announce_code(path, acting)
     return acting
 
 
-def _names_code(key: str, value: Any) -> bool:
-    if key == "harnesses.heldout":
+def began_without_grader(workdir: str) -> bool:
+    """Such an evaluation resumes with the tasks' own graders. Earlier releases never took over a run's."""
+    run = StoredRun.at(workdir)
+    return bool(run and run.has_progress() and not flatten(run.read_record().config).get("tasks.grader"))
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    return shlex.join(f"--config.{key}={value}" for key, value in values.items())
+
+
+def announce_code(path: str, taken_over: Mapping[str, Any]) -> None:
+    if code := [f"  {key}={value}" for key, value in taken_over.items() if names_code(key, value)]:
+        lead = f"{path} names plugins and files, which are used here with your rights. With --config they are not:"
+        warn("\n".join([lead, *code]))
+
+
+def names_code(key: str, value: Any) -> bool:
+    """Or other files of the user's."""
+    if key in ("harnesses.train", "harnesses.heldout"):
         return ":" in str(value) or ".toml" in str(value).lower()
-    return key in _CODE_KEYS and bool(value) and (key, value) != ("harnesses.wording", "terse")
+    if key in ("tasks.train", "eval.tasks"):
+        return not all(re.fullmatch(r"builtin:[\w:=]+", spec) for spec in split_list(str(value)))
+    return key in _CODE_KEYS and bool(value) and value != _BUILT_IN.get(key)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The sharded weights and optimiser, and all that is done to them. Each process has one, with its own shards."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from hs_jax.core.settings import Settings
 from hs_jax.jobs.setup.checkpoints import Checkpoints
 from hs_jax.jobs.setup.compile_cache import use_compile_cache
 from hs_jax.jobs.setup.loading import architecture_of, load_weights
-from hs_jax.jobs.setup.models import locate_model
+from hs_jax.jobs.setup.models import locate_model, start_of
 from hs_jax.jobs.training.hosts.lockstep import is_leader, on_every_host, wait_for_all_hosts
 from hs_jax.jobs.training.prepare import longest_row
 from hs_jax.jobs.training.updates import make_updates
@@ -29,6 +30,7 @@ from hs_jax.learning.update.packing import bucket_sizes
 from hs_jax.learning.update.rows import Rows, padding_rows
 from hs_jax.learning.update.state import TrainState, initial_state, zeros_like
 from hs_jax.learning.update.step import compile_ahead, critic_step, idle_step, policy_step, score, sequence_logprobs
+from hs_jax.workdir.layout import Parent
 from hs_jax.workdir.reader import StoredRun
 
 
@@ -43,11 +45,21 @@ class Learner:
 
     @on_every_host
     def prepare(
-        self, settings: Settings, workdir: StoredRun, kernels: Kernels, supervised: bool, free_bytes: int = 0
+        self,
+        settings: Settings,
+        workdir: StoredRun,
+        kernels: Kernels,
+        supervised: bool,
+        free_bytes: int = 0,
+        copy_of: Parent | None = None,
     ) -> None:
-        """The leader measures `free_bytes`, so that every host compiles the same programs."""
+        """The leader measures `free_bytes`, so that every host compiles the same programs.
+
+        With `copy_of`, the model is read from the workdir's own copy.
+        """
         use_compile_cache(workdir)
-        self._settings, self._workdir, self._model = settings, workdir, locate_model(settings.model)
+        self._settings, self._workdir = settings, workdir
+        self._model = start_of(workdir, settings.model.path, copy_of) if copy_of else locate_model(settings.model)
         self._dtype = compute_dtype(settings.model.dtype)
         architecture, template = architecture_of(self._model), load_template(self._model.folder)
         self.in_float32 = self._dtype == jnp.float32
@@ -63,6 +75,14 @@ class Learner:
         self._plain = Policy(self._mesh, self._dtype, "none", 1.0, architecture.vocabulary, kernels)
         self.buckets = bucket_sizes(longest_row(settings, template.context_tokens))
         self.rows_per_batch = rows_per_batch(self._mesh)
+
+    @on_every_host
+    def copy_start(self, parent: Parent) -> None:
+        """Writes the model's weights into the workdir, and reads them from there from now on."""
+        weights = self._untrained(jnp.float32).named_weights()
+        with contextlib.closing(Checkpoints(self._workdir.start, self._settings.checkpoint)) as copy:
+            copy.save_weights(parent.step, weights)
+        self._model = start_of(self._workdir, self._model.path, parent)
 
     @on_every_host
     def start(self, step: int) -> Any:
@@ -140,9 +160,9 @@ class Learner:
         return sequence_logprobs(self._sampled_policy(), tokens, self._updates["policy"], self._plain, self.buckets[0])
 
     @on_every_host
-    def save(self, step: int, stream_state: Any) -> None:
+    def save(self, step: int, stream_state: Any, protected: Collection[int] = ()) -> None:
         assert self._checkpoints is not None
-        self._checkpoints.save(step, self._states, stream_state)
+        self._checkpoints.save(step, self._states, stream_state, protected)
 
     def close(self) -> None:
         """Waits for the checkpoint in progress."""

@@ -1,7 +1,9 @@
 """What a training run will do, checked before JAX or any weights load."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from hs_jax.acting.chat.budget import longest_sequence
 from hs_jax.acting.chat.template import ChatTemplate, load_template
@@ -17,11 +19,14 @@ from hs_jax.core.settings import Settings, keys_with
 from hs_jax.core.terminal import say, warn
 from hs_jax.jobs.evaluation.evaluator import Evaluator
 from hs_jax.jobs.setup.credentials import refuse_credentials
-from hs_jax.jobs.setup.models import Model, locate_model, with_pinned_wording
+from hs_jax.jobs.setup.models import Model, with_pinned_wording
 from hs_jax.jobs.setup.preflight import Arena, prepare_arena
+from hs_jax.jobs.training.branch import locate_start, seed_of_branch
 from hs_jax.jobs.training.examples import Examples, read_examples
+from hs_jax.jobs.training.refill import check_refill
 from hs_jax.learning.schedule.assignment import repeats_of
-from hs_jax.workdir.layout import RunRecord
+from hs_jax.workdir.layout import Change, Parent, RunRecord
+from hs_jax.workdir.reader import StoredRun
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,17 @@ class Plan:
     model: Model
     source: Arena | Examples  # What RL, or else SFT, learns from.
     evaluator: Evaluator | None
+    parent: Parent | None = None
+    changes: Sequence[Change] = ()
+
+    @property
+    def command(self) -> str:
+        return "train" if isinstance(self.source, Arena) else "sft"
+
+    @property
+    def data_seed(self) -> int:
+        """Of the batches and their episodes. Evaluations keep `seed`, so that they pair with the parent's."""
+        return seed_of_branch(self.command, self.settings.seed, self.parent)
 
     @property
     def template(self) -> ChatTemplate:
@@ -47,8 +63,8 @@ class Plan:
     def record(self) -> RunRecord:
         fingerprints = {"model.path": self.model.fingerprint(), **self.source.fingerprints}
         fingerprints |= self.evaluator.arena.fingerprints if self.evaluator else {}
-        command = "train" if isinstance(self.source, Arena) else "sft"
-        return RunRecord.of(command, self.settings, fingerprints, self.trained_under)
+        record = RunRecord.of(self.command, self.settings, fingerprints, self.trained_under)
+        return replace(record, directory=str(Path.cwd()), changes=self.changes, parent=self.parent)
 
 
 def longest_row(settings: Settings, context_tokens: int) -> int:
@@ -61,14 +77,14 @@ def longest_row(settings: Settings, context_tokens: int) -> int:
     return settings.train.row_tokens or longest
 
 
-def plan_rl(settings: Settings) -> Plan:
+def plan_rl(settings: Settings, workdir: StoredRun | None = None) -> Plan:
     if chips_to_launch(settings):
         raise UserError(
             f"This config samples on SGLang (sglang.chips={settings.sglang.chips}), but no server is named. Start it "
             "with launch/tpu.sh or launch/gpu_node.sh, which start the servers. Or run your own, and add "
             "--config.sglang.servers=URL,URL. Or use the embedded engine: --config.sglang.chips=0."
         )
-    settings, model = _with_model(settings)
+    settings, model, parent = _with_model(settings, workdir)
     if settings.train.minibatches > settings.train.tasks_per_step:
         raise UserError(
             f"train.minibatches={settings.train.minibatches} is more than the {settings.train.tasks_per_step} groups "
@@ -83,7 +99,8 @@ def plan_rl(settings: Settings) -> Plan:
     if settings.schedule.plugin:
         load_plugin(settings.schedule.plugin)
     arena = prepare_arena(settings, model, "tasks.train", settings.tasks.train, settings.harnesses.train)
-    plan = _checked(settings, model, arena)
+    check_refill(settings, len(arena.tasks))
+    plan = _checked(settings, model, arena, parent)
 
     arms, kind = len(arena.harnesses), settings.schedule.kind
     schedule = settings.schedule.plugin or f"{kind}, K = {repeats_of(settings.schedule, arms)}"
@@ -96,8 +113,8 @@ def plan_rl(settings: Settings) -> Plan:
     return plan
 
 
-def plan_sft(settings: Settings) -> Plan:
-    settings, model = _with_model(settings)
+def plan_sft(settings: Settings, workdir: StoredRun | None = None) -> Plan:
+    settings, model, parent = _with_model(settings, workdir)
     for key in keys_with(Effect.RL):
         if values_of(settings)[key] != DEFAULTS[key]:
             hint = " Passes over the data are sft.epochs." if key == "train.epochs" else ""
@@ -106,7 +123,7 @@ def plan_sft(settings: Settings) -> Plan:
     if settings.sft.epochs:
         steps = math.ceil(settings.sft.epochs * len(examples.items) / settings.sft.batch_size)
         settings = changed(settings, {"train.steps": steps})
-    plan = _checked(settings, model, examples)
+    plan = _checked(settings, model, examples, parent)
 
     epochs = settings.train.steps * settings.sft.batch_size / len(examples.items)
     left_out = f" {examples.left_out} more have no reward or one below sft.min_reward." if examples.left_out else ""
@@ -115,19 +132,24 @@ def plan_sft(settings: Settings) -> Plan:
     return plan
 
 
-def _with_model(settings: Settings) -> tuple[Settings, Model]:
+def _with_model(settings: Settings, workdir: StoredRun | None) -> tuple[Settings, Model, Parent | None]:
     refuse_credentials(settings)
     if settings.endpoint.url:
         raise UserError("endpoint.url is for evaluation. Training needs the model's weights and token ids.")
-    model = locate_model(settings.model)
-    return with_pinned_wording(settings, model), model
+    model, parent = locate_start(settings.model, workdir)
+    return with_pinned_wording(settings, model), model, parent
 
 
-def _checked(settings: Settings, model: Model, source: Arena | Examples) -> Plan:
+def _checked(settings: Settings, model: Model, source: Arena | Examples, parent: Parent | None) -> Plan:
     if settings.eval.every and not settings.eval.tasks:
         raise UserError("eval.every is set, but eval.tasks is not. Add --config.eval.tasks=...")
-    plan = Plan(settings, model, source, Evaluator(settings, model) if settings.eval.tasks else None)
+    if settings.checkpoint.best and not settings.eval.every:
+        raise UserError("checkpoint.best chooses among the evaluated steps. Set eval.tasks and eval.every.")
+    plan = Plan(settings, model, source, Evaluator(settings, model) if settings.eval.tasks else None, parent)
     longest_row(settings, plan.template.context_tokens)
+    if parent:
+        order = "" if plan.data_seed == settings.seed else ", and draws other batches than that run"
+        say(f"This run starts from step {parent.step} of {model.path}{order}.")
     return plan
 
 

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Generator, Mapping, Sequence
+import functools
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -20,6 +23,7 @@ from hs_jax.jobs.setup.preflight import Arena
 from hs_jax.jobs.training.learner import Learner
 from hs_jax.jobs.training.monitor.diagnosis import FailureWatch, warnings_for
 from hs_jax.jobs.training.monitor.metrics import episode_metrics
+from hs_jax.jobs.training.refill import count_refilled, sample_with_refills
 from hs_jax.jobs.training.stream import StepData, Stopwatch
 from hs_jax.learning.schedule.bandit import HarnessBandit
 from hs_jax.learning.schedule.pipeline import RepeatingScheduler, task_batches
@@ -49,7 +53,7 @@ class RolloutStream:
     ) -> None:
         self._settings, self._environment, self._learner = settings, arena.environment, learner
         self._pool, self._workdir, self._show_activity = pool, workdir, show_activity
-        self._scheduler = _make_scheduler(settings, arena)
+        self._arena, self._scheduler = arena, _make_scheduler(settings, arena)
         self._states = [self._scheduler.initial_state()] * (settings.train.staleness + 1)
         # All steps share these. The earlier goes first, and the next fills the room that its last episodes leave.
         self._slots = asyncio.Semaphore(settings.rollout.concurrency)
@@ -82,11 +86,17 @@ class RolloutStream:
                 self._failures.check(step, episodes)
                 watch.lap("store")
                 seed = derive_seed(settings.seed, "minibatches", step)
-                parts = split_into_minibatches(episodes, settings.train.minibatches, seed)
+                aside = [episode for episode in episodes if episode.set_aside]
+                parts = split_into_minibatches(
+                    [e for e in episodes if not e.set_aside], settings.train.minibatches, seed
+                )
                 batches = self._pack(parts)
                 watch.lap("pack")
                 advantages = [advantage for batch in batches for advantage in batch.advantages]
-                metrics = episode_metrics([episode for part in parts for episode in part], advantages)
+                # Over all that was sampled, or a refill would pass for progress.
+                metrics = episode_metrics([*itertools.chain(*parts, aside)], advantages + [0.0] * len(aside))
+                if settings.train.refill:
+                    metrics["groups_refilled"] = count_refilled(episodes, assignments)
                 yield StepData(step, batches, metrics, watch, assignments, episodes)
 
     def observe(self, feedback: Feedback) -> Mapping[str, Any]:
@@ -102,9 +112,20 @@ class RolloutStream:
     def _start(self, step: int, state: Any, background: BackgroundLoop) -> _Started:
         if not (assignments := tuple(self._scheduler.assign(step, state))):
             raise UserError(f"schedule.plugin assigned nothing to step {step}.")
+        sample, rounds = functools.partial(self._sample, step), self._settings.train.refill
+        return assignments, background.submit(sample_with_refills(sample, assignments, self._further(step), rounds))
+
+    async def _sample(self, step: int, assignments: Sequence[Assignment]) -> list[Episode]:
         specs = plan_episodes(assignments, step, self._settings.seed, self._environment)
-        self._episodes_left[step], limit = len(specs), self._settings.rollout.concurrency
-        return assignments, background.submit(map_concurrently(self._run, specs, limit, self._slots))
+        self._episodes_left[step] = len(specs)
+        return await map_concurrently(self._run, specs, self._settings.rollout.concurrency, self._slots)
+
+    def _further(self, step: int) -> Iterator[str]:
+        """One pass over the tasks, in an order of this step's own. So a refill moves no later step's tasks."""
+        arena, size = self._arena, self._settings.train.tasks_per_step
+        batches = task_batches(arena.tasks, size, derive_seed(self._settings.seed, "refill", step))
+        for index in range(math.ceil(len(arena.tasks) / size)):
+            yield from batches[index]
 
     async def _run(self, spec: EpisodeSpec) -> Episode:
         episode = await self._pool.run(spec)

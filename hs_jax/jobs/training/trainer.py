@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hs_jax.acting.rollout.pool import Pool
 from hs_jax.acting.sglang.fleet import Fleet
@@ -17,6 +17,8 @@ from hs_jax.jobs.setup.loading import choose_kernels, make_engine
 from hs_jax.jobs.setup.pools import open_pool
 from hs_jax.jobs.setup.precision import with_chosen_dtype
 from hs_jax.jobs.setup.preflight import Arena
+from hs_jax.jobs.training.best import Ranking
+from hs_jax.jobs.training.changes import set_stale_evaluations_aside
 from hs_jax.jobs.training.heldout import evaluate_if_due
 from hs_jax.jobs.training.learner import Learner
 from hs_jax.jobs.training.memory import free_device_bytes
@@ -45,9 +47,14 @@ class Trainer:
     stream: Stream
     log: MetricsLog
     display: Display
+    ranking: Ranking
 
     def load(self, step: int) -> None:
         """From the checkpoint of `step`, or for step 0 from the model."""
+        if self.plan.parent and not self.plan.model.copy_of:
+            self.display.activity("copying the parent's weights")
+            self.workdir.sync()  # The copy is of no use without the record and the tokenizer.
+            self.learner.copy_start(self.plan.parent)
         stream_state = self.learner.start(step)
         if step:
             self.stream.state = stream_state
@@ -103,20 +110,28 @@ class Trainer:
         for warning in (*skipped, *self.stream.warnings(data, self.log.rows)):
             warn(f"step {data.step}: {warning}")
 
+    def saves_after(self, step: int) -> bool:
+        """Any step that is evaluated may turn out the best."""
+        settings = self.plan.settings
+        is_ranked = bool(settings.checkpoint.best) and step % settings.eval.every == 0
+        return is_ranked or step % settings.checkpoint.every == 0 or step == settings.train.steps
+
     def save(self, step: int) -> None:
         self._refuse_if_diverged(step, thorough=True)  # It would push out a good checkpoint.
         self.workdir.sync()  # So that a checkpoint is never ahead of the log.
-        self.learner.save(step, self.stream.state)
+        self.learner.save(step, self.stream.state, self.ranking.protected)
 
     def evaluate_if_due(self, step: int) -> None:
-        self.log.add(step, evaluate_if_due(self.plan, self.workdir, self.pool, step))
+        if figures := evaluate_if_due(self.plan, self.workdir, self.pool, step):
+            self.log.add(step, figures)
+            self.ranking.add(step)
 
     def _refuse_if_diverged(self, step: int, *, thorough: bool) -> None:
         for role, fault in self.learner.faults(thorough=thorough).items():
             key = "ppo.critic_learning_rate" if role == "critic" else "optimizer.learning_rate"
             raise UserError(
                 f"The {role} has diverged by step {step}: {fault}. That step is not saved, and earlier checkpoints are "
-                f"kept. Lower {key}={values_of(self.plan.settings)[key]:g}, in a new workdir."
+                f"kept. Lower {key}={values_of(self.plan.settings)[key]:g}, and resume with --change."
             )
 
 
@@ -137,12 +152,13 @@ def open_trainer(plan: Plan, workdir: Workdir, trained: int) -> Iterator[Trainer
         log = stack.enter_context(contextlib.closing(MetricsLog(workdir.metrics, workdir.tensorboard, trained)))
         log.followers.append(track)
         display = stack.enter_context(contextlib.closing(Display(trained, settings.train.steps)))
+        seeded = changed(settings, {"seed": plan.data_seed})
         if isinstance(plan.source, Arena):
             assert pool is not None
-            stream: Stream = RolloutStream(settings, plan.source, learner, pool, workdir, display.activity)
+            stream: Stream = RolloutStream(seeded, plan.source, learner, pool, workdir, display.activity)
         else:
-            stream = SftStream(plan, plan.source, learner)
-        yield Trainer(plan, workdir, learner, engine, pool, stream, log, display)
+            stream = SftStream(replace(plan, settings=seeded), plan.source, learner)
+        yield Trainer(plan, workdir, learner, engine, pool, stream, log, display, Ranking(plan, workdir))
 
 
 def _compiles_ahead(plan: Plan, trained: int) -> bool:
@@ -152,16 +168,21 @@ def _compiles_ahead(plan: Plan, trained: int) -> bool:
 def _prepared_learner(settings: Settings, plan: Plan, workdir: Workdir) -> Learner:
     # With the step named, every host starts from the same one of a workdir that is still training.
     settings, supervised = changed(settings, {"model.step": plan.model.step}), not isinstance(plan.source, Arena)
-    learner = Learner()
-    learner.prepare(settings, workdir, choose_kernels(settings.model, plan.model), supervised, free_device_bytes())
+    learner, kernels = Learner(), choose_kernels(settings.model, plan.model)
+    learner.prepare(settings, workdir, kernels, supervised, free_device_bytes(), plan.model.copy_of)
     return learner
 
 
 def _prepare_workdir(plan: Plan, workdir: Workdir, trained: int, dtype: str) -> None:
-    if trained == 0 and plan.model.folder.is_relative_to(workdir.model):
+    takes_model = trained == 0 and not plan.model.copy_of
+    if takes_model and plan.model.folder.is_relative_to(workdir.model):
         raise UserError(f"model.path lies in {workdir.model}, which the run writes. Choose another --workdir.")
+    # These two come first, so that a record never stands beside what belongs to the one before it.
+    if not plan.model.copy_of:
+        workdir.forget_start()
+    set_stale_evaluations_aside(plan, workdir, trained)
     workdir.write_record(plan.record, dtype)
     workdir.forget_after(trained)
-    if trained == 0:
+    if takes_model:
         shutil.rmtree(workdir.model, ignore_errors=True)
         copy_description(plan.model.folder, workdir.model)
