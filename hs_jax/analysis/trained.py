@@ -5,7 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hs_jax.analysis.statistics import ROUNDING
+from hs_jax.core.config import flatten
 from hs_jax.core.trajectory.episode import Episode
+from hs_jax.workdir.layout import RunRecord
+
+
+def config_at(record: RunRecord, step: float) -> dict[str, Any]:
+    """Flat, and without the changes that later resumes made."""
+    return flatten(record.config) | {one.key: one.old for one in reversed(record.changes) if one.step >= step}
 
 
 def groups_without_signal(episodes: Iterable[Episode]) -> set[tuple[int, str, str]]:
@@ -22,6 +29,7 @@ def why_untrained(episode: Episode, config: Mapping[str, Any], row: Mapping[str,
     has_other_terms = config.get("loss.kl") or config.get("loss.entropy")
     reasons = {
         "it has no score": episode.grade is None,
+        "its group gave no signal, so train.refill set it aside": episode.set_aside,
         "it has too many dead branches": episode.dropped,
         "its step has not finished": row is None,
         "its step's update was skipped": row and row.get("update_skipped") and updates_per_step(config) == 1,

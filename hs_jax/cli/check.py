@@ -14,6 +14,7 @@ from hs_jax.core.terminal import say, warn
 from hs_jax.jobs.launching.check import Checker, excuse_for
 from hs_jax.jobs.launching.config import launch_settings
 from hs_jax.jobs.launching.paths import only_on_the_vms
+from hs_jax.jobs.setup.resume import is_complete
 
 _NEVER_CHECKED = "the sandbox, agents, a judge, weights and the workdir. For memory, run `hs-jax plan`"
 
@@ -45,12 +46,14 @@ def main(argv: Sequence[str]) -> int:
 def _checked(arguments: argparse.Namespace, overrides: Mapping[str, str]) -> Checker:
     with contextlib.ExitStack() as stack:
         source = arguments.config or arguments.workdir
-        is_elsewhere = arguments.copied and only_on_the_vms([source])
+        is_needed = arguments.config or not is_complete(arguments.command, None, overrides)
+        is_elsewhere = is_needed and arguments.copied and only_on_the_vms([source])
+        workdir = arguments.workdir
         reason = f"{source} is not on this machine" if is_elsewhere else ""
         if not reason:
             try:
                 found = launch_settings(arguments.command, arguments.config, overrides, arguments.workdir)
-                settings, _ = stack.enter_context(found)
+                settings, workdir = stack.enter_context(found)
             except UserError as error:
                 if not (reason := excuse_for(error)):
                     raise
@@ -59,7 +62,7 @@ def _checked(arguments: argparse.Namespace, overrides: Mapping[str, str]) -> Che
         checker = Checker(_with_servers(settings, arguments.with_servers), arguments.copied, is_whole=not reason)
         if reason:
             checker.unchecked.append(f"all but the command line, since {reason}")
-        checker.check(arguments.command)
+        checker.check(arguments.command, workdir)
     return checker
 
 

@@ -28,6 +28,9 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HS_JAX_CACHE", str(tmp_path / "cache"))
     Path("broken.jsonl").write_text("{not JSON")
     Path("mine.py").write_text("def reward(*_): ...")
+    Path("sums.jsonl").write_text('{"question": "1 + 1?", "answer": "2"}')
+    Path("sums.py").write_text("def reward(completion, solution): ...\ndef right(completion, answer): ...\n")
+    Path("tool.py").write_text('def add(a: int) -> int:\n    "Adds."')
     Path("heavy.py").write_text("import only_on_the_hosts")
     for left_out in ("runs", ".hidden"):
         Path(left_out).mkdir()
@@ -57,6 +60,12 @@ def run(tmp_path, monkeypatch, capsys):
         ({"tools.extra": "absent.py:tool"}, "absent.py does not exist"),
         ({"schedule.plugin": "mine.py:schedule"}, "does not define schedule"),
         ({"model.path": "./absent"}, "is not a folder"),
+        ({"train.minibatches": 99}, "a group is never divided"),
+        ({"eval.every": 5}, "eval.tasks is not"),
+        ({"sglang.chips": 4}, "no server is named"),
+        ({"train.refill": 1}, "train.refill cannot be used"),
+        ({"tasks.train": "sums.jsonl", "tasks.grader": "sums.py:reward"}, "solution"),
+        ({"tasks.train": "sums.jsonl@weight=2@grader=runs/mine.py:reward"}, "runs/mine.py is not copied"),
         ({"train.row_tokens": 8}, "cannot hold a sequence"),
         ({"tasks.grader": "runs/mine.py:reward"}, "runs/mine.py is not copied"),
         ({"tasks.train": f"{FEW},.hidden/mine.py:Suite"}, ".hidden/mine.py is not copied"),
@@ -95,6 +104,12 @@ def test_a_path_outside_the_checkout_is_checked_and_said_not_to_be_copied(run, t
     plugins = {"schedule.plugin": f"{tmp_path}/far.py:make", "rollout.chat": f"{Path.cwd()}/mine.py:reward"}
     status, said = run("--copied", "--config=quickstart", BUCKET, **QUICK | plugins)
     assert status == 0 and f"{tmp_path}/far.py is not copied" in said and "mine.py is not" not in said, said
+
+
+def test_a_table_with_plain_functions_passes_and_needs_no_config(run):
+    own = {"tasks.train": "sums.jsonl", "tasks.grader": "sums.py:right", "tools.extra": "tool.py:add"}
+    status, said = run("--copied", BUCKET, **own | {"model.path": "nano"})
+    assert status == 0 and "tasks.train (1 tasks)" in said and "NOT checked" not in said, said
 
 
 def test_sft_has_its_data_checked_and_needs_no_tasks(run):

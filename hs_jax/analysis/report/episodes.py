@@ -15,7 +15,7 @@ from hs_jax.analysis.report.harnesses import level_names, setting_of
 from hs_jax.analysis.report.runs import Evaluation, Run, suite_of
 from hs_jax.analysis.report.sample import Entry, Sample
 from hs_jax.analysis.report.transcript import pack
-from hs_jax.analysis.trained import groups_without_signal, why_untrained
+from hs_jax.analysis.trained import config_at, groups_without_signal, why_untrained
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.core.trajectory.store import EPISODE
@@ -54,13 +54,13 @@ def read_trained(run: Run, sample: Sample) -> Episodes:
     files = (run.folder / EPISODES).steps()
     spaced = np.linspace(len(files) - 1, 0, min(len(files), MOST_STEPS)).round().astype(int)[::-1]
     steps = [sorted(files)[index] for index in spaced]
-    weights = {"main": 1.0} | {key: run.config.get(f"loss.{key}_weight", 0) for key in ("summary", "subagent", "dead")}
     tokenizer, metrics = _tokenizer(run) if steps else None, {row["step"]: row for row in run.metrics}
     for step in steps:
         batch = list((run.folder / EPISODES).rows(files[step], EPISODE))
-        flat = groups_without_signal(batch)
+        flat, config = groups_without_signal(batch), config_at(run.record, step)
+        weights = {"main": 1.0} | {key: config.get(f"loss.{key}_weight", 0) for key in ("summary", "subagent", "dead")}
         for episode in batch:
-            reason = why_untrained(episode, run.config, metrics.get(step), episode.group in flat)
+            reason = why_untrained(episode, config, metrics.get(step), episode.group in flat)
             about = {"category": suite_of(episode.task), "untrained": reason}
             entry = functools.partial(_entry, episode, run.record.trained_under, about, None, weights, tokenizer)
             _offer(sample, episode, episode.harness, entry)

@@ -46,7 +46,8 @@ class Run:
         self.model = self.config.get("endpoint.model" if self.config.get("endpoint.url") else "model.path", "")
         self.is_training = self.record.command in ("train", "sft")
         self.steps_done = self.metrics[-1]["step"] if self.metrics else 0
-        self.origin_step: int = self.config.get("model.step", 0)  # Of the workdir in `model`. 0 if it is not known.
+        # Of the workdir in `model`. 0 if it is not known.
+        self.origin_step: int = self.record.parent.step if self.record.parent else self.config.get("model.step", 0)
         parts = [(name, self.config.get("model.step", 0), self.folder)]
         if self.is_training:
             folder = self.folder / layout.EVALUATIONS
@@ -68,7 +69,7 @@ class Run:
         return any(one.step == self.config.get("train.steps") and one.is_finished for one in self.evaluations)
 
     def comes_from(self, other: "Run") -> bool:
-        """`model.path` is stored as it was typed, in a folder that is not known, so the ends of the paths must do."""
+        """`model.path` is stored as it was typed, and runs get moved, so the ends of the paths must do."""
         parts = tuple(part for part in PurePath(self.model).parts if part not in ("..", "~"))
         is_local = not self.config.get("endpoint.url") and self.model != "nano"
         is_it = bool(parts) and PurePath(str(other.folder.path)).parts[-len(parts) :] == parts

@@ -15,7 +15,8 @@ def checkpoint_plan(work: Workload) -> dict[str, int]:
 
 
 def _kept(settings: Settings) -> int:
-    """At the end of a run that is never stopped."""
+    """At the end of a run that is never stopped. The best may be one more."""
     rules, last = settings.checkpoint, settings.train.steps
     saved = [*range(rules.every, last, rules.every), last]
-    return len({*saved[-rules.keep :], *(step for step in saved if rules.keep_every and step % rules.keep_every == 0)})
+    kept = {*saved[-rules.keep :], *(step for step in saved if rules.keep_every and step % rules.keep_every == 0)}
+    return len(kept) + bool(rules.best)

@@ -4,9 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from hs_jax.acting.harness.agent import WhiteBoxHarness
 from hs_jax.acting.harness.factory import make_harness
-from hs_jax.acting.harness.preview import preview
 from hs_jax.acting.harness.space import load_space
 from hs_jax.acting.tasks.catalog import open_catalog
 from hs_jax.core.config import values_of
@@ -18,9 +16,14 @@ from hs_jax.core.plugins import load_plugin
 from hs_jax.core.settings import Settings, split_list
 from hs_jax.jobs.launching.paths import only_on_the_vms, outside_the_checkout
 from hs_jax.jobs.setup.credentials import refuse_credentials
-from hs_jax.jobs.setup.models import locate_model, with_pinned_wording
+from hs_jax.jobs.setup.models import with_pinned_wording
+from hs_jax.jobs.setup.own_code import check_own_code
+from hs_jax.jobs.training.branch import locate_start
 from hs_jax.jobs.training.examples import read_examples
 from hs_jax.jobs.training.prepare import longest_row
+from hs_jax.jobs.training.refill import check_refill
+from hs_jax.jobs.training.rules import check_rules
+from hs_jax.workdir.reader import StoredRun
 
 _PLUGINS = ("engine.plugin", "rollout.chat", "schedule.plugin", "sandbox.plugin")
 _FOR_TASKS = ("tasks.grader", "tasks.user")
@@ -38,11 +41,13 @@ class Checker:
     unchecked: list[str] = field(default_factory=list)
     outside: list[str] = field(default_factory=list)  # Paths that were read here, and that the VMs need too.
 
-    def check(self, command: str) -> None:
+    def check(self, command: str, workdir: str) -> None:
         settings = self.settings
         refuse_credentials(settings)
+        if self.is_whole:
+            check_rules(command, settings)
         if self.is_whole or settings.model.path:
-            self._part("the model's config", [settings.model.path], self._model)
+            self._part("the model's config", [settings.model.path], lambda: self._model(workdir))
         if command == "train":
             self._episodes("tasks.train", "harnesses.train")
         elif self.is_whole or settings.sft.data:
@@ -59,14 +64,31 @@ class Checker:
         specs, names = self._values(tasks_key, harnesses_key)
         if self.is_whole and not split_list(specs):
             raise UserError(f"{tasks_key} is not set. Add --config.{tasks_key}=...")
-        self._part(harnesses_key, [names, *self._values(*_FOR_HARNESSES)], lambda: self._harnesses(names))
+        has_harnesses = self._part(
+            harnesses_key, [names, *self._values(*_FOR_HARNESSES)], lambda: self._harnesses(names)
+        )
         here = [spec for spec in split_list(specs) if self._is_here(tasks_key, [spec])]
-        specs = specs if here == split_list(specs) else ",".join(here)
-        if here:
-            self._part(tasks_key, [specs, *self._values(*_FOR_TASKS)], lambda: self._tasks(specs))
+        has_all = here == split_list(specs)
+        specs = specs if has_all else ",".join(here)
 
-    def _model(self) -> None:
-        model = locate_model(self.settings.model)
+        def load() -> str:
+            (catalog := open_catalog(specs, self.settings.tasks)).fingerprint()
+            if has_harnesses and self.is_whole:
+                check_own_code(catalog, list(catalog.entries), parse_set(names), self.settings)
+            if has_all and self.is_whole and tasks_key == "tasks.train":
+                check_refill(self.settings, len(catalog.entries))
+            return f"{len(catalog.entries)} tasks"
+
+        if here:
+            self._part(tasks_key, [specs, *self._values(*_FOR_TASKS)], load)
+
+    def _model(self, workdir: str) -> None:
+        try:
+            model, _ = locate_start(self.settings.model, None)
+        except UserError:  # A branch that has begun needs its parent no more. Only then is its bucket read.
+            if self.is_copied and only_on_the_vms([workdir]):
+                raise
+            model, _ = locate_start(self.settings.model, StoredRun(workdir))
         with_pinned_wording(self.settings, model)
         if self.is_whole:
             longest_row(self.settings, read_context_tokens(model.folder))
@@ -74,14 +96,9 @@ class Checker:
     def _examples(self) -> str:
         return f"{len(read_examples(self.settings.sft).items)} examples"
 
-    def _tasks(self, specs: str) -> str:
-        (catalog := open_catalog(specs, self.settings.tasks)).fingerprint()
-        return f"{len(catalog.entries)} tasks"
-
     def _harnesses(self, names: str) -> None:
         for name in parse_set(names):
-            if isinstance(harness := make_harness(name, self.settings.harnesses, self.settings.tools), WhiteBoxHarness):
-                preview(harness)
+            make_harness(name, self.settings.harnesses, self.settings.tools)
 
     def _heldout_names(self) -> None:
         check_codes(parse_set(self.settings.harnesses.heldout), load_space(self.settings.harnesses.space)[0])
@@ -94,19 +111,20 @@ class Checker:
         self.unchecked += [f"{name}, since {path} is not on this machine" for path in elsewhere]
         return not elsewhere
 
-    def _part(self, name: str, values: Sequence[str], load: Callable[[], object]) -> None:
-        """`values` are those that `load` reads. If it returns a text, that says how much it found."""
+    def _part(self, name: str, values: Sequence[str], load: Callable[[], object]) -> bool:
+        """Whether it could be checked. `values` are those that `load` reads, and a text from it says what it found."""
         if not self._is_here(name, values):
-            return
+            return False
         try:
             found = load()
         except (UserError, ModuleNotFoundError) as error:
             if not (reason := excuse_for(error)):
                 raise
             self.unchecked.append(f"{name}, since {reason}")
-            return
+            return False
         self.checked.append(f"{name} ({found})" if isinstance(found, str) else name)
         self.outside += outside_the_checkout(values) if self.is_copied else []
+        return True
 
 
 def excuse_for(error: BaseException) -> str:

@@ -24,6 +24,10 @@ _DESTINATIONS = ("rollout.ray", "sglang.servers", "sglang.exports", "judge.url",
 _DATA_KEY = {"train": "tasks.train", "sft": "sft.data"}
 
 
+def is_complete(command: str, name: str | None, overrides: Mapping[str, Any]) -> bool:
+    return name is not None or {"model.path", _DATA_KEY[command]} <= overrides.keys()
+
+
 @contextlib.contextmanager
 def training_config(
     command: str, name: str | None, overrides: Mapping[str, Any], workdir: str
@@ -32,9 +36,8 @@ def training_config(
 
     A command line with a config, or with a model and data, is complete and takes nothing from the workdir.
     """
-    is_complete = name is not None or {"model.path", _DATA_KEY[command]} <= overrides.keys()
-    if is_complete or not (run := StoredRun.at(workdir)):
-        if not (is_complete or "model.path" in overrides):
+    if (complete := is_complete(command, name, overrides)) or not (run := StoredRun.at(workdir)):
+        if not (complete or "model.path" in overrides):
             raise UserError(
                 f"{workdir} holds no run to resume, and model.path is not set. To start one, add --config=NAME, or "
                 f"--config.model.path=... and --config.{_DATA_KEY[command]}=..."

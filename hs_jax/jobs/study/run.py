@@ -4,7 +4,7 @@ import dataclasses
 import gc
 import shlex
 import traceback
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -26,7 +26,7 @@ from hs_jax.jobs.training.prepare import plan_rl, plan_sft
 from hs_jax.jobs.training.run import sft, train
 from hs_jax.workdir.reader import StoredRun
 
-_COMMANDS = {"train": train, "sft": sft, "eval": evaluate}
+_COMMANDS: dict[str, Callable[[ConfigDict, str], object]] = {"train": train, "sft": sft, "eval": evaluate}
 
 
 def run_study(study: Study, runs: Sequence[Run], root: str) -> bool:

@@ -54,7 +54,6 @@ def _start(trainer: Trainer, trained: int) -> None:
 
 
 def _train(trainer: Trainer, batches: Iterator[StepData], stop: StopRequest) -> None:
-    settings = trainer.plan.settings
     unsaved = 0  # The last step, while it has no checkpoint and the weights, the log and the stream are all at it.
     try:
         for data in batches:
@@ -68,7 +67,7 @@ def _train(trainer: Trainer, batches: Iterator[StepData], stop: StopRequest) -> 
             finally:
                 trainer.record(data, metrics)
                 unsaved = data.step
-            if data.step % settings.checkpoint.every == 0 or data.step == settings.train.steps:
+            if trainer.saves_after(data.step):
                 unsaved = 0  # A save that fails is not tried again.
                 with stop.shielded():
                     trainer.save(data.step)

@@ -8,22 +8,20 @@ from pathlib import Path
 from hs_jax.acting.chat.budget import longest_sequence
 from hs_jax.acting.chat.template import ChatTemplate, load_template
 from hs_jax.acting.harness.space import load_space
-from hs_jax.acting.sglang.sizing import chips_to_launch
-from hs_jax.core.config import DEFAULTS, changed, values_of
+from hs_jax.core.config import changed
 from hs_jax.core.design.sets import differing_only_in_perturbations, parse_set
 from hs_jax.core.design.space import check_codes
-from hs_jax.core.effects import Effect
 from hs_jax.core.errors import UserError
 from hs_jax.core.plugins import load_plugin
-from hs_jax.core.settings import Settings, keys_with
+from hs_jax.core.settings import Settings
 from hs_jax.core.terminal import say, warn
 from hs_jax.jobs.evaluation.evaluator import Evaluator
-from hs_jax.jobs.setup.credentials import refuse_credentials
 from hs_jax.jobs.setup.models import Model, with_pinned_wording
 from hs_jax.jobs.setup.preflight import Arena, prepare_arena
 from hs_jax.jobs.training.branch import locate_start, seed_of_branch
 from hs_jax.jobs.training.examples import Examples, read_examples
 from hs_jax.jobs.training.refill import check_refill
+from hs_jax.jobs.training.rules import check_rules
 from hs_jax.learning.schedule.assignment import repeats_of
 from hs_jax.workdir.layout import Change, Parent, RunRecord
 from hs_jax.workdir.reader import StoredRun
@@ -78,24 +76,8 @@ def longest_row(settings: Settings, context_tokens: int) -> int:
 
 
 def plan_rl(settings: Settings, workdir: StoredRun | None = None) -> Plan:
-    if chips_to_launch(settings):
-        raise UserError(
-            f"This config samples on SGLang (sglang.chips={settings.sglang.chips}), but no server is named. Start it "
-            "with launch/tpu.sh or launch/gpu_node.sh, which start the servers. Or run your own, and add "
-            "--config.sglang.servers=URL,URL. Or use the embedded engine: --config.sglang.chips=0."
-        )
+    check_rules("train", settings)
     settings, model, parent = _with_model(settings, workdir)
-    if settings.train.minibatches > settings.train.tasks_per_step:
-        raise UserError(
-            f"train.minibatches={settings.train.minibatches} is more than the {settings.train.tasks_per_step} groups "
-            "of a step, and a group is never divided. Lower it, or raise train.tasks_per_step."
-        )
-    embedded = not (settings.engine.plugin or settings.sglang.servers)
-    if settings.train.staleness and embedded and settings.engine_devices > 1:
-        raise UserError(
-            "With train.staleness, the embedded engine and the trainer would run collectives on the same devices at "
-            "once, which can deadlock. Set engine.tensor=1, or sample with sglang.servers."
-        )
     if settings.schedule.plugin:
         load_plugin(settings.schedule.plugin)
     arena = prepare_arena(settings, model, "tasks.train", settings.tasks.train, settings.harnesses.train)
@@ -114,11 +96,8 @@ def plan_rl(settings: Settings, workdir: StoredRun | None = None) -> Plan:
 
 
 def plan_sft(settings: Settings, workdir: StoredRun | None = None) -> Plan:
+    check_rules("sft", settings)
     settings, model, parent = _with_model(settings, workdir)
-    for key in keys_with(Effect.RL):
-        if values_of(settings)[key] != DEFAULTS[key]:
-            hint = " Passes over the data are sft.epochs." if key == "train.epochs" else ""
-            raise UserError(f"{key} has no meaning in SFT. Set it to {DEFAULTS[key]:g}.{hint}")
     examples = read_examples(settings.sft)
     if settings.sft.epochs:
         steps = math.ceil(settings.sft.epochs * len(examples.items) / settings.sft.batch_size)
@@ -133,18 +112,11 @@ def plan_sft(settings: Settings, workdir: StoredRun | None = None) -> Plan:
 
 
 def _with_model(settings: Settings, workdir: StoredRun | None) -> tuple[Settings, Model, Parent | None]:
-    refuse_credentials(settings)
-    if settings.endpoint.url:
-        raise UserError("endpoint.url is for evaluation. Training needs the model's weights and token ids.")
     model, parent = locate_start(settings.model, workdir)
     return with_pinned_wording(settings, model), model, parent
 
 
 def _checked(settings: Settings, model: Model, source: Arena | Examples, parent: Parent | None) -> Plan:
-    if settings.eval.every and not settings.eval.tasks:
-        raise UserError("eval.every is set, but eval.tasks is not. Add --config.eval.tasks=...")
-    if settings.checkpoint.best and not settings.eval.every:
-        raise UserError("checkpoint.best chooses among the evaluated steps. Set eval.tasks and eval.every.")
     plan = Plan(settings, model, source, Evaluator(settings, model) if settings.eval.tasks else None, parent)
     longest_row(settings, plan.template.context_tokens)
     if parent:

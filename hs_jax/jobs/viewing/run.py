@@ -1,6 +1,8 @@
 """The way into `hs-jax episodes`."""
 
+import contextlib
 from collections.abc import Mapping
+from pathlib import Path
 
 from hs_jax.core.config import load_config, settings_of
 from hs_jax.core.errors import UserError
@@ -28,7 +30,9 @@ def view(
     from hs_jax.jobs.viewing.rows import SftRows  # It imports JAX.
 
     if run:
-        rows = SftRows(stored_settings(run), run.model)
+        began_in = Path(run.read_record().directory)
+        with contextlib.chdir(began_in if began_in.is_dir() else "."):
+            rows = SftRows(stored_settings(run), run.model)
         if not rows.examples.fingerprints.items() <= run.read_record().fingerprints.items():
             warn(f"sft.data or sft.tools has changed since {run} was trained. These are today's rows.")
     else:

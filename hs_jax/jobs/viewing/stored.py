@@ -1,6 +1,7 @@
 """The episodes of a workdir. A list reads only their outlines, and needs neither JAX nor a tokenizer."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import NamedTuple
 from hs_jax.acting.chat.template import load_template
 from hs_jax.analysis.outlines import Outline, read_outlines
 from hs_jax.analysis.statistics import ROUNDING
-from hs_jax.analysis.trained import groups_without_signal, updates_per_step, why_untrained
-from hs_jax.core.config import DEFAULTS, changed, flatten, values_of
+from hs_jax.analysis.trained import config_at, groups_without_signal, updates_per_step, why_untrained
+from hs_jax.core.config import DEFAULTS, changed, values_of
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import is_url
 from hs_jax.core.files.models import find_model
@@ -39,8 +40,9 @@ class _Log(NamedTuple):
         return read_outlines(self.folder, self.name)
 
 
-def stored_settings(run: StoredRun) -> Settings:
-    return changed(Settings(), {k: value for k, value in flatten(run.read_record().config).items() if k in DEFAULTS})
+def stored_settings(run: StoredRun, step: float = math.inf) -> Settings:
+    config = config_at(run.read_record(), step)
+    return changed(Settings(), {key: value for key, value in config.items() if key in DEFAULTS})
 
 
 def list_episodes(run: StoredRun, filters: Filters, held_out: bool) -> None:
@@ -114,7 +116,7 @@ def _show(run: StoredRun, log: _Log, name: str, episode: Episode) -> None:
 
 def _in_the_update(run: StoredRun, episode: Episode, batch: Sequence[Episode]) -> tuple[str, list[Mark]]:
     """What became of it, in words and call by call."""
-    settings, is_flat = stored_settings(run), episode.group in groups_without_signal(batch)
+    settings, is_flat = stored_settings(run, episode.step), episode.group in groups_without_signal(batch)
     row = next((row for row in run.read_metrics() if row["step"] == episode.step), None)
     if reason := why_untrained(episode, values_of(settings), row, is_flat):
         return f"no: {reason}", []

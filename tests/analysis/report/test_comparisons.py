@@ -6,7 +6,7 @@ from bs4 import BeautifulSoup
 
 from hs_jax.cli.main import main
 from hs_jax.core.trajectory.episode import Grade
-from hs_jax.workdir.layout import RunRecord, task_fingerprints
+from hs_jax.workdir.layout import Parent, RunRecord, task_fingerprints
 from hs_jax.workdir.writer import Workdir
 from tests.support.scripted import settings_with
 from tests.support.workdirs import episode, write_config, write_evaluation, write_results, write_rows
@@ -59,6 +59,13 @@ def test_a_branch_is_held_against_the_step_that_it_came_from(tmp_path, report, o
     for text in (printed, page.text):
         assert "Training lowered the score by 12.5 points." in text and "ahead" not in text
         assert f"the step that it came from: {'a, step 10' if step else 'a checkpoint of a'}." in text
+
+
+def test_a_branch_knows_the_step_that_was_its_parents_last(tmp_path, report):
+    parent = trained(tmp_path / "a", {0: 0}, done=10)
+    branch = Workdir(trained(tmp_path / "b", {0: 0, 4: 1}, done=4, changes={"model.path": "a"}))
+    branch.write_record(dataclasses.replace(branch.read_record(), parent=Parent(10, "digest")))
+    assert "the step that it came from: a, step 10." in report(parent, branch)[0]
 
 
 def test_a_branch_meets_its_parent_after_equal_training(tmp_path, report):

@@ -142,6 +142,12 @@ def test_the_kept_checkpoints_are_counted(steps, every, keep, keep_every, kept):
     assert (found["kept"], found["kept_bytes"]) == (kept, kept * found["bytes"])
 
 
+def test_the_best_checkpoint_is_one_more():
+    assert (
+        checkpoint_plan(work_of("quickstart", "h100-1", {"train.steps": 300, "checkpoint.best": "reward"}))["kept"] == 4
+    )
+
+
 def test_a_step_takes_what_a_calculation_by_hand_gives():
     work = work_of("qwen3_4b_grpo", "h100-8")
     weights, layers_by_width, cache = parameter_count(work.architecture), 36 * 32 * 128, 36 * 8 * 128 * 2 * 2

@@ -19,6 +19,7 @@ from hs_jax.jobs.training.supervised import SftStream
 from hs_jax.jobs.viewing.screen import Mark, as_tokens
 from hs_jax.learning.update.batch import grpo_batch
 from hs_jax.learning.update.ppo import ppo_batches
+from hs_jax.workdir.layout import Change
 from hs_jax.workdir.writer import Workdir
 from tests.support.episodes import token_call, token_episode
 from tests.support.offline import run_offline
@@ -132,6 +133,20 @@ def test_branches_roles_and_the_signal_are_said(episodes, training, tree):
 def test_a_step_that_trained_nothing_has_no_marks(episodes, training, tree, changes, rows, said, is_marked):
     shown = episodes(training([token_episode(tree, 1), token_episode(tree, 0)], changes, rows), "--show")
     assert (said in shown, bool(marked(shown))) == (True, is_marked)
+
+
+@pytest.mark.parametrize(("changed_after", "is_marked"), [(0, True), (1, False)])
+def test_the_marks_follow_the_settings_of_their_step(episodes, training, tree, changed_after, is_marked):
+    run = Workdir(training([token_episode(tree, 1), token_episode(tree, 0)], {"loss.summary_weight": 1}))
+    changes = [Change(changed_after, "loss.summary_weight", 0, 2), Change(5, "loss.summary_weight", 2, 1)]
+    run.write_record(dataclasses.replace(run.read_record(), changes=changes))
+    assert ("summed" in marked(episodes(run, "--show"))) == is_marked
+
+
+def test_a_group_that_a_refill_set_aside_has_no_marks(episodes, training, tree):
+    batch = [dataclasses.replace(token_episode(tree, 1), set_aside=True)] * 2
+    shown = episodes(training(batch, {"loss.kl": 0.1}), "--show")
+    assert "train.refill set it aside" in shown and not marked(shown)
 
 
 def test_held_out_episodes_are_listed_apart_and_never_marked(episodes, training, tree):
