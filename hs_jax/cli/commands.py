@@ -174,15 +174,15 @@ def show_harness(arguments: Namespace) -> int:
     """Print what the model would see under a harness, or how an agent is started."""
     from hs_jax.acting.harness.agent import WhiteBoxHarness
     from hs_jax.acting.harness.external.agent import ExternalHarness
-    from hs_jax.acting.harness.factory import make_harness
     from hs_jax.acting.harness.preview import preview
     from hs_jax.jobs.setup.models import locate_model, with_pinned_wording
+    from hs_jax.jobs.setup.own_code import harness_to_show
 
     settings = _settings(arguments)
     if (path := settings.model.path) == "nano" or (path and user_path(path).is_dir()):  # Nothing is downloaded.
         settings = with_pinned_wording(settings, locate_model(settings.model))
     for name in parse_set(arguments.name):
-        harness = make_harness(name, settings.harnesses, settings.tools)
+        harness = harness_to_show(name, settings)
         if not isinstance(harness, WhiteBoxHarness | ExternalHarness):
             raise UserError(f"{name} is a program of its own, so what it shows is known only by running it.")
         print(f"# {name}\n")

@@ -5,17 +5,21 @@ import contextlib
 from collections.abc import Sequence
 
 from hs_jax.acting.harness.agent import WhiteBoxHarness
-from hs_jax.acting.harness.factory import harness_for
+from hs_jax.acting.harness.factory import harness_for, make_harness
 from hs_jax.acting.harness.preview import preview
 from hs_jax.acting.harness.tools.catalog import WORKSPACE_TOOLS, built_in_names
 from hs_jax.acting.plain.tools import FunctionTool
 from hs_jax.acting.tasks.attempt import preview_attempt
 from hs_jax.acting.tasks.catalog import Catalog
 from hs_jax.acting.tasks.check import check_task
+from hs_jax.acting.tasks.forms import FORMATS, split_spec
 from hs_jax.acting.tasks.grader_limit import plain_reward
+from hs_jax.acting.tasks.task_set import parse_task_set
 from hs_jax.core.errors import UserError
-from hs_jax.core.settings import Settings, ToolSettings
-from hs_jax.core.terminal import warn
+from hs_jax.core.files.text import user_path
+from hs_jax.core.protocols import Harness
+from hs_jax.core.settings import Settings, ToolSettings, split_list
+from hs_jax.core.terminal import say, warn
 
 
 def needs_sandbox(catalog: Catalog, tools: ToolSettings) -> bool:
@@ -41,6 +45,18 @@ def check_own_code(catalog: Catalog, tasks: Sequence[str], harnesses: Sequence[s
         if plain_reward(attempt.task) or attempt.user or attempt.task.tools:
             for key in others:  # A row may lack a column.
                 preview_attempt(catalog, key, settings.tools)
+
+
+def harness_to_show(name: str, settings: Settings) -> Harness:
+    """Around the first task of `tasks.train`, if that lies here. Nothing is downloaded."""
+    for spec in split_list(settings.tasks.train)[:1]:
+        kind, rest = split_spec(parse_task_set(spec).location)
+        if kind not in FORMATS or user_path(rest).exists():
+            catalog = Catalog(spec, settings.tasks)
+            attempt = preview_attempt(catalog, next(iter(catalog.entries)), settings.tools)
+            return harness_for(name, settings.harnesses, settings.tools, attempt.task, attempt.user)
+        say(f"{rest} is not on this machine, so this is what a task with a workspace would see.")
+    return make_harness(name, settings.harnesses, settings.tools)
 
 
 def try_own_code(catalog: Catalog, tasks: Sequence[str], settings: Settings) -> None:

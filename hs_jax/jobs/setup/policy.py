@@ -25,7 +25,7 @@ _CODE_KEYS = (
     *("sandbox.plugin", "sandbox.runtime", "sandbox.image", "engine.plugin", "tasks.user", "tasks.grader"),
     *("schedule.plugin", "sft.data", "sft.tools"),
 )
-_BUILT_IN = {"harnesses.wording": "terse", "tasks.grader": "reply_hash"}
+_BUILT_IN = {"harnesses.wording": "terse", "tasks.grader": "reply_hash", "tasks.user": "judge"}
 
 
 def locate_policy(settings: Settings) -> tuple[Settings, Model | None]:

@@ -4,14 +4,17 @@ The new group has the harness and the size of the old, so a batch keeps its shap
 Each round waits for the one before it, so nothing depends on the order in which episodes arrive.
 """
 
+import functools
+import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 
 from hs_jax.core.errors import UserError
 from hs_jax.core.protocols import Assignment
 from hs_jax.core.settings import Settings
 from hs_jax.core.trajectory.episode import Episode
+from hs_jax.learning.schedule.pipeline import task_batches
 from hs_jax.learning.update.advantages import group_advantages
 
 
@@ -26,28 +29,39 @@ def check_refill(settings: Settings, tasks: int) -> None:
         raise UserError(f"train.refill cannot be used here: {reason}. Set it to 0.")
 
 
+def stand_ins_of(sets: Sequence[Sequence[str]], batch_size: int, seed: int) -> Callable[[str], Iterator[str]]:
+    """One pass over each set. A task is replaced from its own, so that a mix keeps its weights."""
+
+    @functools.cache
+    def one_pass(index: int) -> Iterator[str]:
+        batches = task_batches(sets[index], batch_size, seed)
+        return (task for number in range(math.ceil(len(sets[index]) / batch_size)) for task in batches[number])
+
+    return lambda task: one_pass(next(index for index, tasks in enumerate(sets) if task in tasks))
+
+
 async def sample_with_refills(
     sample: Callable[[Sequence[Assignment]], Awaitable[list[Episode]]],
     assignments: Sequence[Assignment],
-    further_tasks: Iterable[str],
+    further_tasks: Callable[[str], Iterator[str]],
     rounds: int,
 ) -> list[Episode]:
     """Every episode that was sampled, with those that are not to be trained `set_aside`.
 
-    An assigned group stays if no round finds a better one.
+    `further_tasks` gives the stream of stand-ins for a task. An assigned group stays if no round finds a better one.
     """
     episodes, sizes = await sample(assignments), Counter(assignments)
     if not rounds or all(episode.grade is None for episode in episodes):  # More tasks would not mend a failure.
         return episodes
     seen = {pair.task for pair in assignments}
-    unseen = (task for task in further_tasks if task not in seen)
     trained, informative = set(sizes), _with_signal(episodes)
     wanting = [pair for pair in sizes if pair not in informative]
     for _ in range(rounds):
         stand_ins = {}
-        for pair, task in zip(wanting, unseen, strict=False):
-            seen.add(task)
-            stand_ins[pair] = Assignment(task, pair.harness)
+        for pair in wanting:
+            if task := next((task for task in further_tasks(pair.task) if task not in seen), None):
+                seen.add(task)
+                stand_ins[pair] = Assignment(task, pair.harness)
         if not stand_ins:
             break
         more = await sample([new for old, new in stand_ins.items() for _ in range(sizes[old])])

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -23,7 +22,7 @@ from hs_jax.jobs.setup.preflight import Arena
 from hs_jax.jobs.training.learner import Learner
 from hs_jax.jobs.training.monitor.diagnosis import FailureWatch, warnings_for
 from hs_jax.jobs.training.monitor.metrics import episode_metrics
-from hs_jax.jobs.training.refill import count_refilled, sample_with_refills
+from hs_jax.jobs.training.refill import count_refilled, sample_with_refills, stand_ins_of
 from hs_jax.jobs.training.stream import StepData, Stopwatch
 from hs_jax.learning.schedule.bandit import HarnessBandit
 from hs_jax.learning.schedule.pipeline import RepeatingScheduler, task_batches
@@ -120,12 +119,10 @@ class RolloutStream:
         self._episodes_left[step] = len(specs)
         return await map_concurrently(self._run, specs, self._settings.rollout.concurrency, self._slots)
 
-    def _further(self, step: int) -> Iterator[str]:
-        """One pass over the tasks, in an order of this step's own. So a refill moves no later step's tasks."""
-        arena, size = self._arena, self._settings.train.tasks_per_step
-        batches = task_batches(arena.tasks, size, derive_seed(self._settings.seed, "refill", step))
-        for index in range(math.ceil(len(arena.tasks) / size)):
-            yield from batches[index]
+    def _further(self, step: int) -> Callable[[str], Iterator[str]]:
+        """In an order of this step's own, so that a refill moves no later step's tasks."""
+        settings, sets = self._settings, [tasks for tasks, _ in self._arena.mix] or [self._arena.tasks]
+        return stand_ins_of(sets, settings.train.tasks_per_step, derive_seed(settings.seed, "refill", step))
 
     async def _run(self, spec: EpisodeSpec) -> Episode:
         episode = await self._pool.run(spec)
@@ -143,7 +140,7 @@ class RolloutStream:
 
 
 def _make_scheduler(settings: Settings, arena: Arena) -> Scheduler:
-    batches = task_batches(arena.tasks, settings.train.tasks_per_step, settings.seed)
+    batches = task_batches(arena.tasks, settings.train.tasks_per_step, settings.seed, arena.mix)
     if settings.schedule.plugin:
         return call_plugin(settings.schedule.plugin, batches, arena.harnesses, settings.seed, needs=_SCHEDULER)
     if settings.schedule.kind == "bandit":

@@ -67,6 +67,13 @@ async def test_a_question_alone_is_offered_no_tool_and_told_of_none(tmp_path):
         assert not any("tool" in message.content.lower() for message in episode.messages), name
 
 
+def test_harness_show_prints_what_the_first_task_is_shown(tmp_path, capsys):
+    overrides = problem(tmp_path, CALCULATE, tasks__train=f"{tmp_path}/rows.jsonl@tools=mine:calculate")
+    assert main(["harness", "show", "base", *flags(overrides)]) == 0
+    shown = capsys.readouterr().out
+    assert "Evaluate an arithmetic expression." in shown and "workspace" not in shown
+
+
 async def test_the_user_chooses_the_built_in_tools(tmp_path, bubblewrap):
     overrides = problem(tmp_path, tools__builtin="code_interpreter", sandbox__plugin="")
     episode = await play(overrides, script := Script(("code_interpreter", {"code": "print(2+3)"}), "5"))

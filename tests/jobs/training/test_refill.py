@@ -6,7 +6,7 @@ import pytest
 
 import hs_jax
 from hs_jax import Assignment, Episode, Grade, Status
-from hs_jax.jobs.training.refill import count_refilled, sample_with_refills
+from hs_jax.jobs.training.refill import count_refilled, sample_with_refills, stand_ins_of
 from tests.support.runs import metrics, trained_weights
 
 GRADER = """
@@ -32,7 +32,8 @@ def refilled(assigned, further, rounds):
         ]
 
     assignments = [Assignment(*word) for word in assigned.split()]
-    episodes = asyncio.run(sample_with_refills(sample, assignments, further, rounds))
+    stream = iter(further)
+    episodes = asyncio.run(sample_with_refills(sample, assignments, lambda task: stream, rounds))
     assert len(episodes) == 2 * len(" ".join(asked).split())
     trained = " ".join(e.task + e.harness for e in episodes[::2] if not e.set_aside)
     return asked, trained, count_refilled(episodes, assignments)
@@ -104,3 +105,10 @@ def test_a_refill_keeps_to_the_bandits_harness_and_the_staleness(train, tmp_path
     for row in rows:
         assert len(row["harnesses"]) == 1 and row["staleness_max"] <= 1 and row["gradient_norm"] > 0
         assert row["learnability"] == pytest.approx(1 / row["groups"], rel=1e-2)  # Groups set aside count as 0.
+
+
+def test_in_a_mix_a_task_is_replaced_from_its_own_set_and_none_comes_twice():
+    sets = [[f"{name}/{number}" for number in range(40)] for name in "ab"]
+    further = stand_ins_of(sets, 4, seed=0)
+    assert sorted([next(further("b/0")), *further("b/7")]) == sorted(sets[1])
+    assert sorted(further("a/3")) == sorted(sets[0])
