@@ -50,12 +50,15 @@ def check_own_code(catalog: Catalog, tasks: Sequence[str], harnesses: Sequence[s
 def harness_to_show(name: str, settings: Settings) -> Harness:
     """Around the first task of `tasks.train`, if that lies here. Nothing is downloaded."""
     for spec in split_list(settings.tasks.train)[:1]:
-        kind, rest = split_spec(parse_task_set(spec).location)
-        if kind not in FORMATS or user_path(rest).exists():
+        try:
+            kind, rest = split_spec(parse_task_set(spec).location)
+            if kind in FORMATS and not user_path(rest).exists():
+                raise UserError(f"{rest} is not on this machine.")
             catalog = Catalog(spec, settings.tasks)
             attempt = preview_attempt(catalog, next(iter(catalog.entries)), settings.tools)
             return harness_for(name, settings.harnesses, settings.tools, attempt.task, attempt.user)
-        say(f"{rest} is not on this machine, so this is what a task with a workspace would see.")
+        except UserError as error:
+            say(f"This is what any task with a workspace is shown, and not one of tasks.train: {error}")
     return make_harness(name, settings.harnesses, settings.tools)
 
 
