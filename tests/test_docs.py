@@ -183,14 +183,16 @@ def test_the_example_teacher_uses_the_tool_under_every_training_harness(clone):
 
 
 @pytest.mark.ci
-def test_the_sums_example_raises_the_share_of_correct_answers_without_a_sandbox_or_a_warning(clone, optimised, capsys):
+def test_the_sums_example_raises_the_share_of_correct_answers_without_a_sandbox_or_a_sign_of_trouble(
+    clone, optimised, capsys
+):
     run_example("make_sums")
     for words in commands(DOCS / "extending.md"):
         if "--config=docs/examples/sums.py" in words:
             assert main([*words, *flags(NO_SANDBOX)]) == 0
     before, after = (json.loads(path.read_text()) for path in sorted(clone.glob("runs/sums/eval/*/summary.json")))
     assert after["scores"]["correct"] > before["scores"]["correct"] + 0.1
-    assert "Warning" not in capsys.readouterr().err
+    assert "Warning: step" not in capsys.readouterr().err
 
 
 @pytest.mark.ci

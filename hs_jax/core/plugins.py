@@ -1,5 +1,6 @@
 """Loads a user's own code, named in the config as `path/to/file.py:name` or `package.module:name`."""
 
+import hashlib
 import importlib
 import importlib.util
 import itertools
@@ -41,6 +42,13 @@ def call_plugin(reference: str, *arguments: Any, needs: Sequence[str] = ()) -> A
     if missing := [name for name in needs if not hasattr(made, name)]:
         raise UserError(f"What {reference} returns has no {missing[0]}. See docs/extending.md.")
     return made
+
+
+def source_digest(reference: str) -> str:
+    """Of the file that a loaded plugin was read from. Empty for a module."""
+    source = reference.rpartition(":")[0]
+    text = _TEXTS.get(str(user_path(source).resolve())) if source.endswith(".py") else None
+    return hashlib.sha256(text.encode()).hexdigest()[:16] if text else ""
 
 
 def forget_edited_files() -> None:
@@ -95,6 +103,8 @@ def _load_file(path: Path) -> ModuleType:
         raise UserError(f"{path} does not exist.")
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module  # Dataclasses and pickle look their module up by name.
+    if str(path.parent) not in sys.path:  # Last, so that a file beside it can be imported and shadows nothing.
+        sys.path.append(str(path.parent))
     text = _TEXTS[str(path)] = read_text(path)  # Python itself reads no UTF-16.
     exec(compile(text, path, "exec"), vars(module))
     _MODULES[str(path)] = module

@@ -11,6 +11,7 @@ from hs_jax.core.files.formats import Format
 from hs_jax.core.settings import Settings
 from hs_jax.core.trajectory import store
 
+SOURCE = "the file of "  # It starts the fingerprint of a grader's code, which a resume may change.
 CONFIG, METRICS, REPORT = "config.json", "metrics.jsonl", "report.html"
 CHECKPOINTS, COMPILED, TENSORBOARD = "checkpoints", "compiled", "tensorboard"
 START = "start"  # A branch's copy of the weights that it began with.

@@ -76,6 +76,9 @@ class Workdir(StoredRun):
             if steerable and not change:
                 advice += f" To go on with the new {', '.join(steerable)}, add --change."
             raise UserError("\n".join([f"{self} holds a different run:", *changes, advice]))
+        for key, digest in run.fingerprints.items():
+            if key.startswith(layout.SOURCE) and stored.get(key, digest) != digest:
+                warn(f"Since {self} last ran, {key} was edited. Earlier scores may not compare.")
         for key in (key for key in _TASK_KEYS if key in stored and not layout.task_digests(key, stored)):
             digests = layout.task_digests(key, run.fingerprints)
             if tasks := [task for task, digest in digests.items() if digest.endswith(LOADS_MORE)]:
@@ -177,7 +180,7 @@ def _remove_objects(folder: BucketPath) -> None:
 def _edits(stored: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
     for key, digest in now.items():
         is_of_one_task = key.startswith(_TASK_KEYS) and key not in _TASK_KEYS
-        if key in stored and not is_of_one_task:
+        if key in stored and not is_of_one_task and not key.startswith(layout.SOURCE):
             tasks = _edited_tasks(layout.task_digests(key, stored), layout.task_digests(key, now))
             if tasks or stored[key] != digest:
                 yield from [f"  what {key} names is not what it was", *tasks]

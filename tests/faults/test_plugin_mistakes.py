@@ -26,6 +26,10 @@ async def runs_a_string(task, sandbox, transcript):
     return hs_jax.Grade((await sandbox.run("ls -l", seconds=10)).exit_code == 0)
 
 
+async def returns_a_number(task, sandbox, transcript):
+    return 1.0
+
+
 class Slips:
     name = "slips"
 
@@ -38,6 +42,7 @@ class Slips:
     def load(self, task_id):
         parts = {
             "string": {"grader": runs_a_string},
+            "number": {"grader": returns_a_number},
             "text": {"files": (hs_jax.File("a.txt", "text"),)},
             "folder": {"files": (hs_jax.File("a/", b"text"),)},
             "limit": {"max_seconds": None},
@@ -51,6 +56,7 @@ class Slips:
     ("slip", "advice"),
     [
         ("string", """["sh", "-c", 'ls -l']"""),
+        ("number", "must return hs_jax.Grade(reward), and returned 1.0"),
         ("text", "content must be bytes"),
         ("folder", "a/ is a folder"),
         ("limit", "max_seconds must be a number above 0"),

@@ -43,8 +43,8 @@ def problem(folder, code="", rows=(ROW,), **overrides):
     return {key: v.replace("mine:", f"{mine}:") if isinstance(v, str) else v for key, v in values.items()}
 
 
-async def play(overrides, script, harness="S0T0O0C0W0", index=0, judge=None):
+async def play(overrides, script, harness="S0T0O0C0W0", index=0, judge=None, model=None):
     s = settings_with(overrides)
-    environment = Environment(s.tasks.train, None, True, s.tasks, s.harnesses, s.tools, s.rollout, s.sandbox)
+    environment = Environment(s.tasks.train, model, True, s.tasks, s.harnesses, s.tools, s.rollout, s.sandbox)
     key = list(open_catalog(s.tasks.train, s.tasks).entries)[index]
     return await run_episode(EpisodeSpec(key, harness, 1, 0, 0, environment), script, judge)

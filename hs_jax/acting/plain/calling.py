@@ -97,6 +97,8 @@ def _cell(value: Any, parameter: inspect.Parameter | None, function: Function) -
     if isinstance(value, dict | list | set):
         return copy.deepcopy(value)
     if parameter and value is not None and isinstance(kind := parameter.annotation, type) and kind in _SCALARS:
+        if isinstance(value, float) and value.is_integer():  # As pandas stores whole numbers beside a gap.
+            value = int(value)
         complaint = f"{name_of(function)} takes {parameter.name} as {kind.__name__}, and it is {value!r:.100}:"
         return validated(_SCALARS[kind].validate_python, value, complaint)
     return value

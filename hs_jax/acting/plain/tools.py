@@ -16,6 +16,7 @@ from hs_jax.acting.plain.schema import SANDBOX, Parameters, describe
 from hs_jax.core.errors import SandboxError, ToolError, UserError
 from hs_jax.core.plugins import call_plugin, describe_failure, load_plugin
 from hs_jax.core.protocols import LimitReachedError, Sandbox, Tool, ToolResult
+from hs_jax.core.terminal import warn
 from hs_jax.core.trajectory.messages import ToolSpec
 
 _NOT_TOOLS = ("reset", "get_reward")  # As in TRL's environments.
@@ -47,11 +48,12 @@ class FunctionTool:
 
 @dataclass(frozen=True)
 class Toolkit:
-    """One rollout's. No object in it is shared with another."""
+    """One rollout's, with new instances of all classes."""
 
     tools: tuple[Tool, ...]
     state: Any  # The environment, or else the first `Tool`.
     opening: str  # What the environment's `reset` returned.
+    close: Function | None  # The environment's, for when the rollout has been graded.
 
 
 def as_tool(given: Tool | Function) -> Tool:
@@ -68,9 +70,14 @@ def declared_tools(reference: str) -> tuple[Tool, ...]:
     if _makes_a_tool(reference, plugin):
         return (call_plugin(reference, needs=("spec", "__call__")),)
     if not isinstance(plugin, type):
+        if inspect.ismethod(plugin) and not isinstance(plugin.__self__, type):
+            warn(f"All rollouts share the object behind {reference}. If a call changes it, name its class instead.")
         return (FunctionTool(*describe(plugin, reference.rpartition(":")[2]), plugin),)
     if not (methods := _public_methods(plugin)):
         raise UserError(f"{reference} has no spec, and no public method to offer as a tool. See docs/extending.md.")
+    for name in (name for name, value in vars(plugin).items() if type(value) in (list, dict, set) and not value):
+        if not name.startswith("__"):
+            warn(f"All rollouts share {plugin.__name__}.{name}, since it belongs to the class. Set it in __init__.")
     return tuple(FunctionTool(*describe(method, name), plugin) for name, method in methods.items())
 
 
@@ -88,7 +95,8 @@ def makers_of(environment: type) -> list[Function]:
 
 
 async def fresh_toolkit(references: Sequence[str], columns: Mapping[str, Any], seed: int) -> Toolkit:
-    state, opening, tools = None, None, list[Tool]()
+    state: Any = None
+    opening, tools = None, list[Tool]()
     if kind := environment_among(references):
         offered = {"seed": seed, **columns}
         state = await call(kind, arguments_for(kind, offered, {}))
@@ -99,20 +107,26 @@ async def fresh_toolkit(references: Sequence[str], columns: Mapping[str, Any], s
                 function = getattr(state, tool.spec.name) if tool.function is kind else tool.function
                 tools.append(replace(tool, function=function, exceptions=[]))
             else:
-                tools.append(call_plugin(reference))
+                tools.append(await call(call_plugin, {"reference": reference}))
                 state = tools[-1] if state is None else state
-    return Toolkit(tuple(tools), state, opening if isinstance(opening, str) else "")
+    close = state.close if kind and _cleans_up(kind) else None
+    return Toolkit(tuple(tools), state, opening if isinstance(opening, str) else "", close)
 
 
 def _makes_a_tool(reference: str, plugin: Function) -> bool:
     """Only a call tells a maker from a tool, if it needs no argument and does not say that it returns a result."""
     if isinstance(plugin, type):
-        return hasattr(plugin, "spec") or "__call__" in dir(plugin)
+        return getattr(plugin, "spec", None) is not None or "__call__" in dir(plugin)
     needs_arguments = any(parameter.default is parameter.empty for parameter in parameters_of(plugin).values())
     returns = inspect.signature(plugin).return_annotation
     is_a_result = getattr(returns, "__name__", str(returns)).partition("[")[0].rpartition(".")[2] in _RESULTS
     is_a_tool = needs_arguments or is_a_result or inspect.iscoroutinefunction(plugin)
-    return not is_a_tool and hasattr(call_plugin(reference), "spec")
+    try:
+        return not is_a_tool and hasattr(call_plugin(reference), "spec")
+    except UserError:
+        if not parameters_of(plugin):
+            raise
+        return False  # It wanted one of its optional arguments.
 
 
 def _public_methods(kind: type) -> dict[str, Function]:
@@ -120,7 +134,13 @@ def _public_methods(kind: type) -> dict[str, Function]:
     classes = [base for base in reversed(kind.__mro__) if not base.__module__.startswith("pydantic")]
     names = [name for base in classes for name in vars(base) if not name.startswith("_") and name not in _NOT_TOOLS]
     is_method = {name: inspect.isfunction(found := getattr(kind, name)) or inspect.ismethod(found) for name in names}
+    is_method["close"] = is_method.get("close", False) and not _cleans_up(kind)
     return {name: _bound(kind, name) for name in is_method if is_method[name]}
+
+
+def _cleans_up(kind: type) -> bool:
+    """A `close` that takes something, such as a ticket, is a tool."""
+    return callable(getattr(kind, "close", None)) and not parameters_of(_bound(kind, "close"))
 
 
 def _bound(kind: type, name: str) -> Function:
@@ -134,4 +154,9 @@ def _as_result(value: Any) -> ToolResult:
         return value
     if value is None or isinstance(value, str):
         return ToolResult("OK" if value is None else value)
-    return ToolResult(pydantic_core.to_json(value, fallback=str).decode())
+    return ToolResult(pydantic_core.to_json(value, fallback=_as_json).decode())
+
+
+def _as_json(value: Any) -> Any:
+    """NumPy's numbers and arrays know their own."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

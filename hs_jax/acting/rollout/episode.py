@@ -73,6 +73,7 @@ class EpisodeSpec:
     rollout: int
     seed: int
     environment: Environment
+    task_seed: int = 0  # For its environment and its user. A group shares it.
 
     def ended(self, status: Status, **record: Any) -> Episode:
         return Episode(
@@ -97,7 +98,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
     try:
         catalog = open_catalog(environment.suites, environment.tasks)
         backstage = Backstage(environment.sandbox, judge)
-        attempt = await begin_attempt(catalog, spec.task, backstage, environment.tools, spec.seed)
+        attempt = await begin_attempt(catalog, spec.task, backstage, environment.tools, spec.task_seed)
         task = attempt.task
         clock = ClockedEngine(engine, min(task.max_seconds, environment.rollout.max_seconds))
         user = functools.partial(clock.wait_for, attempt.user) if attempt.user else None

@@ -63,7 +63,9 @@ def plan_episodes(
 ) -> list[EpisodeSpec]:
     """A group for each assignment. One that a step holds twice gets one group of twice the size."""
     return [
-        EpisodeSpec(pair.task, pair.harness, step, rollout, episode_seed, environment)
+        EpisodeSpec(
+            pair.task, pair.harness, step, rollout, episode_seed, environment, derive_seed(seed, step, pair.task)
+        )
         for pair, count in Counter(assignments).items()
         for rollout in range(count * environment.rollout.group_size)
         for episode_seed in [derive_seed(seed, step, pair.task, pair.harness, rollout)]

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from hs_jax.acting.plain.calling import arguments_for
+from hs_jax.acting.plain.calling import arguments_for, call
 from hs_jax.acting.plain.rewards import PlainReward, arguments_in_episode
 from hs_jax.acting.plain.tools import FunctionTool, declared_tools, environment_among, fresh_toolkit, makers_of
 from hs_jax.acting.tasks.backstage import Backstage
@@ -28,8 +28,11 @@ class Attempt:
 
 
 async def begin_attempt(catalog: Catalog, key: str, backstage: Backstage, tools: ToolSettings, seed: int) -> Attempt:
-    task = catalog.load(key, backstage)
+    """`seed` is the same for the rollouts that are compared, so that all meet the same problem."""
+    task, seed = catalog.load(key, backstage), seed % 2**32  # NumPy takes no larger one.
     kit = await fresh_toolkit(_references(catalog, key, tools), task.metadata, seed)
+    if kit.close:
+        backstage.push_async_callback(call, kit.close, {})
     offered = tuple(
         dataclasses.replace(tool, seconds=tools.command_seconds, exceptions=[])
         if isinstance(tool, FunctionTool)
@@ -40,7 +43,9 @@ async def begin_attempt(catalog: Catalog, key: str, backstage: Backstage, tools:
     if reward := plain_reward(task):
         grader = TimedGrader(PlainReward(reward, kit.state), catalog.settings.grader_seconds)
         task = dataclasses.replace(task, grader=grader)
-    return Attempt(task, _user(catalog, key, task, backstage, kit.state, seed))
+    if (user := _user(catalog, key, task, backstage, kit.state, seed)) and not task.prompt:
+        task = dataclasses.replace(task, prompt=await user.opening())
+    return Attempt(task, user)
 
 
 def preview_attempt(catalog: Catalog, key: str, tools: ToolSettings) -> Attempt:

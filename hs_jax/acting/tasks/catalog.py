@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -138,6 +139,8 @@ def _grader_named(name: str) -> Grader | None:
         return reply_hash
     if ":" not in name:
         raise UserError(f"tasks.grader: {name} is unknown. Write reply_hash or FILE.py:NAME.")
+    if re.search(r":\w+\s*,", name):
+        raise UserError(f"tasks.grader: {name} names several. Write one function that returns a dict of their scores.")
     if isinstance(grader := load_plugin(name), type) or not callable(grader):
         raise UserError(f"tasks.grader: {name} must be a function.")
     return grader

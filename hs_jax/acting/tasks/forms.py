@@ -48,7 +48,7 @@ def open_suite(tasks: TaskSet, settings: TaskSettings, grader: Grader | None) ->
     if kind in FORMATS:
         path = _only_file(locate(rest)[0], rest)
         if kind == "table" or (not kind and path.is_file() and (tasks.prompt or _is_table(path, grader))):
-            return Table(path, grader, tasks.prompt)
+            return Table(path, grader, tasks.prompt, has_user=bool(tasks.user or settings.user))
     if tasks.prompt:
         raise UserError(f"@prompt= names a column, and {tasks.location} is no JSONL, CSV or Parquet file.")
     if kind == "builtin":
@@ -88,12 +88,13 @@ def _is_table(path: Path, grader: Grader | None) -> bool:
         return not is_officeqa
     if suffix in (*PARQUET, ".py") or path.name == ENTRY or ClawGymBench.is_at(path):
         return suffix in PARQUET
-    all_have_text = True
+    all_have_text, columns = True, set[str]()
     for _, row in read_rows(path):
         if not isinstance(row, dict) or not _WORKSPACE_FIELDS.isdisjoint(row):
             return False
         all_have_text &= isinstance(row.get("prompt"), str)
-    return by_name or not (grader and all_have_text)
+        columns.update(row)
+    return not (grader and all_have_text) or is_plain(grader, columns)
 
 
 def _open_clawgym(path: Path, location: str, settings: TaskSettings) -> TaskSuite:

@@ -16,10 +16,12 @@ from hs_jax.acting.tasks.suite import TaskSuite
 from hs_jax.core.errors import UserError, did_you_mean, validated
 from hs_jax.core.files.text import parse_json, read_rows
 from hs_jax.core.protocols import Grader, Task
+from hs_jax.core.terminal import warn
 from hs_jax.core.trajectory.messages import Message
 
 SPREADSHEETS, PARQUET = (".csv", ".tsv"), (".parquet", ".pq")
 _PROMPTS = ("prompt", "question", "problem")
+_INSTRUCTION = "instruction"  # A user's secret, as in tau-bench. Without a prompt, the user speaks first.
 _MEDIA = ("image", "images", "videos")  # As TRL and verl call them.
 _SPLIT = re.compile(r"(train|test|val|valid|validation|dev|eval)(-\d+-of-\d+.*)?")
 _CHAT = pydantic.TypeAdapter(list[WireMessage])
@@ -30,17 +32,20 @@ Row = dict[str, Any]
 class Table(TaskSuite):
     needs_extras = False
 
-    def __init__(self, path: Path, grader: Grader | None, column: str = "") -> None:
+    def __init__(self, path: Path, grader: Grader | None, column: str, has_user: bool) -> None:
         # Data sets differ in their folders, and all call their files train and test.
         self.name = f"{path.parent.name}-{path.stem}" if _SPLIT.fullmatch(path.stem) else path.stem
         column = column.lower() if path.suffix.lower() in SPREADSHEETS else column
-        self._path, self._prompts = path, (column,) if column else _PROMPTS
+        self._path, self._user_opens = path, has_user and not column
+        self._prompts = [column] if column else [*_PROMPTS, *[_INSTRUCTION] * has_user]
         self._rows = {f"row_{index:05d}": row for index, row in enumerate(_read(path, self._prompts))}
         if not grader:
             raise UserError(
                 f"{path} has no checker. Name a function that gives the reward: --config.tasks.grader=FILE.py:NAME."
             )
         self._grader = grader
+        if empty := [where for where, row in self._rows.values() if isinstance(row, dict) and row.get("answer") == ""]:
+            warn(f"{len(empty)} rows have an empty answer, which any reply contains. The first is {empty[0]}.")
 
     def ids(self) -> list[str]:
         return list(self._rows)
@@ -52,8 +57,16 @@ class Table(TaskSuite):
         column = _prompt_column([name for name in row if row[name] is not None], self._prompts, where)
         if any(row.get(name) for name in _MEDIA):
             return Task(task_id, "", self._grader, workspace="", metadata=row, needs=(IMAGES,))
+        if self._user_opens and column == _INSTRUCTION:
+            return Task(task_id, "", self._grader, workspace="", metadata=_columns(row))
         *history, last = _conversation(row[column], f"{where}: {column}")
         return Task(task_id, last.content, self._grader, workspace="", metadata=_columns(row), history=tuple(history))
+
+    def kind_of(self, task_id: str) -> tuple[Any, ...]:
+        """What decides whether a function can take the row's cells."""
+        _, row = self._rows[task_id]
+        cells = _columns(row).items() if isinstance(row, dict) else ()
+        return tuple((name, type(cell), isinstance(cell, str) and cell.isdigit()) for name, cell in cells)
 
     def inputs(self) -> list[Path]:
         return [self._path]

@@ -21,6 +21,7 @@ _ROLE = """Play a user who is talking to an agent, and write the user's next mes
 
 Write one short message in your own words. Tell the agent only what it asks for or needs now, and make up nothing that \
 your situation does not give you. Set "done" once you have what you came for, or can see that you will not get it."""
+_GREETING = "Hello. How can I help you?"
 _ANSWER = object_of(message={"type": "string"}, done={"type": "boolean"})
 
 
@@ -51,9 +52,15 @@ class User:
         self.heard.append(Message("user", answer or ""))
         return answer or ""
 
+    async def opening(self) -> str:
+        """For a task without a prompt."""
+        if not (words := await self(Message("assistant", _GREETING))):
+            raise UserError(" ".join(["The task has no prompt, and its user gave none.", *self.exceptions]))
+        return words
+
     def arguments(self) -> dict[str, Any]:
         earlier = [message for message in self.task.history if message.role in ("user", "assistant")]
-        conversation = [*earlier, Message("user", self.task.prompt), *self.heard]
+        conversation = [*earlier, *[Message("user", self.task.prompt)] * bool(self.task.prompt), *self.heard]
         return arguments_in_episode(self.function, self.task, conversation, self.state, seed=self.seed)
 
 

@@ -9,7 +9,7 @@ from hs_jax.analysis.report.runs import Evaluation, Run
 from hs_jax.core.config import DEFAULTS
 from hs_jax.core.effects import Effect
 from hs_jax.core.settings import keys_with, split_list
-from hs_jax.workdir.layout import task_digests
+from hs_jax.workdir.layout import SOURCE, task_digests
 
 _TASKS = "eval.tasks"
 _SCORING = ("tasks.grader", "tasks.score_formula", "judge.model")
@@ -109,7 +109,10 @@ def _partial(*evaluations: Evaluation) -> list[str]:
 def _other_scoring(run: Run, other: Run) -> Iterator[str]:
     """A file may be named from two folders, so only its own name counts here."""
     ours, theirs = _scoring(run), _scoring(other)
-    keys = [key for key in ours if key in theirs and PurePath(ours[key]).name != PurePath(theirs[key]).name]
+    shared = [key for key in ours if key in theirs]
+    if any(key not in _SCORING for key in shared):  # Each set's grader is known, whichever way it was named.
+        shared.remove("tasks.grader")
+    keys = [key for key in shared if PurePath(ours[key]).name != PurePath(theirs[key]).name]
     said = {(ours[key], theirs[key]): key for key in reversed(keys)}  # Each pair of graders once.
     for (mine, its), key in said.items():
         yield f"{key}: {mine or 'not set'} against {its or 'not set'}"
@@ -120,7 +123,10 @@ def _scoring(run: Run) -> dict[str, str]:
     rules = {key: str(config[key]) for key in _SCORING if key != "judge.model" or key in run.record.fingerprints}
     for spec in split_list(config[_TASKS]):
         own = re.search(r"@grader=([^@]+)", spec)
-        rules[f"the grader of {PurePath(spec.partition('@')[0]).name}"] = own[1] if own else rules["tasks.grader"]
+        key = f"the grader of {PurePath(spec.partition('@')[0]).name}"
+        while key in rules:  # Many files are called test.
+            key += " (another)"
+        rules[key] = own[1] if own else rules["tasks.grader"]
     return rules
 
 
@@ -128,10 +134,10 @@ def _other_settings(run: Run, other: Run) -> Iterator[str]:
     ours, theirs = DEFAULTS | run.config, DEFAULTS | other.config
     ignored = keys_with(Effect.FREE_ON_RESUME | Effect.TRAINING)
     keys = [key for key in dict.fromkeys([*keys_with(Effect.EPISODES), *_SCORING]) if key not in ignored]
-    differing = [key for key in keys if ours[key] != theirs[key]]
+    differing = [key for key in keys if ours[key] != theirs[key] and key != "tasks.grader"]
     yield from (f"{key}: {ours[key]!r} against {theirs[key]!r}" for key in differing)
     inputs = (key for key in _other_inputs(run, other) if key not in differing and not key.startswith(_OTHER_INPUTS))
-    yield from (f"what {key} names" for key in inputs)
+    yield from (f"{key} was edited" if key.startswith(SOURCE) else f"what {key} names" for key in inputs)
 
 
 def _other_inputs(run: Run, other: Run) -> list[str]:

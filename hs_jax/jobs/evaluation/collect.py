@@ -41,7 +41,8 @@ def collect(
 
     async def run(cell: Cell) -> None:
         nonlocal done, logged
-        spec = EpisodeSpec(cell.task, cell.harness, step, cell.run, derive_seed(seed, "eval", *cell), environment)
+        own_seed, task_seed = derive_seed(seed, "eval", *cell), derive_seed(seed, "eval", cell.task, cell.run)
+        spec = EpisodeSpec(cell.task, cell.harness, step, cell.run, own_seed, environment, task_seed)
         episode = await _with_retries(spec, pool, retries)
         log.add(episode)
         done += 1

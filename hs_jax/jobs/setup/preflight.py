@@ -26,7 +26,7 @@ from hs_jax.core.settings import SandboxSettings, Settings
 from hs_jax.core.terminal import warn
 from hs_jax.jobs.setup.agents import check_agents
 from hs_jax.jobs.setup.models import Model
-from hs_jax.jobs.setup.own_code import check_own_code, needs_sandbox, try_own_code
+from hs_jax.jobs.setup.own_code import check_own_code, grader_sources, needs_sandbox, try_own_code
 from hs_jax.workdir.layout import task_fingerprints
 
 Mix = Sequence[tuple[Sequence[str], float]]
@@ -118,6 +118,7 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         load_plugin(reference)
     catalog = open_catalog(suites, settings.tasks)
     fingerprints = {tasks_key: catalog.fingerprint(), **task_fingerprints(tasks_key, catalog.digests)}
+    fingerprints |= grader_sources(catalog)
     if settings.harnesses.wording:
         fingerprints["harnesses.wording"] = load_wording(settings.harnesses.wording).digest
     # So that a code keeps its meaning over a resume. The report reads the names here, and need run no user's file.

@@ -6,12 +6,16 @@ import pytest
 from transformers.utils import get_json_schema
 
 from hs_jax.acting.plain.schema import describe
+from hs_jax.acting.rollout.episode import run_episode
+from hs_jax.acting.rollout.pool import plan_episodes
 from hs_jax.cli.main import main
 from hs_jax.core.design.sets import parse_set
+from hs_jax.core.protocols import Assignment
 from tests.support.endpoint import completion, serving
 from tests.support.own_code import ROW, Script, play, problem
 from tests.support.runs import flags
-from tests.support.scripted import observations
+from tests.support.scripted import observations, settings_with
+from tests.support.suites import spec_of
 
 CALCULATE = '''
 def calculate(expression: str) -> str:
@@ -186,6 +190,33 @@ async def test_each_rollout_has_its_own_state_and_the_reward_reads_it(tmp_path, 
     assert observations(episodes[1]) == ["1", "2", "3"]
     assert [tool.name for tool in scripts[0].requests[0].tools] == ["count"]
     assert episodes[0].messages[1].content == "What is 2+3?" + " Count to 5." * (code == ENVIRONMENT)
+
+
+async def test_a_group_meets_one_problem_and_each_environment_is_closed(tmp_path):
+    code = f"""
+    import numpy, pathlib
+    class Game:
+        spec = None
+        def reset(self, seed):
+            self.secret = numpy.random.RandomState(seed).randint(10**6, size=1)
+        def peek(self): return self.secret
+        def close(self):
+            with open("{tmp_path}/closed", "a") as file: file.write("x")
+    """
+    settings = settings_with(problem(tmp_path, code, tools__extra="mine:Game", rollout__group_size=3))
+    environment, secrets = spec_of(settings.tasks.train, settings).environment, []
+    for step in (1, 2):
+        specs = plan_episodes([Assignment("rows/row_00000", "S0T0O0C0W0")], step, 0, environment)
+        secrets.append({observations(await run_episode(spec, Script(("peek", {}), "5")))[0] for spec in specs})
+    assert [len(seen) for seen in secrets] == [1, 1] and secrets[0] != secrets[1]
+    assert re.fullmatch(r"\[\d+\]", secrets[0].pop()) and (tmp_path / "closed").read_text() == "x" * 6
+
+
+@pytest.mark.parametrize("name", ["Cart", "add"])
+def test_state_that_rollouts_would_share_is_warned_of(tmp_path, capsys, name):
+    code = "class Cart:\n    items = []\n    def add(self, item: str): ...\nadd = Cart().add\n"
+    assert main(["harness", "show", "base", *flags(problem(tmp_path, code, tools__extra=f"mine:{name}"))]) == 0
+    assert "All rollouts share" in capsys.readouterr().err
 
 
 async def test_a_suite_can_give_its_tasks_functions_and_no_workspace(tmp_path):

@@ -64,6 +64,13 @@ async def test_a_model_plays_the_user_and_only_it_knows_the_instruction(tmp_path
     assert (await play(overrides, Script("In what?"))).status == "judge_error"
 
 
+async def test_without_a_prompt_the_user_speaks_first_and_keeps_the_instruction(tmp_path):
+    code = "def user(messages, instruction): return 'What is 2+3?' * (len(messages) == 1)\n"
+    overrides = problem(tmp_path, code, [{"instruction": "Secret.", "answer": "5"}], tasks__user="mine:user")
+    episode = await play(overrides, Script("5"))
+    assert episode.reward == 1 and [message.content for message in episode.messages[1:]] == ["What is 2+3?", "5"]
+
+
 async def test_a_slow_user_costs_no_reward(tmp_path):
     code = "import asyncio\nasync def user(completion):\n    await asyncio.sleep(0.6)\n"
     overrides = problem(tmp_path, code, tasks__user="mine:user", rollout__max_seconds=0.5)

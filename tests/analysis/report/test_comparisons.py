@@ -102,7 +102,11 @@ def digests(*values):
 @pytest.mark.parametrize(
     ("other", "tasks", "said"),
     [
-        ({"changes": {"tasks.grader": "reply_hash"}}, None, "scored differently (tasks.grader: reply_hash against not"),
+        (
+            {"changes": {"tasks.grader": "reply_hash"}},
+            None,
+            "scored differently (the grader of suite: reply_hash against",
+        ),
         ({"changes": {"eval.tasks": "suite@grader=mine.py:f"}}, None, "the grader of suite: mine.py:f"),
         ({"tasks": ["else/1"]}, None, "They share no task"),
         ({"fingerprints": digests(*"zzzzzzzz")}, None, "the same only in name"),

@@ -67,6 +67,9 @@ def make_tools(settings: ToolSettings, task_tools: Sequence[Tool] = (), has_work
     extra = (tool for reference in split_list(settings.extra) for tool in declared_tools(reference))
     for tool in discreet((*extra, *task_tools)):
         if tool.spec.name in {*_BUILT_IN, *(other.spec.name for other in tools)}:
-            raise UserError(f"A tool of tools.extra or of a task takes the name {tool.spec.name}, which is in use.")
+            raise UserError(
+                f"A tool of tools.extra or of a task takes the name {tool.spec.name}, which is in use. "
+                f"Rename it. These are reserved even where they are not offered: {', '.join(_BUILT_IN)}."
+            )
         tools.append(tool)
     return tools
