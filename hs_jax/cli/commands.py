@@ -118,6 +118,7 @@ def check_tasks(arguments: Namespace) -> int:
     from hs_jax.acting.tasks.coverage import coverage, describe_suite
     from hs_jax.acting.tasks.needs import by_reason
     from hs_jax.core.terminal import printable, progress_bar, say
+    from hs_jax.jobs.setup.own_code import trials
     from hs_jax.jobs.setup.preflight import check_sandbox
 
     settings = _settings(arguments)
@@ -136,6 +137,8 @@ def check_tasks(arguments: Namespace) -> int:
         limit = min(settings.rollout.concurrency, 2 * (os.cpu_count() or 1))
         results = asyncio.run(map_concurrently(check, catalog.entries, limit))
 
+    graded = [key for key, result in zip(catalog.entries, results, strict=True) if result.reward is not None]
+    trials(catalog, graded, settings)  # Which refuses a reward that only seems to work.
     problems = [result for result in results if result.status not in ("ok", "skipped")]
     skipped = {f"{result.suite}/{result.id}": result.detail for result in results if result.status == "skipped"}
     suites = coverage(catalog, catalog.entries.keys() - skipped, settings)

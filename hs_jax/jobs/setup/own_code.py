@@ -71,20 +71,26 @@ def harness_to_show(name: str, settings: Settings) -> Harness:
 
 
 def try_own_code(catalog: Catalog, tasks: Sequence[str], settings: Settings) -> None:
+    for key, result in trials(catalog, tasks, settings).items():
+        if result.status == "grader_crashed" and result.reward is not None:
+            warn(f"On an empty reply to {key} the reward fails, which would count as 0: {result.detail.strip()}")
+        elif result.reward is None:
+            raise UserError(f"{key} cannot be graded. {result.detail.strip()}")
+
+
+def trials(catalog: Catalog, tasks: Iterable[str], settings: Settings) -> dict[str, TaskCheck]:
     """A plain reward is given an empty reply to the first task of its set, with that task's environment."""
+    results = {}
     for first, *_ in catalog.by_set(tasks).values():
         if plain_reward(catalog.load(first)):
-            result, sets_an_alarm = asyncio.run(_watched(check_task(catalog, first, settings)))
+            results[first], sets_an_alarm = asyncio.run(_watched(check_task(catalog, first, settings)))
             if sets_an_alarm:
                 raise UserError(
                     f"The reward of {first} calls signal.signal, which fails in the threads that episodes run in. "
                     "Switch its own timeout off, since tasks.grader_seconds limits it. For math-verify, pass "
                     "parsing_timeout=None to parse, and timeout_seconds=None to verify."
                 )
-            if result.status == "grader_crashed" and result.reward is not None:
-                warn(f"On an empty reply to {first} the reward fails, which would count as 0: {result.detail.strip()}")
-            elif result.reward is None:
-                raise UserError(f"{first} cannot be graded. {result.detail.strip()}")
+    return results
 
 
 def grader_sources(catalog: Catalog) -> dict[str, str]:

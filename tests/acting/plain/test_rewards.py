@@ -141,6 +141,12 @@ def test_tasks_check_gives_a_grader_an_empty_reply(tmp_path, capsys):
     assert "Doing nothing earns 1.0000" in capsys.readouterr().out
 
 
+def test_tasks_check_refuses_a_reward_that_needs_the_main_thread(tmp_path, capsys):
+    overrides = problem(tmp_path, ALARM)
+    assert main(["tasks", "check", overrides["tasks.train"], *flags(overrides)]) == 2
+    assert "signal.signal" in capsys.readouterr().err
+
+
 def test_tasks_check_shows_the_line_of_a_grader_that_raises(tmp_path, capsys):
     overrides = problem(tmp_path, "async def reward(t, s, said):\n    return said[9]")
     assert main(["tasks", "check", overrides["tasks.train"], *flags(overrides)]) == 1
