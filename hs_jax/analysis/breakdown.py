@@ -16,8 +16,7 @@ class SubScores(NamedTuple):
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> "SubScores":
-        counts = Counter(name for episode in episodes if episode.grade for name in episode.grade.scores)
-        return cls(mean_scores(episodes), dict(sorted(counts.items())))
+        return cls(mean_scores(episodes), {name: len(scores) for name, scores in _by_name(episodes).items()})
 
 
 def commonest(counts: Iterable[Mapping[str, int]]) -> tuple[list[str], int]:
@@ -36,8 +35,22 @@ def task_set_of(task: str) -> str:
 
 def mean_scores(episodes: Iterable[Episode]) -> dict[str, float]:
     """Each sub-score's mean, over the episodes that have it."""
-    given = defaultdict(list)
+    return {name: fmean(scores) for name, scores in _by_name(episodes).items()}
+
+
+def _by_name(episodes: Iterable[Episode]) -> dict[str, list[float]]:
+    """A crashed grader gives 0 in what all others of its set score, or a model could seem right by breaking it."""
+    given, usual, crashes = defaultdict(list), dict[str, set[str]](), Counter[str]()
     for episode in episodes:
-        for name, score in episode.grade.scores.items() if episode.grade else ():
-            given[name].append(score)
-    return {name: fmean(given[name]) for name in sorted(given)}
+        if grade := episode.grade:
+            for name, score in grade.scores.items():
+                given[name].append(score)
+            task_set = task_set_of(episode.task)
+            if grade.crashed and not grade.scores:
+                crashes[task_set] += 1
+            else:
+                usual[task_set] = usual.get(task_set, set(grade.scores)).intersection(grade.scores)
+    for task_set, count in crashes.items():
+        for name in usual.get(task_set, ()):
+            given[name] += [0.0] * count
+    return dict(sorted(given.items()))

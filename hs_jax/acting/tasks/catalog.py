@@ -95,6 +95,8 @@ class Catalog:
         Stored runs hold the result, so it covers just what the first release loaded. `digests` covers all.
         """
         digest, self.images = hashlib.sha256(), set()
+        if any(options := [own.options for own in self.sets.values()]):
+            digest.update(ascii(options).encode())
         for key, (suite, task_id) in self.entries.items():
             task = self.load(key)
             self.needs[key], self.categories[key] = task.needs, str(task.metadata.get("category") or "")
@@ -102,8 +104,6 @@ class Catalog:
                 task = dataclasses.replace(task, metadata={k: v for k, v in task.metadata.items() if k not in later})
             if task.image:
                 self.images.add(task.image)
-            options = self.set_of(key).options.encode()
-            digest.update(options)
             if (files := suite.first_files(task_id, task)) is not None:
                 digest.update(b"".join(_contents(key, task, files)))
             whole = [*_contents(key, task, (*task.files, *task.grader_files)), b"%a" % float(task.max_seconds)]

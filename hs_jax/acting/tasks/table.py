@@ -41,7 +41,8 @@ class Table(TaskSuite):
         self._rows = {f"row_{index:05d}": row for index, row in enumerate(_read(path, self._prompts))}
         if not grader:
             raise UserError(
-                f"{path} has no checker. Name a function that gives the reward: --config.tasks.grader=FILE.py:NAME."
+                f"{path} has no checker. Name a function that gives the reward: --config.tasks.grader=FILE.py:NAME. "
+                "If a mix gave this file options, such as @grader=, repeat them."
             )
         self._grader = grader
         if empty := [where for where, row in self._rows.values() if isinstance(row, dict) and row.get("answer") == ""]:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from hs_jax.core.errors import UserError, did_you_mean
 from hs_jax.core.files.text import user_path
@@ -22,10 +23,12 @@ class TaskSet:
     prompt: str = ""  # The column.
 
     @property
-    def options(self) -> str:
-        """For a fingerprint. Empty if there are none."""
-        options = (self.weight, self.grader, self.tools, self.user, self.prompt)
-        return ascii(options) if any(options) else ""
+    def options(self) -> dict[str, str]:
+        """Those that are given, for a fingerprint. A plugin's file may move."""
+        plugins = {"grader": [self.grader], "tools": self.tools, "user": [self.user]}
+        names = {option: ",".join(PurePath(name).name for name in given) for option, given in plugins.items()}
+        options = {"weight": str(self.weight or ""), "prompt": self.prompt, **names}
+        return {option: text for option, text in options.items() if text}
 
 
 def parse_task_set(spec: str) -> TaskSet:

@@ -142,4 +142,5 @@ def _other_settings(run: Run, other: Run) -> Iterator[str]:
 
 def _other_inputs(run: Run, other: Run) -> list[str]:
     theirs = other.record.fingerprints
-    return [key for key, digest in run.record.fingerprints.items() if theirs.get(key, digest) != digest]
+    ours = {key: digest for key, digest in run.record.fingerprints.items() if not key.endswith(" in tasks.train")}
+    return [key for key, digest in ours.items() if theirs.get(key, digest) != digest]

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import os
 import re
 import shlex
 from collections.abc import Collection, Container, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from hs_jax.acting.chat.endpoint import OpenAIEndpoint
+from hs_jax.acting.tasks.forms import FORMATS
 from hs_jax.core.config import changed, flatten
 from hs_jax.core.effects import Effect
 from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
@@ -25,6 +28,8 @@ _CODE_KEYS = (
     *("sandbox.plugin", "sandbox.runtime", "sandbox.image", "engine.plugin", "tasks.user", "tasks.grader"),
     *("schedule.plugin", "sft.data", "sft.tools"),
 )
+_FOLDER_KEYS = ("eval.tasks", "harnesses.wording", "tools.search")  # Here a bare word can be a path.
+_PATH = re.compile(rf"((?:^|,\s*|@(?:grader|tools|user)=)(?:(?:{'|'.join(filter(None, FORMATS))}):)?)([^,:@]+)")
 _BUILT_IN = {"harnesses.wording": "terse", "tasks.grader": "reply_hash", "tasks.user": "judge"}
 
 
@@ -55,6 +60,8 @@ def acting_config_of(path: str, given: Container[str] = (), also: Collection[str
     stored = flatten(workdir.read_record().config) if workdir else {}
     inherited = set(keys_with(Effect.EPISODES)).difference(keys_with(Effect.CLUSTER)).union(also)
     acting = {key: value for key, value in stored.items() if key in inherited and key not in given}
+    if workdir and (directory := workdir.read_record().directory) and Path(directory) != Path.cwd():
+        acting |= {key: _starting_at(directory, key, value) for key, value in acting.items() if names_code(key, value)}
     access = {key: acting.pop(key, "") for key in keys_with(Effect.ACCESS)}
     if flags := as_flags({key: value for key, value in access.items() if value}):
         warn(f"{path} was trained with access that is not taken over. To grant it here, add {flags}")
@@ -62,6 +69,17 @@ def acting_config_of(path: str, given: Container[str] = (), also: Collection[str
         say(f"Grading with {grader}, as {path} did. For the tasks' own graders, add --config.tasks.grader=")
     announce_code(path, acting)
     return acting
+
+
+def _starting_at(directory: str, key: str, value: str) -> str:
+    """A run's relative paths start where it was started. The current folder may hold other files of those names."""
+
+    def absolute(match: re.Match[str]) -> str:
+        lead, path = match.groups()
+        is_a_name = path == "builtin" or not (key in _FOLDER_KEYS or re.search("[./]", path))
+        return match[0] if is_a_name or not os.path.exists(found := Path(directory, path)) else f"{lead}{found}"  # noqa: PTH110
+
+    return _PATH.sub(absolute, value)
 
 
 def began_without_grader(workdir: str) -> bool:

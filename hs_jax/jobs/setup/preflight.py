@@ -119,6 +119,8 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
     catalog = open_catalog(suites, settings.tasks)
     fingerprints = {tasks_key: catalog.fingerprint(), **task_fingerprints(tasks_key, catalog.digests)}
     fingerprints |= grader_sources(catalog)
+    for spec, own in catalog.sets.items():  # So that a refusal can name the option.
+        fingerprints |= {f"@{o} of {catalog.suites[spec].name} in {tasks_key}": text for o, text in own.options.items()}
     if settings.harnesses.wording:
         fingerprints["harnesses.wording"] = load_wording(settings.harnesses.wording).digest
     # So that a code keeps its meaning over a resume. The report reads the names here, and need run no user's file.

@@ -120,4 +120,5 @@ def _protocol_of(plan: Plan) -> str:
         return ""
     values = values_of(plan.settings)
     limits = [f"{key}={values[key]}" for key in ("eval.runs", *SCORING_KEYS)]
+    limits += [digest for key, digest in evaluator.arena.fingerprints.items() if key.startswith(layout.SOURCE)]
     return f"{derive_seed(*sorted(evaluator.tasks), *sorted(evaluator.arena.harnesses), *limits):016x}"

@@ -158,7 +158,13 @@ def test_each_set_of_a_mix_has_its_own_grader_tools_and_weight(tmp_path):
     made = arena(overrides["tasks.train"])
     assert made.mix == [(["rows/row_00000"], 1), (["b/row_00000", "b/row_00001"], 3)]
     assert {other / "own.py", tmp_path / "b.csv"} <= set(environment_inputs(made.environment))
-    assert arena(overrides["tasks.train"].replace("=3", "=2")).fingerprints != made.fingerprints
+    reweighted = arena(overrides["tasks.train"].replace("=3", "=2")).fingerprints
+    assert {key for key, _ in reweighted.items() - made.fingerprints.items()} == {
+        "tasks.train",
+        "@weight of b in tasks.train",
+    }
+    other.rename(tmp_path / "moved")
+    assert arena(overrides["tasks.train"].replace("/other/", "/moved/")).fingerprints == made.fingerprints
 
 
 @pytest.mark.parametrize(
