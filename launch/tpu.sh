@@ -28,6 +28,7 @@ attach() {
   [[ $id == "$fingerprint"-* ]] ||
     refuse "$name is running another command. See it with \`launch/tpu.sh logs\`, or end it with \`launch/tpu.sh stop\`."
   say "Attaching to the running job."
+  [[ $delete_when_done ]] || withdraw_deletion || return 1
   [[ $action == train ]] || existing_servers=''
   for tpu in $existing_servers; do
     is_active "$tpu" || { everywhere ask stop main "$grace_seconds"; return 1; }
@@ -41,7 +42,8 @@ attempt() {
   secrets=()
   list_workers
   greet && find_running main || return 1
-  if [[ $id ]]; then attach; return; fi
+  if [[ $id ]]; then is_idle=''; attach; return; fi
+  is_idle=1
   say "Setting up $workers workers."
   call_off_deletion && ship_and_set_up launch/setup.sh "$extras" || return 1
   if [[ $action == train ]]; then
@@ -50,6 +52,7 @@ attempt() {
   say "Starting. Ctrl-C leaves the job running, and the same command attaches again."
   compose "$@"
   new_id
+  is_idle=''
   # The servers first: a trainer that is found running then always has them.
   on "$servers" everywhere start_part && everywhere start_part && follow_main
 }
@@ -160,11 +163,10 @@ down() {
 
 main() {
   parse "$@"
-  still_billed="TPUs are billed until: launch/tpu.sh down --name=$name --zone=$zone${project:+ --project=$project}"
   [[ -z $dry_run ]] || { addresses=ADDRESSES; list_workers; }
   tmp=$(mktemp -d)
-  trap 'rm -rf "$tmp"' EXIT
-  trap 'say "Detached; a started job goes on. $still_billed"; exit 130' INT
+  trap 'rm -rf "$tmp"; warn_of_billing' EXIT
+  trap 'say "Detached; a started job goes on."; exit 130' INT
   [[ $action != train && $action != sft ]] || check_paths
   check_deletion
   case $action in

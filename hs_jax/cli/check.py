@@ -13,10 +13,12 @@ from hs_jax.core.settings import Settings
 from hs_jax.core.terminal import say, warn
 from hs_jax.jobs.launching.check import Checker, excuse_for
 from hs_jax.jobs.launching.config import launch_settings
-from hs_jax.jobs.launching.paths import only_on_the_vms
+from hs_jax.jobs.launching.paths import absolute_in_the_checkout, only_on_the_vms
 from hs_jax.jobs.setup.resume import is_complete
 
-_NEVER_CHECKED = "the sandbox, agents, a judge, weights and the workdir. For memory, run `hs-jax plan`"
+_NEVER_CHECKED = (
+    "the sandbox, agents, a judge, weights, the mesh and the workdir. For the mesh and memory, run `hs-jax plan`"
+)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -37,6 +39,8 @@ def main(argv: Sequence[str]) -> int:
     for path in dict.fromkeys(checker.outside):
         if path not in overrides.values():  # The launcher has said so.
             say(f"{path} is not copied: the workers need it at the same path.")
+    for path, relative in absolute_in_the_checkout(overrides.values() if checker.is_copied else []).items():
+        warn(f"The workers will not find {path}, since their copy of the checkout lies elsewhere. Write {relative}.")
     for line in checker.unchecked:
         warn(f"NOT checked: {line.rstrip('.')}.")
     say(f"Left for the run to check: {_NEVER_CHECKED}.")

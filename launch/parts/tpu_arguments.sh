@@ -77,6 +77,7 @@ pass_on() {
 
 choose_runtime() {
   [[ $type ]] || refuse "Give --type=TYPE, such as v5p-32."
+  [[ $type != *+* ]] || refuse "Give only the trainer's TPU: --type=${type%%+*}. Those of the servers follow from sglang.chips."
   [[ -z $runtime ]] || return 0
   case $type in
     v[234]-*) runtime='tpu-ubuntu2204-base' ;;

@@ -2,6 +2,7 @@
 # The end of a run, and --delete-when-done. This script deletes the TPUs if it is there, and otherwise worker 0 does.
 
 patience_seconds=${_HS_JAX_PATIENCE:-600} # How long worker 0 leaves the deletion to this script.
+is_idle='' # Whether the trainer's TPU is known to have no job running.
 
 # Only a bucket is known to outlive the TPUs.
 check_deletion() {
@@ -22,10 +23,13 @@ finish() {
     delete_all
     say "Deleted. What the run stored is in $workdir."
   else
-    say "$@" "$still_billed"
+    say "$@"
   fi
   exit "$status"
 }
+
+# For a host that does not answer. A job that may be running unseen must keep its TPUs.
+give_up() { if [[ $is_idle ]]; then finish 1 "$@"; else fail "$@"; fi; }
 
 # After a look at the trainer's TPU.
 delete_all() {
@@ -33,11 +37,20 @@ delete_all() {
   [[ $state == ABSENT ]] || delete "$name" || left=$name
   look_patiently "$name" # A running launcher may have requested servers meanwhile.
   for tpu in $existing_servers; do delete "$tpu" || left="$left $tpu"; done
-  [[ -z $left ]] || fail "Could not delete ${left# }. $still_billed"
+  is_billed=$left
+  [[ -z $left ]] || fail "Could not delete ${left# }."
 }
 
 # What an earlier job left waiting must not delete the TPUs under a new one.
 call_off_deletion() { on 0 everywhere ask stop deletion 0; }
+
+# The latest command decides, also when it only attaches.
+withdraw_deletion() {
+  local id # The main job keeps its own.
+  on 0 find_running deletion || return 1
+  [[ $id ]] || return 0
+  call_off_deletion && say "Called off the deletion, since this command has no --delete-when-done."
+}
 
 leave_deletion_to_worker() {
   local host tpus=() flags=("--zone=$zone" ${project:+"--project=$project"})

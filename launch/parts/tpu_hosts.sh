@@ -45,7 +45,7 @@ everywhere() {
       checked=${host_tpu[host]}
     done
     pending=$failed
-    ((++failures < max_ssh_failures)) || fail "Giving up on worker $(label "$host"): $(cat "$tmp/$host.err")"
+    ((++failures < max_ssh_failures)) || give_up "Giving up on worker $(label "$host"): $(cat "$tmp/$host.err")"
     say "No answer from worker $(label "$host"); trying again. $(tail -n 1 "$tmp/$host.err")"
     sleep "$poll_seconds"
   done

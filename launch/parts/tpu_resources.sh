@@ -1,6 +1,13 @@
 # shellcheck shell=bash
 # Queued resources: the trainer's, and one for each server. A function's first argument names one.
 
+is_billed='' # Whether any of them existed at the last look, or has been requested since.
+
+warn_of_billing() {
+  [[ -z $is_billed ]] ||
+    say "TPUs are billed until: launch/tpu.sh down --name=$name --zone=$zone${project:+ --project=$project}"
+}
+
 tpus() {
   set -- gcloud compute tpus "$@" --zone="$zone" ${project:+"--project=$project"} --quiet
   if [[ $dry_run ]]; then show "$@"; else "$@"; fi
@@ -13,7 +20,7 @@ create() {
 
 delete() { tpus queued-resources delete "$1" --force; }
 
-# Sets state, initiator, actual_type, addresses if the TPU exists, and existing_servers.
+# Sets state, initiator, actual_type, addresses if the TPU exists, existing_servers and is_billed.
 # It lists, since a failed `describe` could mean either no resource or no network.
 look() {
   local rows node
@@ -21,6 +28,7 @@ look() {
   rows=$(tpus queued-resources list --format="value($fields)" 2>"$tmp/error" </dev/null) || return 1
   rows=$(tr '\t' '|' <<<"$rows")
   existing_servers=$(sed -n "s/^\($name-sglang-[0-9][0-9]*\)|.*/\1/p" <<<"$rows")
+  is_billed=$(sed -En "/\|DELETING\|/d; s/^$name(-sglang-[0-9]+)?\|.*/1/p" <<<"$rows")
   IFS='|' read -r _ state initiator actual_type <<<"$(grep "^$1|" <<<"$rows" || echo '|ABSENT')"
   [[ $state == ACTIVE ]] || return 0
   node=$(tpus tpu-vm describe "$1" --format='value(state,networkEndpoints[].ipAddress)' 2>"$tmp/error" </dev/null) ||
@@ -47,9 +55,11 @@ look_patiently() {
 
 # A TPU that somebody deleted on purpose must not come back.
 look_again() {
-  local by_itself="If it did that itself at the job's end, the output is in ${workdir:-}/launch.log."
+  local hint=''
+  [[ -z $delete_when_done || $1 != "$name" ]] ||
+    hint=" If it did that itself at the job's end, the output is in $workdir/launch.log."
   look_patiently "$1"
-  case $state/$initiator in ABSENT/* | DELETING/* | SUSPEND*/USER) fail "$1 was deleted.${delete_when_done:+ $by_itself}" ;; esac
+  case $state/$initiator in ABSENT/* | DELETING/* | SUSPEND*/USER) fail "$1 was deleted.$hint" ;; esac
 }
 
 is_active() {
@@ -60,10 +70,14 @@ is_active() {
 request() {
   [[ $state == ABSENT ]] || delete "$1" || fail "Could not delete what is left of $1."
   say "Requesting $1, a $2."
-  create "$@" && return
+  is_billed=1 # Even a request that seems to fail may have arrived.
+  if create "$@"; then
+    [[ $1 != "$name" ]] || is_idle=1
+    return 0
+  fi
   # A trainer of this name may be somebody else's, whose request was quicker.
   [[ $1 == "$name" ]] || finish 1 "Could not request $1."
-  fail "Could not request $1. $still_billed"
+  fail "Could not request $1."
 }
 
 # After a look: requests a TPU of type $2 unless there is one, or one on its way.

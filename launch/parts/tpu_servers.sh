@@ -51,7 +51,7 @@ acquire_servers() {
   for tpu in $existing_servers; do
     server_names | grep -x "$tpu" >/dev/null && continue
     say "Deleting $tpu, which this config has no use for."
-    delete "$tpu" || fail "Could not delete $tpu. $still_billed"
+    delete "$tpu" || fail "Could not delete $tpu."
   done
   for tpu in $(server_names); do look_patiently "$tpu" && order "$tpu" "$server_type"; done
   for tpu in $(server_names); do await "$tpu" "$server_type" && list_server "$tpu"; done

@@ -62,6 +62,7 @@ def run(tmp_path, monkeypatch, capsys):
         ({"model.path": "./absent"}, "is not a folder"),
         ({"train.minibatches": 99}, "a group is never divided"),
         ({"eval.every": 5}, "eval.tasks is not"),
+        ({"eval.tasks": FEW, "eval.behaviours": True}, "eval.behaviours needs a judge"),
         ({"sglang.chips": 4}, "no server is named"),
         ({"train.refill": 1}, "train.refill cannot be used"),
         ({"tasks.train": "sums.jsonl", "tasks.grader": "sums.py:reward"}, "solution"),
@@ -96,7 +97,7 @@ def test_on_the_machine_of_the_run_every_path_counts(run):
     assert run(*local, **QUICK | {"tasks.train": "/only/there"})[0] == 2
     status, said = run(*local, **QUICK | {"schedule.plugin": "runs/mine.py:reward"})
     assert status == 0 and "NOT checked" not in said and "Left for the run to check: the sandbox" in said
-    assert not Path("run").exists()
+    assert "the mesh" in said and not Path("run").exists()
 
 
 def test_a_path_outside_the_checkout_is_checked_and_said_not_to_be_copied(run, tmp_path):
@@ -104,6 +105,27 @@ def test_a_path_outside_the_checkout_is_checked_and_said_not_to_be_copied(run, t
     plugins = {"schedule.plugin": f"{tmp_path}/far.py:make", "rollout.chat": f"{Path.cwd()}/mine.py:reward"}
     status, said = run("--copied", "--config=quickstart", BUCKET, **QUICK | plugins)
     assert status == 0 and f"{tmp_path}/far.py is not copied" in said and "mine.py is not" not in said, said
+
+
+@pytest.mark.parametrize(
+    ("tasks", "grader", "name"),
+    [("sums.jsonl", "{}/sums.py:right", "sums.py"), ("{}/sums.jsonl@grader=sums.py:right", "", "sums.jsonl")],
+)
+def test_a_typed_absolute_path_into_the_checkout_is_warned_of(run, tasks, grader, name):
+    own = QUICK | {"tasks.train": tasks.format(Path.cwd()), "tasks.grader": grader.format(Path.cwd())}
+    status, said = run("--copied", "--config=quickstart", BUCKET, **own)
+    assert status == 0 and f"will not find {Path.cwd() / name}" in said and f"Write {name}." in said, said
+    assert "will not find" not in run("--config=quickstart", "--workdir=run", **own)[1]
+
+
+def test_a_path_that_a_config_builds_from_its_own_is_fine(run):
+    Path("own.py").write_text(
+        "from pathlib import Path\nfrom hs_jax.core.config import load_config\n"
+        "def get_config():\n    config = load_config('quickstart')\n"
+        "    config.schedule.plugin = f'{Path(__file__).resolve().parent}/mine.py:reward'\n    return config\n"
+    )
+    status, said = run("--copied", "--config=own.py", BUCKET, **QUICK)
+    assert status == 0 and "schedule.plugin" in said and "mine.py" not in said, said
 
 
 def test_a_table_with_plain_functions_passes_and_needs_no_config(run):
@@ -170,6 +192,11 @@ def test_without_the_package_tpu_sh_knows_the_keys_says_what_it_left_and_goes_on
     status, output = pod.run("train", BUCKET, "--change", "--config.train.steps", "3", "--dry-run")
     assert status == 0 and "NOT checked: the config, its tasks" in output and "ModuleNotFound" not in output
     assert f"hs-jax train {BUCKET} --change --config.train.steps=3" in output
+
+
+def test_tpu_sh_refuses_the_name_that_plan_gives_a_slice_with_its_servers(pod):
+    status, output = pod.run("train", BUCKET, "--type=v5p-32+v5p-8")
+    assert (status, pod.state["calls"]) == (2, []) and "--type=v5p-32." in output and "billed" not in output, output
 
 
 @pytest.mark.ci

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support import programs
+from tests.support import gcloud, programs
 from tests.support.pod import Pod, write_script
 from tests.support.processes import wait_until
 
@@ -48,6 +48,10 @@ def with_a_server(pod):
     pod.share(chips=4, tensor=4, model="a/b", dtype="bfloat16", context=108, exports="/exports")
     write_script(pod.cloud / "bin/sglang-python", programs.SERVER)
     return "--sglang-python=sglang-python"
+
+
+def ends_with_billing(output):
+    return output.count("billed") == 1 and "billed until: launch/tpu.sh down --name=pod" in output.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +124,7 @@ def test_a_laptop_that_wakes_after_the_deletion_requests_nothing(pod, end):
     os.kill(launch.process.pid, signal.SIGCONT)
     launch.wait()
     assert (len(pod.calls("create")), pod.state["resources"]) == (1, {})
-    assert "gs://bucket/run" in launch.output.splitlines()[-1]
+    assert "gs://bucket/run" in launch.output.splitlines()[-1] and "billed" not in launch.output
 
 
 @pytest.mark.ci
@@ -152,3 +156,63 @@ def test_it_can_be_added_to_a_running_job_and_says_when_the_worker_could_not_del
     second.wait_for("Worker 0 cannot manage TPUs")
     end(0)
     assert (second.wait(), pod.state["resources"]) == (0, {}) and "Attaching" in second.output, second.output
+
+
+@pytest.mark.ci
+def test_attaching_without_the_flag_calls_the_deletion_off(pod, end):
+    leave(pod, patience="600")
+    launch = pod.start(*TRAIN)
+    launch.wait_for("Attaching")
+    end(0)
+    assert (launch.wait(), pod.processes(), list(pod.state["resources"])) == (0, [], ["pod"]), launch.output
+    assert "Called off the deletion" in launch.output and ends_with_billing(launch.output)
+
+
+@pytest.mark.ci
+def test_a_new_tpu_that_ssh_never_reaches_is_deleted(pod):
+    pod.play(drops=["true"] * 10)
+    status, output = pod.run(*TRAIN, DELETE)
+    assert (status, pod.state["resources"]) == (1, {}) and "Giving up" in output and "billed" not in output, output
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("is_attached", [True, False])
+def test_a_job_that_ssh_no_longer_reaches_keeps_its_tpu(pod, is_attached):
+    launch = pod.start(*TRAIN, DELETE)
+    launch.wait_for("start 1")
+    if not is_attached:
+        launch.close()
+    pod.play(drops=["status main"] * 10)
+    launch = launch if is_attached else pod.start(*TRAIN, DELETE)
+    assert (launch.wait(), list(pod.state["resources"])) == (1, ["pod"]), launch.output
+    assert "Giving up" in launch.output and ends_with_billing(launch.output)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(("deleted", "left"), [("pod-sglang-0", "pod"), ("pod", "pod-sglang-0")])
+def test_what_remains_beside_a_deleted_tpu_is_said_to_be_billed(pod, deleted, left):
+    launch = pod.start(*TRAIN, DELETE, with_a_server(pod))
+    launch.wait_for("start 1")
+    with gcloud.cloud_state(pod.cloud) as state:
+        del state["resources"][deleted]
+        gcloud.destroy_vms(gcloud.vms_of(pod.cloud, deleted))
+    assert (launch.wait(), list(pod.state["resources"])) == (1, [left]), launch.output
+    assert ends_with_billing(launch.output) and ("launch.log" in launch.output) == (deleted == "pod")
+
+
+@pytest.mark.ci
+def test_stop_and_the_stopped_launch_speak_of_billing_and_down_does_not(pod):
+    launch = pod.start(*TRAIN, DELETE)
+    launch.wait_for("start 1")
+    status, output = pod.run("stop")
+    assert status == 0 and ends_with_billing(output), output
+    assert launch.wait() == 1 and ends_with_billing(launch.output), launch.output
+    assert "billed" not in pod.run("down")[1] and not pod.state["resources"]
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(("state", "message"), [("SUSPENDED", "what is left of pod"), ("ACTIVE", "not a v5p-16")])
+def test_a_tpu_that_is_in_the_way_is_said_to_be_billed(pod, state, message):
+    pod.play(resources={"pod": {"type": "v4-8", "states": [state], "addresses": ["127.0.0.1"]}}, undeletable=["pod"])
+    status, output = pod.run(*TRAIN, DELETE)
+    assert status and message in output and ends_with_billing(output), output

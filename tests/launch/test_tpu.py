@@ -249,4 +249,5 @@ def test_the_stand_in_accepts_only_what_gcloud_has():
 
 def test_the_manual_names_every_option(pod):
     options = set(re.findall(r"--[a-z-]+", " ".join(re.findall(r"^  (--.*?)  ", pod.run("--help")[1], re.MULTILINE))))
-    assert options == set(re.findall(r"^\| `(--[a-z-]+)", (ROOT / "docs/launching.md").read_text(), re.MULTILINE))
+    cells = re.findall(r"^\| (`--.*?) \|", (ROOT / "docs/launching.md").read_text(), re.MULTILINE)
+    assert options == set(re.findall(r"--[a-z-]+", " ".join(cells)))

@@ -126,6 +126,8 @@ def answer(folder, state, command, name, flags):
     elif command == "queued-resources delete":
         if resource["states"][0] == "ACTIVE" and "--force" not in flags:
             sys.exit("ERROR: FAILED_PRECONDITION")
+        if name in state.get("undeletable", []):
+            sys.exit("ERROR: PERMISSION_DENIED")
         del resources[name]
         destroy_vms(vms_of(folder, name))
     elif resource["states"][0] != "ACTIVE":

@@ -32,6 +32,12 @@ def outside_the_checkout(values: Iterable[str]) -> list[str]:
     return [word for word, path in paths.items() if path.is_absolute() and not path.is_relative_to(Path.cwd())]
 
 
+def absolute_in_the_checkout(values: Iterable[str]) -> dict[str, Path]:
+    """With the relative path of each. The copy lies elsewhere, so typed paths like these do not lead into it."""
+    paths = {word: user_path(word) for value in values for word in _words(value) if word.startswith(("/", "~/"))}
+    return {word: path.relative_to(Path.cwd()) for word, path in paths.items() if path.is_relative_to(Path.cwd())}
+
+
 def _words(value: str) -> list[str]:
     """The parts of lists, plugins and options that look like paths. What they mean is for the loaders to say."""
     words = map(str.strip, re.split(r"[,:@=]", _URL.sub("", value)))

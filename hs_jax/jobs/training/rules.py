@@ -15,6 +15,8 @@ def check_rules(command: str, settings: Settings) -> None:
     (_check_rl if command == "train" else _check_sft)(settings)
     if settings.eval.every and not settings.eval.tasks:
         raise UserError("eval.every is set, but eval.tasks is not. Add --config.eval.tasks=...")
+    if settings.eval.tasks and settings.eval.behaviours and not settings.judge.url:
+        raise UserError("eval.behaviours needs a judge. Set judge.url and judge.model.")
     if settings.checkpoint.best and not settings.eval.every:
         raise UserError("checkpoint.best chooses among the evaluated steps. Set eval.tasks and eval.every.")
 
