@@ -1,7 +1,7 @@
 """What a mean reward hides: the grader's named scores, and the reward of each task set."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import NamedTuple
 
@@ -15,8 +15,9 @@ class SubScores(NamedTuple):
     episodes: Mapping[str, int]  # How many have each.
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode]) -> "SubScores":
-        return cls(mean_scores(episodes), {name: len(scores) for name, scores in _by_name(episodes).items()})
+    def of(cls, episodes: Iterable[Episode]) -> "SubScores":
+        given = _by_name(episodes)
+        return cls({name: fmean(own) for name, own in given.items()}, {name: len(own) for name, own in given.items()})
 
 
 def commonest(counts: Iterable[Mapping[str, int]]) -> tuple[list[str], int]:
@@ -35,7 +36,7 @@ def task_set_of(task: str) -> str:
 
 def mean_scores(episodes: Iterable[Episode]) -> dict[str, float]:
     """Each sub-score's mean, over the episodes that have it."""
-    return {name: fmean(scores) for name, scores in _by_name(episodes).items()}
+    return dict(SubScores.of(episodes).means)
 
 
 def _by_name(episodes: Iterable[Episode]) -> dict[str, list[float]]:

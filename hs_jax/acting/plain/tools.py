@@ -105,7 +105,7 @@ async def fresh_toolkit(references: Sequence[str], columns: Mapping[str, Any], s
         for tool in declared_tools(reference):
             if isinstance(tool, FunctionTool):
                 function = getattr(state, tool.spec.name) if tool.function is kind else tool.function
-                tools.append(replace(tool, function=function, exceptions=[]))
+                tools.append(replace(tool, function=function))
             else:
                 tools.append(await call(call_plugin, {"reference": reference}))
                 state = tools[-1] if state is None else state

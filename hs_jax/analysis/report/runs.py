@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
+from hs_jax.analysis.breakdown import task_set_of
 from hs_jax.analysis.report.harnesses import FAMILIAR, HELD_OUT, WHITE_BOX, added_levels, setting_of
 from hs_jax.analysis.scores import Scores
 from hs_jax.core.config import flatten
@@ -77,7 +78,7 @@ class Run:
 
 
 def suite_of(task: str) -> str:
-    return task.partition("/")[0] if "/" in task else "tasks"
+    return task_set_of(task) if "/" in task else "tasks"
 
 
 def positions(keys: Iterable[str]) -> dict[str, list[int]]:

@@ -6,12 +6,13 @@ from statistics import fmean
 from typing import Any
 
 from hs_jax.analysis.breakdown import mean_scores, task_set_of
+from hs_jax.analysis.statistics import ROUNDING
+from hs_jax.analysis.trained import groups_without_signal
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.core.trajectory.pruning import count_dead_leaves, count_leaves, count_prefix_breaks
 from hs_jax.core.trajectory.tree import tools_of
 
-_ROUNDING = 1e-9
-PASS = 1 - _ROUNDING
+PASS = 1 - ROUNDING
 MAX_SCORES, MAX_NAME_CHARS = 20, 100  # Of one task set in one step.
 
 
@@ -30,7 +31,7 @@ def episode_metrics(episodes: Sequence[Episode], advantages: Iterable[float]) ->
         "groups": len(by_group),
         "groups_all_fail": sum(max(rewards) <= 0 for rewards in by_group.values()),
         "groups_all_pass": sum(min(rewards) >= PASS for rewards in by_group.values()),
-        "groups_flat": sum(max(rewards) - min(rewards) <= _ROUNDING for rewards in by_group.values()),
+        "groups_flat": len(groups_without_signal(episodes)),
         "advantage_abs_mean": _mean(graded),
         "tools": _calls_by_tool(episodes),
         **_score_metrics(episodes),
