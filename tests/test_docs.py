@@ -45,7 +45,7 @@ def anchors(page):
 def test_the_manual_keeps_to_its_pages_and_its_length():
     pages = list(DOCS.rglob("*.md"))
     assert sorted(page.stem for page in pages) == sorted(GUIDES + OTHERS)
-    assert sum(len(page.read_text().split()) for page in pages) <= 20_250
+    assert sum(len(page.read_text().split()) for page in pages) <= 20_000
     assert len(PAGES[0].read_text().split()) < 650
 
 
