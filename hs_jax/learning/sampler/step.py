@@ -118,8 +118,14 @@ def draw(
     logprobs = jax.nn.log_softmax(policy_logits(hidden[:count], head, draws.temperature[:, None], program.valid_ids))
     # A draw depends on the request's seed and the token's position, never on the batch around it.
     keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(draws.seed, impl="threefry2x32"), draws.position)
-    tokens = jax.vmap(jax.random.categorical)(keys, logprobs)
+    tokens = jax.vmap(categorical)(keys, logprobs)
     return tokens, logprobs[jnp.arange(count), tokens]
+
+
+def categorical(key: Array, logprobs: Float[Array, "vocabulary"]) -> Int[Array, ""]:
+    """The draw of `jax.random.categorical`, without its `argmax`, which takes a CPU twice as long as all the rest."""
+    noisy, ids = logprobs + jax.random.gumbel(key, logprobs.shape), jnp.arange(len(logprobs))
+    return jnp.where(noisy == noisy.max(), ids, len(ids)).min()
 
 
 def _replicated(arrays: Any, mesh: Mesh) -> Any:
