@@ -12,7 +12,8 @@ import pytest
 import hs_jax
 from hs_jax.cli.main import _parser, main, split_overrides
 from hs_jax.core.config import flatten
-from hs_jax.jobs.study.protocol import load_study, plan_runs
+from hs_jax.jobs.study.plan import plan_runs
+from hs_jax.jobs.study.protocol import load_study
 from tests.support.endpoint import completion, serving
 from tests.support.own_code import NO_SANDBOX
 from tests.support.runs import flags, metrics, using_devices
@@ -99,7 +100,7 @@ def test_every_command_parses_and_its_config_loads():
         name = getattr(_parser().parse_args(words), "config", None) or "base"
         if words[0] == "study":
             study = load_study(name)
-            assert plan_runs(name, study.arms, [0], overrides, "root")
+            assert plan_runs(name, study, study.arms, [0], overrides, "root")
         else:
             hs_jax.load_config("base" if name.endswith((".py", "FILE")) else name, overrides)
 

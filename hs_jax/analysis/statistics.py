@@ -6,7 +6,7 @@ Tasks are the unit, since the episodes of one task are not independent.
 import functools
 import math
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean, stdev, variance
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +67,17 @@ def across_seeds(values: Sequence[float]) -> Estimate | None:
         return None
     margin = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count) if count > 1 else math.nan
     return around(fmean(values), margin, count)
+
+
+def margin_over_tasks(suites: Sequence[Sequence[float]]) -> float:
+    """Student's, for the mean of the suites' means, with Welch's degrees of freedom. NaN for too few tasks."""
+    if min(map(len, suites), default=0) < MIN_TASKS:
+        return math.nan
+    variances = [variance(tasks) / len(tasks) for tasks in suites]
+    if (total := sum(variances)) < ROUNDING**2:
+        return 0.0
+    freedom = total**2 / sum(part**2 / (len(tasks) - 1) for part, tasks in zip(variances, suites, strict=True))
+    return float(stdtrit(freedom, 0.975)) * math.sqrt(total) / len(suites)
 
 
 def pass_rates(rewards: Sequence[float], k: int, pass_score: float) -> tuple[float, float]:

@@ -57,15 +57,22 @@ def evaluate(arguments: Namespace) -> int:
 
 def study(arguments: Namespace) -> int:
     """Train and score arms x seeds, and compare the arms. Run it again to resume."""
-    from hs_jax.jobs.study.protocol import choose_arms, choose_seeds, load_study, plan_runs
+    from hs_jax.jobs.study.plan import plan_runs
+    from hs_jax.jobs.study.protocol import choose_arms, choose_seeds, load_study
 
     study = load_study(arguments.config)
     arms, seeds = choose_arms(study, arguments.arms), choose_seeds(study, arguments.seeds)
-    runs = plan_runs(arguments.config, arms, seeds, arguments.overrides, arguments.workdir)
-    from hs_jax.jobs.study.run import command_line, run_study
+    runs = plan_runs(arguments.config, study, arms, seeds, arguments.overrides, arguments.workdir)
+    from hs_jax.jobs.study.run import redraw_study, run_study, with_merged_runs
+    from hs_jax.jobs.study.stages import command_line
 
     if arguments.dry_run:
-        print(*(command_line(stage, arguments.overrides) for run in runs for stage in run.stages), sep="\n")
+        stages = (stage for run in (runs[0].start, *runs) if run for stage in run.stages)
+        print(*(command_line(stage, arguments.overrides) for stage in stages), sep="\n")
+        return 0
+    study = with_merged_runs(arguments.config, study, arguments.overrides, arguments.workdir)
+    if arguments.redraw:
+        redraw_study(study, runs, arguments.workdir)
         return 0
     return int(not run_study(study, runs, arguments.workdir))
 

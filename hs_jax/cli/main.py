@@ -104,7 +104,9 @@ def _parser() -> argparse.ArgumentParser:
 
     study.add_argument("--arms", default="*", metavar="NAME[,NAME]", help="run only these; * matches any text")
     study.add_argument("--seeds", metavar="N[,N]", help="default: those of the config")
-    study.add_argument("--dry-run", action="store_true", help="print each run's commands, and start nothing")
+    idle = study.add_mutually_exclusive_group()
+    idle.add_argument("--dry-run", action="store_true", help="print each run's commands, and start nothing")
+    idle.add_argument("--redraw", action="store_true", help="write the tables and figure of the results so far")
 
     # Each of these flags is short for the config key that it stores to.
     for command in (evaluate, serve):

@@ -357,3 +357,9 @@ def keys_with(effect: Effect) -> list[str]:
             for mark in (*_SECTION_EFFECTS[section], *getattr(hint, "__metadata__", ()))
         )
     ]
+
+
+def keys_free_on_resume(command: str) -> set[str]:
+    """A command that does not train has no use for the keys of training either."""
+    unused = Effect.TRAINING if command in ("eval", "serve") else Effect(0)
+    return set(keys_with(Effect.FREE_ON_RESUME | unused))

@@ -1,9 +1,11 @@
 """A scripted model that solves four families of built-in tasks, from nothing but what its prompt shows.
 
-It errs on purpose, so that a model which imitates it is able but unreliable. docs/quickstart.md lists every flaw.
+If `flawed`, it errs on purpose, so that a model which imitates it is able but unreliable. docs/quickstart.md lists
+every flaw.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -12,9 +14,10 @@ from hs_jax.acting.harness.naming import show_tools
 from hs_jax.acting.harness.tools.catalog import make_tools
 from hs_jax.acting.harness.wording import load_wording
 from hs_jax.acting.tasks.builtin.words import WORDS
+from hs_jax.core.errors import UserError
 from hs_jax.core.protocols import ReplyRequest
 from hs_jax.core.settings import ToolSettings
-from hs_jax.core.trajectory.messages import Message, Reply, ToolCall
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec
 
 WORDING = "terse"
 _PROMPTS = {
@@ -47,7 +50,7 @@ class _Dice:
 
 
 class Teacher:
-    def __init__(self, flawed: bool) -> None:
+    def __init__(self, flawed: bool = False) -> None:
         self._flawed = flawed
         self._wording = load_wording(WORDING)
         self._levels = [show_tools(make_tools(ToolSettings()), level, self._wording.tools, True) for level in range(3)]
@@ -65,8 +68,14 @@ class Teacher:
             return Reply(Message("assistant", "Done."))
         plans = not history and say("workflow", check_every=None) in system.content
         text = "Plan: use the tools, then finish." if plans else "On track." if notice else ""
-        level = [tuple(tool.spec for tool in tools) for tools in self._levels].index(request.tools)
-        return Reply(Message("assistant", text, tool_calls=(self._call(action, level, not history, dice),)))
+        call = self._call(action, self._level_of(request.tools), not history, dice)
+        return Reply(Message("assistant", text, tool_calls=(call,)))
+
+    def _level_of(self, offered: Sequence[ToolSpec]) -> int:
+        for level, tools in enumerate(self._levels):
+            if any(tool.spec in offered for tool in tools):
+                return level
+        raise UserError(f"The scripted teacher needs the built-in tools, with harnesses.wording={WORDING}.")
 
     def _call(self, action: Action, level: int, first: bool, dice: _Dice) -> ToolCall:
         name, arguments = action
@@ -83,7 +92,9 @@ class Teacher:
 
 def _next_action(prompt: str, result: str | None, dice: _Dice) -> Action | None:
     """None ends the episode."""
-    family, task = next((name, match) for name, form in _PROMPTS.items() if (match := re.fullmatch(form, prompt)))
+    if not (known := [(name, match) for name, form in _PROMPTS.items() if (match := re.fullmatch(form, prompt))]):
+        raise UserError(f"The scripted teacher solves only these built-in tasks: {', '.join(FAMILIES)}.")
+    family, task = known[0]
     if result is not None:
         if re.search("Wrote|Edited", result):
             return None

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from hs_jax.core.config import DEFAULTS, flatten
-from hs_jax.core.effects import Effect
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import BucketPath, is_url, names_in
 from hs_jax.core.files.logs import whole_lines
 from hs_jax.core.files.text import read_json, user_path
-from hs_jax.core.settings import keys_with
+from hs_jax.core.settings import keys_free_on_resume
 from hs_jax.workdir import layout
 from hs_jax.workdir.folder import Folder
 from hs_jax.workdir.layout import RunRecord
@@ -116,8 +115,7 @@ class StoredRun:
             raise UserError(f"{self} belongs to `hs-jax {stored.command}`. Choose another --workdir.")
         if not self.has_progress():
             return {}
-        ignored = Effect.TRAINING if run.command in ("eval", "serve") else Effect(0)
-        free = keys_with(Effect.FREE_ON_RESUME | ignored)
+        free = keys_free_on_resume(run.command)
         # A key that the stored run did not know yet stood at its default.
         before, now = (DEFAULTS | flatten(record.config) for record in (stored, run))
         keys = [key for key in DEFAULTS if now[key] != before[key] and (key in also or key not in free)]

@@ -22,6 +22,7 @@ VERSIONS = {
     "run": 2,
     "sandbox": 1,
     "study": 1,
+    "study run": 1,
     "summary": 1,
     "tasks": 1,
     "verdict": 1,

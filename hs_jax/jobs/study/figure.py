@@ -1,4 +1,4 @@
-"""A study's summary as a picture: each arm's seeds, mean and interval, and beside them the paper's figure."""
+"""A study's summary as a picture: each arm's seeds, mean and intervals, and beside them the paper's figure."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 
 from hs_jax.analysis.report.charts import Axis
+from hs_jax.jobs.study.plan import HELD_OUT
 
 
 def draw(summary: Mapping[str, Any]) -> str:
@@ -14,6 +15,7 @@ def draw(summary: Mapping[str, Any]) -> str:
             "name": name,
             "mean": 100 * arm["score"]["value"],
             "bounds": [100 * bound for bound in arm["score"]["interval"] or ()],
+            "over_tasks": [100 * bound for bound in arm["evaluations"][HELD_OUT]["score"]["over_tasks"] or ()],
             "seeds": [100 * run["score"] for run in arm["seeds"].values()],
             "paper": arm["paper"],
         }
@@ -26,6 +28,8 @@ def draw(summary: Mapping[str, Any]) -> str:
     )
     return environment.get_template("figure.svg.jinja").render(
         rows=rows,
-        ours=Axis.spanning((x for row in rows for x in (*row["bounds"], *row["seeds"])), least_step=1),
+        ours=Axis.spanning(
+            (x for row in rows for x in (*row["bounds"], *row["over_tasks"], *row["seeds"])), least_step=1
+        ),
         theirs=Axis.spanning(papers, least_step=1) if papers else None,
     )

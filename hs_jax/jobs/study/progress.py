@@ -1,10 +1,23 @@
-"""How far a study's workdirs are, and whether they still follow its protocol."""
+"""How far a study's runs are, and whether they still follow its protocol."""
 
-from hs_jax.core.effects import Effect
+import dataclasses
+from collections.abc import Iterable
+
+from hs_jax.core.config import DEFAULTS
 from hs_jax.core.errors import UserError
-from hs_jax.core.settings import keys_with
+from hs_jax.core.settings import Settings
 from hs_jax.jobs.setup.models import locate_model, with_pinned_wording
-from hs_jax.jobs.study.protocol import Run, Study, workdirs_of
+from hs_jax.jobs.study.plan import EVALUATION, START, Run, Stage
+from hs_jax.jobs.study.protocol import Study
+from hs_jax.jobs.study.results import (
+    RESULT_FILE,
+    TEACHER,
+    RunResult,
+    fixed_keys,
+    has_lost_its_start,
+    protocol_of,
+    result_from_elsewhere,
+)
 from hs_jax.workdir.layout import RESULT, RESULTS, SUMMARY, RunRecord
 from hs_jax.workdir.reader import StoredRun
 from hs_jax.workdir.results import is_worth_retrying
@@ -18,52 +31,89 @@ def is_finished(path: str) -> bool:
     return workdir.folder.has(SUMMARY) and not any(map(is_worth_retrying, workdir.folder.rows(RESULTS, RESULT)))
 
 
-def check_protocol(run: Run) -> None:
-    folder = run.evaluation.workdir.rpartition("/")[0]
+def is_done(run: Run, study: Study, root: str) -> bool:
+    """Here, or elsewhere."""
+    elsewhere = result_from_elsewhere(study, root, run.arm, run.settings.seed)
+    return bool(elsewhere) or all(is_finished(stage.workdir) for stage in run.stages)
+
+
+def check_protocol(run: Run, study: Study, root: str) -> None:
+    if result := result_from_elsewhere(study, root, run.arm, run.settings.seed):
+        check_result(run, result)
+    elif has_lost_its_start(study, root, run.folder):
+        raise UserError(
+            f"{run.folder} did not begin with the start that {root} has now. Restore that, or delete the run."
+        )
+    else:
+        check_workdirs(run)
+
+
+def check_workdirs(run: Run) -> None:
     for stage in run.stages:
-        if not (workdir := StoredRun.at(stage.workdir)):
-            continue
-        scores, settings = stage.command == "eval", stage.settings
-        if not settings.endpoint.url:
-            settings = with_pinned_wording(settings, locate_model(run.settings.model))
-        changes = workdir.changes_to(RunRecord.of(stage.command, settings, {}), also=_fixed_keys(stage.command))
-        # What a run fills in by itself, and what only names the training that was checked first.
-        derived = {
-            "train.steps": stage.command == "sft" and settings.sft.epochs,
-            "model.step": scores and not settings.model.step,
-            "model.path": scores and run.training,
-        }
-        if lines := [line for key, line in changes.items() if not derived.get(key)]:
-            advice = f"Restore these, or delete {folder}, or choose another --workdir."
-            raise UserError("\n".join([f"{workdir} follows another protocol:", *lines, advice]))
-    if _scores_other_weights(run):
-        raise UserError(f"{run.evaluation.workdir} does not score the end of this run's training. Delete it.")
+        if workdir := StoredRun.at(stage.workdir):
+            now = RunRecord.of(stage.command, _as_run(stage, run), {})
+            changes, derived = workdir.changes_to(now, also=fixed_keys(stage.command)), _derived_keys(stage, run)
+            if (
+                workdir.has_progress()
+                and (then := workdir.read_record().fingerprints.get(TEACHER, "")) != stage.teacher
+            ):
+                changes[TEACHER] = f"  {TEACHER} was {then!r} and is now {stage.teacher!r}"
+            _refuse(stage.workdir, run, (line for key, line in changes.items() if key not in derived))
+    for stage in run.evaluations:
+        if _scores_other_weights(stage, run):
+            raise UserError(f"{stage.workdir} does not score the end of this run's training. Delete it.")
+    has_trained = run.training and StoredRun(run.training.workdir).has_progress()
+    if run.demonstrations and has_trained and not is_finished(run.demonstrations.workdir):
+        raise UserError(f"{run.folder} has learned from demonstrations that are gone. Restore them, or delete it.")
 
 
-def unplanned_differences(study: Study, root: str) -> list[str]:
-    """The keys in which runs of one config differ although no arm sets them, as after calls with different flags."""
-    firsts: dict[tuple[str, str], RunRecord] = {}
-    keys: set[str] = set()
-    for name, arm in study.arms.items():
-        paths = [path for seed in study.seeds for path in workdirs_of(root, name, seed)]
-        for workdir in filter(None, map(StoredRun.at, paths)):
-            record = workdir.read_record()
-            first = firsts.setdefault((arm.config, record.command), record)
-            own = {"model.path", "model.step"} if record.command == "eval" else set()
-            keys |= workdir.changes_to(first, also=_fixed_keys(record.command)).keys() - own
-    return sorted(keys.difference(["seed"], *(arm.overrides for arm in study.arms.values())))
+def check_result(run: Run, result: RunResult) -> None:
+    where, owners = f"{run.folder}/{RESULT_FILE}", {"": run, f"{START}/": run.start}
+    planned = {
+        prefix + stage.workdir.rpartition("/")[2]: (stage, owner)
+        for prefix, owner in owners.items()
+        if owner
+        for stage in owner.stages
+    }
+    _refuse(where, run, (f"  it has no {part}" for part in planned if part not in result.protocol))
+    others = (part for part in result.protocol if part not in planned and not part.startswith(EVALUATION))
+    _refuse(where, run, (f"  it has {part}, which this run has not" for part in others))
+    for part, (stage, owner) in planned.items():
+        # A key that the stored run did not know yet stood at its default.
+        then, derived = DEFAULTS | result.protocol[part], _derived_keys(stage, owner)
+        now = protocol_of(stage.command, dataclasses.asdict(_as_run(stage, owner)), stage.teacher)
+        changed = [key for key in now if then.get(key) != now[key] and key not in derived]
+        _refuse(where, run, (f"  {key} was {then.get(key)!r} and is now {now[key]!r}, in {part}" for key in changed))
 
 
-def _fixed_keys(command: str) -> set[str]:
-    """An evaluation answers for the keys that say how a model is scored, and a training for the others."""
-    fixed, training = set(keys_with(Effect.FIXED_IN_STUDY)), keys_with(Effect.TRAINING)
-    return fixed.difference(training) if command == "eval" else fixed.intersection(training)
+def _refuse(where: str, run: Run, changes: Iterable[str]) -> None:
+    if lines := list(changes):
+        advice = f"Restore these, or delete {run.folder}, or choose another --workdir."
+        raise UserError("\n".join([f"{where} follows another protocol:", *lines, advice]))
 
 
-def _scores_other_weights(run: Run) -> bool:
-    if not (run.training and (scored := StoredRun.at(run.evaluation.workdir))):
+def _as_run(stage: Stage, run: Run) -> Settings:
+    settings = stage.settings
+    if settings.harnesses.wording or settings.endpoint.url:
+        return settings
+    return with_pinned_wording(settings, locate_model(run.origin))
+
+
+def _derived_keys(stage: Stage, run: Run) -> set[str]:
+    """What a stage fills in by itself, and what only names an earlier stage."""
+    derived = {
+        "train.steps": stage.command == "sft" and stage.settings.sft.epochs,
+        "model.step": stage.command == "eval" and not stage.settings.model.step,
+        "model.path": run.start or (run.training and stage in run.evaluations),
+        "sft.data": run.demonstrations,
+    }
+    return {key for key, is_derived in derived.items() if is_derived}
+
+
+def _scores_other_weights(evaluation: Stage, run: Run) -> bool:
+    if not (run.training and (scored := StoredRun.at(evaluation.workdir))):
         return False
     if not is_finished(run.training.workdir):
         return True
-    trained = locate_model(run.evaluation.settings.model)
+    trained = locate_model(evaluation.settings.model)
     return scored.read_record().fingerprints.get("model.path") != trained.fingerprint()

@@ -9,7 +9,8 @@ from hs_jax.cli.main import main, split_overrides
 from hs_jax.core.config import settings_of
 from hs_jax.core.design.sets import SETS, parse_set
 from hs_jax.core.design.space import balance_of
-from hs_jax.jobs.study.protocol import load_study, plan_runs
+from hs_jax.jobs.study.plan import plan_runs
+from hs_jax.jobs.study.protocol import load_study
 from hs_jax.jobs.training.learner import Learner
 from tests.support import suites
 from tests.support.agents import require, write_tiny_agent
@@ -27,7 +28,7 @@ def study(root, config, *words, overrides=None):
 
 def runs_of(name):
     defined = load_study(name)
-    return plan_runs(name, defined.arms, defined.seeds, {}, "root")
+    return plan_runs(name, defined, defined.arms, defined.seeds, {}, "root")
 
 
 @pytest.mark.full
@@ -85,6 +86,21 @@ def test_a_study_goes_on_past_a_failed_run_resumes_it_and_keeps_its_protocol(tmp
         ({"arms": {"a": {}}}, ["--config.seed=1"], "Use --seeds"),
         ({"arms": {"a": {"overrides": {"seed": 1}}}}, [], "sets the seed of each run"),
         ({"arms": {"a": {}}}, ["--config.eval.tasks="], "would have no score"),
+        ({"arms": {"a": {"against": "a, c"}}}, [], "is set against c, which is no arm"),
+        ({"arms": {"a": {"evaluations": ["bse"]}}, "evaluations": {"base": {}}}, [], "Did you mean base?"),
+        ({"arms": {"a": {}}, "evaluations": {"b": {"harnesses.heldout": "bse"}}}, [], "Arm a: Unknown harness bse"),
+        ({"arms": {"a": {}}, "evaluations": {"b": {"seed": 1}}}, [], "sets the seed of each run"),
+        ({"arms": {"a": {"demonstrations": {}}}}, [], "only the command sft learns from demonstrations"),
+        ({"arms": {"a": {}}, "start": {"teacher": "m:t"}}, [], "a teacher needs demonstrations"),
+        ({"arms": {"a": {}}, "start": {}}, [], "The start: sft.data is not set"),
+        ({"arms": {"a": {}}, "start": {"demonstrations": {}, "teacher": "builtins:dict"}}, [], "has no reply"),
+        ({"arms": {"a": {"overrides": {"model.path": "nano"}}}, "start": {}}, [], "begins with the study's start"),
+        (
+            {"arms": {"a": {"overrides": {"tasks.train": "builtin:trian"}}}, "start": {"demonstrations": {}}},
+            [],
+            "Arm a",
+        ),
+        ({"arms": {"a": {}}}, ["--redraw"], "has no scored run of this study"),
         ({"arms": {"a": {}}}, ["--config=quickstart"], "does not define get_study"),
     ],
 )
