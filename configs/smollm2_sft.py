@@ -1,4 +1,7 @@
-"""A short SFT of SmolLM2-135M-Instruct on a CPU. docs/training.md has the commands and the result."""
+"""A short SFT of SmolLM2-135M-Instruct on a CPU, which `smollm2_grpo` goes on from. Its data is recorded by
+
+python -m hs_jax.nano.demonstrate runs/smollm2/demonstrations --count=96 --level=easy --harnesses=S0T0O0C0W0,S0T0O1C0W0
+"""
 
 from ml_collections import ConfigDict
 

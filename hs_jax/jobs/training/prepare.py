@@ -8,7 +8,7 @@ from pathlib import Path
 from hs_jax.acting.chat.budget import longest_sequence
 from hs_jax.acting.chat.template import ChatTemplate, load_template
 from hs_jax.acting.harness.space import load_space
-from hs_jax.core.config import changed
+from hs_jax.core.config import DEFAULTS, changed
 from hs_jax.core.design.sets import differing_only_in_perturbations, parse_set
 from hs_jax.core.design.space import check_codes
 from hs_jax.core.errors import UserError
@@ -25,6 +25,8 @@ from hs_jax.jobs.training.rules import check_rules
 from hs_jax.learning.schedule.assignment import repeats_of
 from hs_jax.workdir.layout import Change, Parent, RunRecord
 from hs_jax.workdir.reader import StoredRun
+
+_FEW_UPDATES = 100  # At the default rate, they add up to half of what the SmolLM2 study takes.
 
 
 @dataclass(frozen=True)
@@ -119,10 +121,22 @@ def _with_model(settings: Settings, workdir: StoredRun | None) -> tuple[Settings
 def _checked(settings: Settings, model: Model, source: Arena | Examples, parent: Parent | None) -> Plan:
     plan = Plan(settings, model, source, Evaluator(settings, model) if settings.eval.tasks else None, parent)
     longest_row(settings, plan.template.context_tokens)
+    _report_short_run(settings)
     if parent:
         order = "" if plan.data_seed == settings.seed else ", and draws other batches than that run"
         say(f"This run starts from step {parent.step} of {model.path}{order}.")
     return plan
+
+
+def _report_short_run(settings: Settings) -> None:
+    """Adam moves a weight by about the learning rate in each update, whatever the gradient's size."""
+    train, rate = settings.train, settings.optimizer.learning_rate
+    updates = train.steps * train.minibatches * train.epochs
+    if rate == DEFAULTS["optimizer.learning_rate"] and updates < _FEW_UPDATES:
+        say(
+            f"optimizer.learning_rate={rate:g} is meant for {DEFAULTS['train.steps']} updates of RL. This run has "
+            f"{updates}, and may gain from a higher rate: see docs/training.md#short-runs."
+        )
 
 
 def _report_overlap(plan: Plan) -> None:
