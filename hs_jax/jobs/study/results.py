@@ -77,6 +77,11 @@ class RunResult:
     def __post_init__(self) -> None:
         if HELD_OUT not in self.evaluations:
             raise ValueError(f"it has no evaluation {HELD_OUT!r}")
+        for part, values in self.protocol.items():
+            if "command" not in values:
+                raise ValueError(f"its protocol of {part} has no command")
+            if (name := part.removeprefix(f"{EVALUATION}_")) != part and name not in self.evaluations:
+                raise ValueError(f"it has no evaluation {name!r}")
 
 
 _FORMAT = Format[RunResult]("study run", RunResult)

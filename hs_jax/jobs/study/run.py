@@ -74,8 +74,14 @@ def _check_protocols(study: Study, runs: Sequence[Run], root: str) -> None:
         raise UserError(f"{root} is the workdir of a single run. Choose another --workdir.")
     if start := runs[0].start:
         check_workdirs(start)
+    with_a_file = runs_with_a_file(root)
     for run in runs:
         check_protocol(run, study, root)
+        if (run.arm, run.settings.seed) in with_a_file and not is_done(run, study, root):
+            warn(
+                f"{run.folder}/{RESULT_FILE} is not used, and will be replaced once the unfinished run beside it "
+                "ends. To use the file, delete the folders beside it."
+            )
 
 
 def _check(run: Run) -> None:

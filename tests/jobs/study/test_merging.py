@@ -137,7 +137,8 @@ def result(tmp_path):
 
 def test_a_result_file_stands_for_its_run_and_what_is_missing_is_named(tmp_path, result, capsys):
     assert study("merged", "--redraw") == 0
-    assert "Not finished: a, seed 1; a, seed 2." in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "Not finished: a, seed 1; a, seed 2." in warnings and "is not used" not in warnings
     for name in ("study.json", "study.md", "study.svg"):
         assert (tmp_path / "merged" / name).read_text() == (tmp_path / "ran" / name).read_text()
     assert str(tmp_path) not in result.read_text()
@@ -153,6 +154,8 @@ def test_a_result_file_stands_for_its_run_and_what_is_missing_is_named(tmp_path,
         ('"s/t": 0.25', '"s/t": NaN', "no valid study run record"),
         ('"held out"', '"other"', "no valid study run record"),
         ('"eval": {', '"other": {', "it has no eval"),
+        ('"protocol": {', '"protocol": {"eval_x": {}, ', "eval_x has no command"),
+        ('"protocol": {', '"protocol": {"eval_x": {"command": "eval"}, ', "it has no evaluation 'x'"),
         ("{", "", "result.json"),
     ],
 )
@@ -167,6 +170,7 @@ def test_a_file_follows_its_workdirs_and_one_of_a_further_seed_is_counted(tmp_pa
     keys = {"eval.tasks": "builtin:test", "harnesses.wording": "terse"}
     write_config(scored, "eval", keys)
     assert study("ran", "--redraw") == 2  # The file of the earlier try does not stand for this one.
+    assert "ran/a/seed_0/result.json is not used" in capsys.readouterr().err
     write_results(scored, [episode("s/t", "S0T0O0C0W0", 0.5)])
     assert study("ran", "--redraw") == 0
     assert read(tmp_path / "ran/a/seed_0/result.json")["evaluations"]["held out"]["tasks"] == {"s/t": 0.5}
