@@ -1,6 +1,6 @@
 """GRPO after `smollm2_sft`, with the same harnesses, limits and evaluation.
 
-That start leaves so little to learn that this may lower the score. For settings that raise it, see `smollm2_study`.
+That start leaves little to learn, and this may lower the score. For settings that raise it, see `smollm2_study`.
 """
 
 from ml_collections import ConfigDict

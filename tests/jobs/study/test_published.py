@@ -37,9 +37,9 @@ def test_the_manual_quotes_the_results():
     assert f"gains at least {100 * min(gain['value'] for gain in gains):.1f} points" in manual
 
     lead = arms["train18"]["held out"]["differences"]["single"]
-    points = (100 * x for x in (lead["value"], *lead["over_tasks"]))
-    assert "`train18` is {:.1f} ahead of `single` ({:.1f} to {:.1f} over tasks)".format(*points) in manual
+    points = (100 * x for x in (lead["value"], *lead["interval"]))
+    assert "`train18` is {:.1f} ahead of `single` ({:.1f} to {:.1f} over seeds)".format(*points) in manual
 
     bandit = arms["bandit"]["held out"]["differences"]["train18"]
-    assert f"HarnessBandit is {-100 * bandit['value']:.1f} behind `train18`, within the seeds' noise" in manual
-    assert bandit["interval"][0] < 0 < bandit["interval"][1]
+    points = (-100 * x for x in (bandit["value"], *reversed(bandit["interval"])))
+    assert "HarnessBandit is {:.1f} behind `train18` ({:.1f} to {:.1f} over seeds)".format(*points) in manual
