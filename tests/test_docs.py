@@ -218,7 +218,7 @@ def test_the_mix_example_trains_on_its_sets_by_their_weights(clone):
     "page", ["../README", "training", "tasks", "harnesses", "evaluation", "experiments", "extending"]
 )
 def test_a_pages_commands_run_in_turn(page, clone, capsys):
-    """Shortened, on nano. The recipe for SmolLM2 is left out."""
+    """Shortened, on nano. The SmolLM2 study is left out."""
     Path("chats.jsonl").write_text(
         '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}'
     )

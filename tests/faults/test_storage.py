@@ -255,6 +255,7 @@ def test_a_checkpoint_that_cannot_be_written_is_one_line(bubblewrap, tmp_path, l
         "file size": ["prlimit", "--fsize=200000"],
     }
     config = {"model.path": "nano", "sft.data": chats, "sft.batch_size": 1, "train.steps": 1}
+    config["optimizer.learning_rate"] = 1e-5  # The default would add a line of advice.
     command = [*limited[limit], *HS_JAX, "sft", f"--workdir={small}/run", *flags(config)]
     environment = os.environ | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "999"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
