@@ -57,12 +57,14 @@ def load_study(name: str) -> Study:
     defined = call_plugin(f"{config_file(name)}:get_study")
     study = validated(Study.model_validate, defined, f"Config {name}: get_study() is not as docs/experiments.md says.")
     for label, arm in study.arms.items():
-        for other in (other for other in split_list(arm.against) if other not in study.arms):
-            hint = did_you_mean(other, study.arms)
-            raise UserError(f"Config {name}: {label} is set against {other}, which is no arm.{hint}")
-        for other in (other for other in arm.evaluations or () if other not in study.evaluations):
-            hint = did_you_mean(other, study.evaluations)
-            raise UserError(f"Config {name}: {label} asks for {other}, which is not among the evaluations.{hint}")
+        for other in split_list(arm.against):
+            if other not in study.arms:
+                hint = did_you_mean(other, study.arms)
+                raise UserError(f"Config {name}: {label} is set against {other}, which is no arm.{hint}")
+        for wanted in arm.evaluations or ():
+            if wanted not in study.evaluations:
+                hint = did_you_mean(wanted, study.evaluations)
+                raise UserError(f"Config {name}: {label} asks for {wanted}, which is not among the evaluations.{hint}")
         if study.start and arm.overrides.keys() & {"model.path", "model.step"}:
             raise UserError(f"Config {name}: {label} names a model, but every arm begins with the study's start.")
     return study

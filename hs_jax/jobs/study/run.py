@@ -40,10 +40,12 @@ def run_study(study: Study, runs: Sequence[Run], root: str) -> bool:
         raise UserError("A study runs on one host. For several, launch the commands that --dry-run prints.")
     _check_protocols(study, runs, root)
     pending = [run for run in runs if not is_done(run, study, root)]
-    starts = [run.start for run in pending[:1] if run.start]
-    for run in (*starts, *{run.arm: run for run in pending}.values()):
+    start = pending[0].start if pending else None
+    if start:
+        _check(start)
+    for run in {run.arm: run for run in pending}.values():
         _check(run)
-    for start in starts:
+    if start:
         _complete(start)
     for number, run in enumerate(pending, start=1):
         say(f"\nRun {number} of {len(pending)}: {run}.", style="bold")
