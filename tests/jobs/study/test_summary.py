@@ -43,6 +43,7 @@ def test_intervals_are_students_across_seeds_and_differences_are_paired(root):
     rows = {cells[0]: cells[1:] for line in study_table(summary).splitlines() if (cells := re.split("  +", line))}
     assert list(rows)[1:6] == ["plain", "better", "once", "better minus plain", "once minus plain"]
     assert "| plain | 33.3 | - | -4.6 to 71.3 | 20.0, 50.0, 30.0 | 37.33 |" in study_markdown(summary)
+    assert "| once | 90.0 | - | - | 90.0 |" in study_markdown(summary)
     assert rows["better minus plain"] == ["+11.0", "-", "+8.5 to +13.5", "+11.0, +10.0, +12.0"]
     assert len(ElementTree.fromstring(draw(summary)).findall("{*}circle")) == 7 + 1
 
