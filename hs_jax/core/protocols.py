@@ -26,6 +26,7 @@ class SampleRequest:
     temperature: float
     seed: int
     group: str = ""  # For routing only: requests of one group share a prefix.
+    routes_from: int = 0  # The caller has the experts of the tokens before this one.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Sample:
     ids: tuple[int, ...]
     logprobs: tuple[float, ...]
     weight_version: int
+    routes: str = ""  # If recorded, by `pack_routes`: the experts of `(prompt + ids)[routes_from:-1]`.
 
 
 class Engine(Protocol):

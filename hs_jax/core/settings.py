@@ -259,6 +259,7 @@ class TrainSettings:
     row_tokens: Annotated[NonNegativeInt, _FREE] = 0
     skip_flat_groups: Annotated[bool, _FREE] = True
     profile: Annotated[bool, _FREE] = False
+    replay_routes: Annotated[bool, Effect.RL | _STEER] = True
 
 
 @_section(_TRAINING)

@@ -42,6 +42,7 @@ class RecordingChat:
             temperature=self._budget.settings.temperature,
             seed=derive_seed(self._seed, "call", number),
             group=self._group,
+            routes_from=max(len(prompt) - len(context) - 1, 0),
         )
         sample = await self._engine.generate(request)
         if not 0 < len(sample.ids) == len(sample.logprobs) <= request.max_new_tokens:
@@ -50,7 +51,8 @@ class RecordingChat:
                 f"for a request of up to {request.max_new_tokens} tokens."
             )
         reply = self._read(sample, number, prompt, bool(tools))
-        tokens = Tokens(tuple(context), tuple(sample.ids), tuple(sample.logprobs), sample.weight_version)
+        ids, logprobs = tuple(sample.ids), tuple(sample.logprobs)
+        tokens = Tokens(tuple(context), ids, logprobs, sample.weight_version, sample.routes)
         self.calls.append(where.call(role, reply, tokens))
         return reply
 

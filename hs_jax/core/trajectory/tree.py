@@ -19,6 +19,7 @@ class Tokens:
     sampled: tuple[int, ...]
     logprobs: tuple[float, ...]
     weight_version: int
+    routes: str = ""  # As `Sample.routes`, from the parent's last token on. So those on a path join up.
 
 
 @dataclass(frozen=True)
