@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from hs_jax.acting.chat.budget import longest_sequence
 from hs_jax.acting.sglang.sizing import chips_to_launch, context_length_for
@@ -10,7 +11,7 @@ from hs_jax.cli.main import split_overrides
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import is_url
 from hs_jax.core.files.models import read_context_tokens
-from hs_jax.core.files.text import user_path
+from hs_jax.core.files.text import read_json, user_path
 from hs_jax.core.settings import Settings
 from hs_jax.jobs.launching.config import launch_settings
 from hs_jax.jobs.setup.models import locate_model
@@ -41,7 +42,14 @@ def _for_servers(settings: Settings, workdir: str) -> dict[str, object]:
         "dtype": "bfloat16" if settings.model.dtype == "auto" else settings.model.dtype,
         "context": context_length_for(longest_sequence(settings.rollout, read_context_tokens(model.folder))),
         "exports": user_path(exports) if exports and not is_url(exports) else exports,
+        "routes": "1" * (settings.train.replay_routes and _has_experts(model.folder)),
     }
+
+
+def _has_experts(folder: Path) -> bool:
+    config = read_json(folder / "config.json")
+    text = config.get("text_config") or config
+    return bool(text.get("num_experts") or text.get("num_local_experts"))
 
 
 def main(argv: Sequence[str]) -> int:

@@ -24,7 +24,7 @@ require_sglang() {
 # shellcheck disable=SC2034  # Only tpu.sh starts Ray.
 read_share() {
   local line
-  chips=''
+  chips='' routes=''
   while IFS= read -r line; do
     case $line in
       share.chips=*) chips=${line#*=} ;;
@@ -33,6 +33,7 @@ read_share() {
       share.dtype=*) dtype=${line#*=} ;;
       share.context=*) context=${line#*=} ;;
       share.exports=*) exports=${line#*=} ;;
+      share.routes=*) routes=${line#*=} ;;
       share.wants_ray=*) wants_ray=${line#*=} ;;
     esac
   done
@@ -43,5 +44,6 @@ read_share() {
 server_command() {
   server=("$root/launch/host/server.sh" run "$1" "$sglang" "$exports" "$model")
   server+=(--dtype="$dtype" --context-length="$context" --log-level=warning "${@:2}")
+  [[ -z ${routes:-} ]] || server+=(--enable-return-routed-experts) # A model without experts would not start with it.
   server+=(${sglang_flags[@]+"${sglang_flags[@]}"})
 }

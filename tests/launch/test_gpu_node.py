@@ -66,6 +66,7 @@ def test_the_parts_get_their_own_gpus_and_a_dead_server_comes_back(start, tmp_pa
     assert trainer.flag("config.sglang.servers").split(",") == urls and len(set(urls)) == 2
     wanted = {"host": "127.0.0.1", "tp-size": "2", "model-path": "a/b", "context-length": "108", "dtype": "float16"}
     assert all({name: server.flag(name) for name in wanted} == wanted for server in servers)
+    assert not any("--enable-return-routed-experts" in server.arguments for server in servers)
     [token] = {part.variables["HS_JAX_TOKEN"] for part in [trainer, *servers]}
     assert len(token) == 64 and not any(token.encode() in line for line in command_lines())
 
@@ -74,6 +75,11 @@ def test_the_parts_get_their_own_gpus_and_a_dead_server_comes_back(start, tmp_pa
     assert (again.arguments, gpus_of([again])) == (servers[0].arguments, gpus_of(servers[:1]))
     (tmp_path / "finish").write_text("5")
     assert launch.wait() == 5 and "[sglang-1] serving" in launch.output and token not in launch.output
+
+
+def test_servers_are_told_to_record_routes_if_the_run_replays_them(start):
+    launch = start(PYTHON, "--dry-run", share=SHARE | {"routes": 1})
+    assert launch.wait() == 0 and launch.output.count("--enable-return-routed-experts") == 2
 
 
 @pytest.mark.parametrize(("sign", "sglang"), [(signal.SIGTERM, PYTHON), (signal.SIGINT, "--sglang-image=my/image")])

@@ -21,7 +21,7 @@ def ask(tmp_path, capsys):
 
 def test_the_servers_get_the_model_and_room_for_the_longest_sequence(ask, tmp_path):
     wanted = {"chips": "4", "tensor": "2", "model": str(tmp_path), "dtype": "bfloat16", "context": "40968"}
-    assert ask("sglang.tensor=2") == wanted | {"exports": "runs/a/exports", "wants_ray": "1"}
+    assert ask("sglang.tensor=2") == wanted | {"exports": "runs/a/exports", "routes": "", "wants_ray": "1"}
     changed = ask("rollout.max_response_tokens=90000", "model.dtype=float32", workdir="gs://bucket/a")
     assert (changed["context"], changed["dtype"], changed["exports"]) == ("50008", "float32", "")
 
@@ -37,6 +37,14 @@ def test_the_servers_get_the_model_and_room_for_the_longest_sequence(ask, tmp_pa
 )
 def test_what_the_user_runs_is_not_started(ask, override, chips, ray):
     assert ask(override).items() >= {"chips": chips, "wants_ray": ray}.items()
+
+
+@pytest.mark.parametrize("experts", [{"num_experts": 8}, {"num_local_experts": 8}, {"text_config": {"num_experts": 8}}])
+def test_the_servers_of_a_model_with_experts_record_routes_unless_replay_is_off(ask, tmp_path, experts):
+    limit = {"max_position_embeddings": 50_000}
+    nested = {"text_config": experts["text_config"] | limit} if "text_config" in experts else {}
+    (tmp_path / "config.json").write_text(json.dumps(experts | limit | nested))
+    assert (ask()["routes"], ask("train.replay_routes=False")["routes"]) == ("1", "")
 
 
 def test_mistakes_are_named(ask, tmp_path):

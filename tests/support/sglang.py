@@ -5,6 +5,7 @@ and samples with the embedded engine; its kind "real" is SGLang-JAX itself.
 """
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
@@ -15,6 +16,7 @@ import threading
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 from aiohttp import web
 
 from hs_jax.acting.sglang.gateway import serve_routes
@@ -32,15 +34,16 @@ _SAMPLING_KEYS = {
 
 
 class StandIn:
-    """An engine takes updates if it has `load(folder)`, and scores prompts if it has `score(ids)`.
+    """An engine takes updates if it has `load(folder)`, and scores prompts if it has `score(ids)`. For a server
+    started `with_routes`, it needs `routes(ids)`.
 
     Each of `faults` changes one reply to /generate: it is given the reply's JSON to edit, or returns a response.
     """
 
-    def __init__(self, engine, kind, *, port=0, token="", context=1 << 20, spare_ids=()):
+    def __init__(self, engine, kind, *, port=0, token="", context=1 << 20, spare_ids=(), with_routes=False):
         self.engine, self.kind, self.port, self.context, self.spare_ids = engine, kind, port, context, spare_ids
         self.version, self.healthy, self.faults = "default", True, []
-        self.info = {}
+        self.info = {"enable_return_routed_experts": with_routes}
         self.has_admin_key = True  # Only PyTorch SGLang can lack one.
         self.paths, self.requests, self.aborted = [], [], []
         self._token, self._running, self._unpaused, self._busy = token, {}, asyncio.Event(), False
@@ -120,6 +123,9 @@ class StandIn:
             return web.json_response({"error": f"unknown {unknown}"}, status=400 if self.kind == "torch" else 500)
         if len(prompt) + sampling["max_new_tokens"] >= self.context:
             return _error(400, "Requested token count exceeds the model's maximum context length")
+        records, wants_routes = self.info["enable_return_routed_experts"], body.get("return_routed_experts")
+        if wants_routes and not records and self.kind == "jax":
+            return _error(500, "Without our launcher, the scheduler would have crashed")
         stops, group = frozenset(sampling.get("stop_token_ids", ())), body.get("routing_key", "")
         limit, seed = sampling["max_new_tokens"], sampling.get("sampling_seed", 0)
         request = SampleRequest(prompt, limit, stops, sampling["temperature"], seed, group)
@@ -137,6 +143,10 @@ class StandIn:
             partial = {"output_ids": []} if self.kind == "torch" else {}
             return partial | {"meta_info": meta | {"finish_reason": {"type": "abort", "message": "Aborted"}}}
         reply = self._reply(task.result(), request, sampling, meta)
+        if wants_routes and records:  # Without our launcher, SGLang-JAX sends the rows from the first on.
+            first = body.get("routed_experts_start_len", 0) if self.kind == "torch" else 0
+            routes = self.engine.routes((prompt + task.result().ids)[:-1])[first:]
+            reply["meta_info"]["routed_experts"] = as_sent(routes)
         changed = self.faults.pop(0)(reply) if self.faults else None
         return changed if isinstance(changed, web.Response) else reply
 
@@ -154,6 +164,10 @@ class StandIn:
                 ids.pop()
         finish = {"type": "stop", "matched": sample.ids[-1]} if stopped else {"type": "length", "length": len(ids)}
         return {"output_ids": ids, "meta_info": meta | {"finish_reason": finish, "output_token_logprobs": rows}}
+
+
+def as_sent(routes):
+    return base64.b64encode(np.asarray(routes, np.int32).tobytes()).decode()
 
 
 def _error(status, message):
@@ -179,6 +193,11 @@ class Toy:
 
     def score(self, ids):
         return [-self.weights] * (len(ids) - 1)
+
+    @staticmethod
+    def routes(ids):
+        """Two of eight experts, in each of three layers."""
+        return (np.array(ids)[:, None, None] + np.arange(3)[:, None] + [0, 3]) % 8
 
     async def generate(self, request):
         """Repeats the prompt, up to a stop token."""
@@ -228,12 +247,15 @@ class Embedded:
 
 
 class ServerProcess:
-    """`start` again after `kill` gives a server at the same URL, with the initial weights."""
+    """`start` again after `kill` gives a server at the same URL, with the initial weights.
 
-    def __init__(self, model, kind="jax", *, token="", context=4200):
+    `flags` and `devices` are for a real one.
+    """
+
+    def __init__(self, model, kind="jax", *, token="", context=4200, flags=(), devices=1):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        self.url, self.token = f"http://127.0.0.1:{port}", token
+        self.url, self.token, self._devices = f"http://127.0.0.1:{port}", token, devices
         self._command = [sys.executable, "-m", "tests.support.sglang", str(model), kind, str(port), str(context)]
         if kind == "real":
             check_offline()
@@ -247,6 +269,7 @@ class ServerProcess:
                     "--precompile-token-paddings=512",
                     "--log-level=warning",
                 ),
+                *flags,
             ]
 
     def __enter__(self):
@@ -258,6 +281,8 @@ class ServerProcess:
 
     def start(self):
         environment = os.environ | {"HS_JAX_TOKEN": self.token, "JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"}
+        if self._devices > 1:
+            environment["JAX_NUM_CPU_DEVICES"] = str(self._devices)
         self.process = subprocess.Popen(self._command, cwd=ROOT, env=environment)
 
     def kill(self):

@@ -12,7 +12,7 @@ import aiohttp
 import pydantic
 from yarl import URL
 
-from hs_jax.acting.sglang.wire import Generated, is_loopback, request_body
+from hs_jax.acting.sglang.wire import Generated, Meta, is_loopback, request_body
 from hs_jax.core.errors import ContextOverflowError, EngineError, UserError, describe_problems
 from hs_jax.core.protocols import Sample, SampleRequest
 
@@ -68,11 +68,13 @@ class SglangClient:
                 problem = error
         raise EngineError(f"A request failed {RETRIES + 1} times. {problem}")
 
-    async def sample(self, request: SampleRequest, banned: range = range(0)) -> tuple[Sample, str | None]:
-        """One attempt. Also returns the weight version in the server's own words."""
+    async def sample(
+        self, request: SampleRequest, banned: range = range(0), with_routes: bool = False
+    ) -> tuple[Sample, Meta]:
+        """One attempt. Also returns the weight version and the routes in the server's own words."""
         rid = uuid.uuid4().hex
         try:
-            answer = await self.call("/generate", request_body(request, rid, banned))
+            answer = await self.call("/generate", request_body(request, rid, banned, with_routes))
         except asyncio.CancelledError:
             with contextlib.suppress(ServerError):
                 await self.call("/abort_request", {"rid": rid}, _ABORT_SECONDS)
@@ -81,7 +83,7 @@ class SglangClient:
             reply = Generated.model_validate(answer)
             if (finish := reply.meta_info.finish_reason).type == "abort":
                 raise AbortedError(f"{self.url} aborted the request: {finish.message}")
-            return reply.sample(request), reply.meta_info.weight_version
+            return reply.sample(request), reply.meta_info
         except ValueError as error:
             problem = describe_problems(error) if isinstance(error, pydantic.ValidationError) else error
             raise ServerError(f"{self.url} sent a faulty reply: {problem}.") from error

@@ -27,7 +27,7 @@ class Fleet:
     def __init__(
         self, clients: Sequence[SglangClient], exports: Exports, terms: Terms, warn: Callable[[str], None]
     ) -> None:
-        self._servers = [Replica(client, terms) for client in clients]
+        self._servers = [Replica(client, terms, warn) for client in clients]
         self._exports, self._terms, self._warn = exports, terms, warn
         self._release: Release | None = None
         self._homes: dict[str, Replica] = {}  # By group, the most recently used last.

@@ -3,17 +3,20 @@
 import array
 import asyncio
 import contextlib
+import functools
 import itertools
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hs_jax.acting.sglang.client import TOKEN_VARIABLE, RefusedError, ServerError, SglangClient
 from hs_jax.acting.sglang.probe import Probe
+from hs_jax.acting.sglang.routes import ROUTES_FLAG, Routing, read_routes
 from hs_jax.acting.sglang.sizing import context_length_for
 from hs_jax.core.protocols import Sample, SampleRequest
+from hs_jax.core.trajectory.routes import UNROUTED, pack_routes
 
 CHECK_SECONDS = 5.0
 ANSWER_SECONDS = 30.0  # For calls that do no work. SGLang's own health check gives up after 20.
@@ -41,6 +44,7 @@ class Terms:
     spare_ids: range  # Rows of the head that are no token.
     probe: Probe
     seconds: float
+    routing: Routing | None = None  # If samples are to have routes.
 
 
 class UnfitError(ServerError):
@@ -48,7 +52,7 @@ class UnfitError(ServerError):
 
 
 class Replica:
-    def __init__(self, client: SglangClient, terms: Terms) -> None:
+    def __init__(self, client: SglangClient, terms: Terms, warn: Callable[[str], None]) -> None:
         self.serves: Release | None = None
         self.loading: Release | None = None
         self.problem: ServerError | None = None
@@ -58,19 +62,32 @@ class Replica:
         self.in_float32 = True  # Unless it says otherwise.
         self.logprobs = array.array("f")  # All that it sampled with the current weights, to trace a wrong one.
         self._client, self._terms = client, terms
-        self._greeted = False
+        self._warn_once = functools.cache(warn)
+        self._greeted = self._records_routes = False
         self._loaded: Release | None = None
 
     async def sample(self, request: SampleRequest, release: Release) -> Sample:
-        sample, label = await self._client.sample(request, self._terms.spare_ids)
-        self._check_label(label, release)
+        routing = self._terms.routing
+        # Stock SGLang-JAX crashes if it is asked for routes that it does not record.
+        with_routes = routing is not None and self._records_routes
+        sample, meta = await self._client.sample(request, self._terms.spare_ids, with_routes)
+        self._check_label(meta.weight_version, release)
         if not 0 <= min(sample.ids) <= max(sample.ids) < self._terms.spare_ids.start:
             raise ServerError(f"{self.url} sampled an id that the tokenizer does not have.")
         if len(sample.ids) < request.max_new_tokens and sample.ids[-1] not in request.stop_ids:
             raise ServerError(f"{self.url} ended a reply before its limit, without a stop token.")
         if self._terms.probe.has_trainer:
             self.logprobs.extend(sample.logprobs)
-        return sample
+        if routing is None:
+            return sample
+        if meta.routed_experts is None:
+            self._warn_once(
+                f"{self.url} does not tell which experts it chose, so the trainer chooses again for its samples. "
+                f"Start it with {ROUTES_FLAG}, or set train.replay_routes=False."
+            )
+            return sample
+        tokens = request.routes_from, len(request.prompt) + len(sample.ids) - 1
+        return replace(sample, routes=await asyncio.to_thread(self._pack, meta.routed_experts, routing, *tokens))
 
     async def admit(self, release: Release) -> None:
         """Loads `release` unless the server still holds it. What was loaded, or was out, is probed."""
@@ -113,6 +130,17 @@ class Replica:
         for request in self.requests:
             request.cancel()
 
+    def _pack(self, encoded: str, routing: Routing, first: int, end: int) -> str:
+        """A long prompt's routes take megabytes, so this is work for a thread."""
+        try:
+            routes = read_routes(encoded, routing, first, end)
+        except ValueError as error:
+            advice = "To do without them, set train.replay_routes=False."
+            raise ServerError(f"{self.url} sent faulty routes: {error}. {advice}") from error
+        if (routes == UNROUTED).any():
+            self._warn_once(f"{self.url} recorded no experts for some tokens. The trainer chooses again for those.")
+        return pack_routes(routes)
+
     async def _greet(self) -> None:
         await self._label()
         await self._client.call("/continue_generation", {}, ANSWER_SECONDS)  # A killed trainer may have paused it.
@@ -124,7 +152,7 @@ class Replica:
                 f"{self.url} takes {room} tokens, and a sequence may have {needed}. Start it with --context-length="
                 f"{context_length_for(needed)} and a KV cache of at least that, or lower rollout.max_response_tokens."
             )
-        self._greeted = True
+        self._greeted, self._records_routes = True, bool(info.get("enable_return_routed_experts"))
 
     async def _load(self, release: Release) -> None:
         call, seconds, self._loaded = self._client.call, self._terms.seconds, None

@@ -25,13 +25,15 @@ class Generate(pydantic.BaseModel):
     input_ids: tuple[int, ...]
     sampling_params: _Sampling = _Sampling()
     routing_key: str = ""
+    routed_experts_start_len: pydantic.NonNegativeInt = 0
     hs_jax_seed: int | None = None
 
     def request(self) -> SampleRequest:
         sampling = self.sampling_params
         seed = sampling.sampling_seed if self.hs_jax_seed is None else self.hs_jax_seed
         limits = sampling.max_new_tokens, sampling.stop_token_ids
-        return SampleRequest(self.input_ids, *limits, sampling.temperature, seed, self.routing_key)
+        routes_from = self.routed_experts_start_len
+        return SampleRequest(self.input_ids, *limits, sampling.temperature, seed, self.routing_key, routes_from)
 
 
 class _Finish(pydantic.BaseModel):
@@ -39,17 +41,19 @@ class _Finish(pydantic.BaseModel):
     message: str | None = None
 
 
-class _Meta(pydantic.BaseModel):
+class Meta(pydantic.BaseModel):
     finish_reason: _Finish
     weight_version: str | None = None
     output_token_logprobs: list[tuple[Annotated[float, pydantic.Field(allow_inf_nan=False)], int, Any]] = []
+    routed_experts: str | None = None
+    hs_jax_routes: str = ""  # A gateway's, packed as its engine gave them.
 
 
 class Generated(pydantic.BaseModel):
     """A reply. One that was aborted in the queue has neither ids nor rows."""
 
     output_ids: tuple[int, ...] = ()
-    meta_info: _Meta
+    meta_info: Meta
 
     def sample(self, request: SampleRequest) -> Sample:
         """Raises `ValueError` unless the reply agrees with itself and with `request`."""
@@ -60,10 +64,10 @@ class Generated(pydantic.BaseModel):
         if tuple(row[1] for row in rows) != ids:
             raise ValueError("its ids differ from those of its log-probabilities")
         step = re.match(r"\d+", meta.weight_version or "")  # A server that was never updated says "default".
-        return Sample(ids, tuple(row[0] for row in rows), int(step[0]) if step else 0)
+        return Sample(ids, tuple(row[0] for row in rows), int(step[0]) if step else 0, meta.hs_jax_routes)
 
 
-def request_body(request: SampleRequest, rid: str, banned: range) -> dict[str, Any]:
+def request_body(request: SampleRequest, rid: str, banned: range, with_routes: bool) -> dict[str, Any]:
     sampling = {
         "max_new_tokens": request.max_new_tokens,
         "temperature": request.temperature,
@@ -83,6 +87,8 @@ def request_body(request: SampleRequest, rid: str, banned: range) -> dict[str, A
         "return_logprob": True,
         "return_text_in_logprobs": False,
         "routing_key": request.group,
+        "return_routed_experts": with_routes,
+        "routed_experts_start_len": request.routes_from,
         "hs_jax_seed": request.seed,  # All its bits, for a gateway. SGLang ignores keys that it does not know.
     }
 
@@ -94,6 +100,7 @@ def reply_body(sample: Sample, request: SampleRequest) -> dict[str, Any]:
         "finish_reason": {"type": "stop", "matched": ids[-1]} if stopped else {"type": "length", "length": len(ids)},
         "weight_version": str(sample.weight_version),
         "output_token_logprobs": [[float(p), token, None] for p, token in zip(sample.logprobs, ids, strict=True)],
+        "hs_jax_routes": sample.routes,
     }
     return {"output_ids": ids, "meta_info": meta}
 

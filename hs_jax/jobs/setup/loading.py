@@ -16,6 +16,7 @@ from hs_jax.acting.sglang.exports import Exports
 from hs_jax.acting.sglang.fleet import Fleet
 from hs_jax.acting.sglang.probe import PROBE_TEXT, Probe, Scorer
 from hs_jax.acting.sglang.replica import Terms
+from hs_jax.acting.sglang.routes import Routing
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import is_url
 from hs_jax.core.files.models import find_model
@@ -101,7 +102,9 @@ def make_engine(
     return engine
 
 
-def _make_fleet(settings: Settings, model: Model, workdir: Workdir, score: Scorer | None) -> Fleet:
+def _make_fleet(
+    settings: Settings, model: Model, workdir: Workdir, score: Scorer | None, routes: bool = False
+) -> Fleet:
     sglang, template = settings.sglang, load_template(model.folder, settings.model.thinking)
     urls = dict.fromkeys(url.rstrip("/") for url in split_list(sglang.servers))
     if settings.engine.plugin or not urls:
@@ -116,11 +119,14 @@ def _make_fleet(settings: Settings, model: Model, workdir: Workdir, score: Score
         save_model(decoder.named_weights(), model.folder, out, compute_dtype(settings.model.dtype))
 
     folder = user_path(sglang.exports).absolute() if sglang.exports else workdir.path / "exports"
+    architecture = architecture_of(model)
+    experts = architecture.experts if routes else None
     terms = Terms(
         max_tokens=longest_sequence(settings.rollout, template.context_tokens),
-        spare_ids=range(template.vocabulary_size, architecture_of(model).vocabulary),
+        spare_ids=range(template.vocabulary_size, architecture.vocabulary),
         probe=Probe(template.opening([Message("user", PROBE_TEXT)], ()), score),
         seconds=sglang.seconds,
+        routing=Routing(architecture.layers, experts.count, experts.per_token) if experts else None,
     )
     clients = [SglangClient(url, os.environ.get(TOKEN_VARIABLE, "")) for url in urls]
     return Fleet(clients, Exports(folder, str(workdir), save), terms, warn)

@@ -33,8 +33,8 @@ class Rig:
     def server(self, engine=None, **options):
         return self.stack.enter_context(StandIn(engine or Toy(), self.kind, spare_ids=SPARE, **options))
 
-    def open(self, *servers, seconds=60):
-        terms = Terms(200, SPARE, Probe([1, 2, 3], lambda ids: [-self.weights] * 2), seconds)
+    def open(self, *servers, seconds=60, routing=None):
+        terms = Terms(200, SPARE, Probe([1, 2, 3], lambda ids: [-self.weights] * 2), seconds, routing)
         clients, exports = [SglangClient(server.url) for server in servers], Exports(self.folder, "run", Toy.save)
         self.fleet = self.stack.enter_context(contextlib.closing(Fleet(clients, exports, terms, self.warnings.append)))
 

@@ -4,15 +4,17 @@ import asyncio
 import pickle
 import threading
 
+import numpy as np
 import pytest
 
 from hs_jax.acting.sglang.client import SglangClient
 from hs_jax.acting.sglang.gateway import serve_engine
 from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
 from hs_jax.core.protocols import Sample, SampleRequest
+from hs_jax.core.trajectory.routes import pack_routes
 
-REQUEST = SampleRequest((5, 6, 7), 3, frozenset({2, 9}), 0.7, 2**63 - 25, "tâche/1 S0 3")
-SAMPLE = Sample((4, 4, 9), (-0.1, -1e-30, -17.123456789012345), 12)
+REQUEST = SampleRequest((5, 6, 7), 3, frozenset({2, 9}), 0.7, 2**63 - 25, "tâche/1 S0 3", routes_from=2)
+SAMPLE = Sample((4, 4, 9), (-0.1, -1e-30, -17.123456789012345), 12, pack_routes(np.arange(12).reshape(3, 2, 2)))
 
 
 class Fixed:
