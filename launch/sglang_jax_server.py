@@ -22,12 +22,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import psutil
 from fastapi.responses import JSONResponse
 from flax import nnx
 from sgl_jax.srt.entrypoints import http_server
 from sgl_jax.srt.hf_transformers_utils import get_config, get_tokenizer
 from sgl_jax.srt.layers.attention.native_backend import NativeAttention
+from sgl_jax.srt.layers.routed_experts_capturer import get_global_experts_capturer
 from sgl_jax.srt.layers.sampler import Sampler
 from sgl_jax.srt.managers import scheduler_output_processor_mixin, tokenizer_manager
 from sgl_jax.srt.managers.io_struct import ContinueGenerationReqInput, PauseGenerationReqInput
@@ -46,6 +48,17 @@ class Update:
 
 class Manager(tokenizer_manager.TokenizerManager):
     weight_version = "default"
+
+    async def generate_request(self, request: Any, http: Any = None) -> AsyncIterator[dict]:
+        """Upstream drops `routed_experts_start_len`, and crashes if asked for routes that it does not record."""
+        if not self.server_args.enable_return_routed_experts:
+            request.return_routed_experts = False
+        elif getattr(request, "return_routed_experts", False) and http:
+            request.routes_from = (await http.json()).get("routed_experts_start_len", 0)
+            if not isinstance(request.routes_from, int) or request.routes_from < 0:
+                raise ValueError("routed_experts_start_len must be a whole number, 0 or more.")
+        async for reply in super().generate_request(request, http):
+            yield reply
 
     async def _tokenize_one_request(self, request: Any) -> Any:
         """A batch crashes, or mixes up its rows, if its requests differ in which log-probabilities they ask for.
@@ -122,9 +135,46 @@ def rest_when_idle(scheduler: Any) -> None:
     scheduler.on_idle = rest
 
 
-def config_in_the_old_form(model: str) -> dict:
+def record_routes_by_rank(manager: Manager, scheduler: Any) -> None:
+    """Upstream keeps one table of routes by cache slot, but each rank of `--dp-size` numbers its slots from 1.
+
+    It also takes a batch's first rows for its tokens, though each rank's share is padded.
+    """
+    capturer, ranks = get_global_experts_capturer(), manager.server_args.dp_size
+    layers, slots, per_token = capturer.host_buffer.shape
+    table = np.zeros((ranks, slots, layers, per_token), np.int16)  # Pages that are never written take no memory.
+
+    def store(topk_ids_cpu: list[np.ndarray | None], model_worker_batch: Any) -> None:
+        slot_of_row = model_worker_batch.out_cache_loc
+        rows = np.flatnonzero(slot_of_row >= 0)
+        places = rows // (len(slot_of_row) // ranks), slot_of_row[rows]
+        for layer, chosen in enumerate(topk_ids_cpu):
+            table[*places, layer] = -1 if chosen is None else chosen[rows, :per_token]
+        capturer.bid = model_worker_batch.bid
+
+    def collect(request: Any) -> None:
+        if not (request.return_routed_experts and (state := manager.rid_to_state.get(request.rid))):
+            return
+        while capturer.bid is None or capturer.bid < request.latest_bid:  # Another thread stores them.
+            time.sleep(0.001)
+        tokens = slice(getattr(state.obj, "routes_from", 0), request.seqlen - 1)
+        its_slots = scheduler.req_to_token_pool.req_to_token[request.req_pool_idx][tokens]
+        request.routed_experts = table[request.dp_rank or 0, its_slots].astype(np.int32)
+
+    capturer._sync_fwd_experts_buffer_DtoH, scheduler.maybe_collect_routed_experts = store, collect
+
+
+def flags_for_recurrent_layers(config: Any, options: ServerArgs) -> list[str]:
+    """Upstream's usual prefix cache cannot hold their state, and it refuses to start rather than take the other."""
+    layers = getattr(config.get_text_config(), "layer_types", None) or ()
+    if "linear_attention" not in layers or options.disable_radix_cache:
+        return []
+    return ["--enable-unified-radix-tree", *["--enable-recurrent-extra-buffer"] * (options.page_size > 1)]
+
+
+def config_in_the_old_form(config: Any) -> dict:
     """Upstream overlooks two keys as transformers 5 writes them, and would use defaults in their place."""
-    config, old = get_config(model, trust_remote_code=False), {}
+    old = {}
     if rope := getattr(config, "rope_parameters", None):
         old |= {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
     if experts := getattr(config, "num_local_experts", None):
@@ -156,7 +206,7 @@ def swap_weights(runner: Any, folder: Path) -> None:
     runner.model, runner.model_state_leaves = model, jax.block_until_ready(leaves)
 
 
-def add_routes(manager: Manager, scheduler: Any) -> None:
+def add_endpoints(manager: Manager, scheduler: Any) -> None:
     """Under the names that PyTorch SGLang has for them."""
     app, one_at_a_time = http_server.app, asyncio.Lock()
 
@@ -166,7 +216,8 @@ def add_routes(manager: Manager, scheduler: Any) -> None:
 
     @app.get("/server_info")
     async def server_info() -> dict:
-        return {"max_req_input_len": scheduler.max_req_input_len, "dtype": manager.server_args.dtype}
+        told = {name: getattr(manager.server_args, name) for name in ("dtype", "enable_return_routed_experts")}
+        return told | {"max_req_input_len": scheduler.max_req_input_len}
 
     @app.post("/update_weights_from_disk")
     async def update_weights_from_disk(update: Update) -> JSONResponse:
@@ -214,7 +265,9 @@ def is_loopback(host: str) -> bool:
 def main() -> None:
     # Upstream gives every server the seed 42, so replicas would sample alike. A later flag overrides this one.
     forced = [f"--random-seed={secrets.randbelow(2**30)}", "--enable-single-process", "--skip-server-warmup"]
-    options = ServerArgs.from_cli([*forced, *sys.argv[1:]])
+    given = ServerArgs.from_cli(flags := [*forced, *sys.argv[1:]])
+    config = get_config(given.model_path, trust_remote_code=False)
+    options = ServerArgs.from_cli([*flags, *flags_for_recurrent_layers(config, given)])
     token, options.api_key = options.api_key or os.environ.get("HS_JAX_TOKEN", ""), None  # Options are logged.
     if not (token or is_loopback(options.host)):
         sys.exit(f"--host={options.host} is beyond loopback, so it needs a token. Set $HS_JAX_TOKEN.")
@@ -227,7 +280,7 @@ def main() -> None:
     sample_only_tokens(max(get_tokenizer(options.tokenizer_path).get_vocab().values()) + 1)
     allow_narrow_heads()
     keep_batches_apart()
-    overrides = config_in_the_old_form(options.model_path) | json.loads(options.json_model_override_args)
+    overrides = config_in_the_old_form(config) | json.loads(options.json_model_override_args)
     options.json_model_override_args = json.dumps(overrides)
     sys.modules["sgl_jax.srt.entrypoints.engine"].TokenizerManager = Manager
     start = http_server._launch_subprocesses_or_threads
@@ -238,7 +291,9 @@ def main() -> None:
         for part in (scheduler, scheduler.tp_worker, getattr(scheduler.tp_worker, "worker", scheduler)):
             part.parent_process = psutil.Process()  # A crash signals this one, which was whoever started the server.
         rest_when_idle(scheduler)
-        add_routes(manager, scheduler)
+        if options.enable_return_routed_experts:
+            record_routes_by_rank(manager, scheduler)
+        add_endpoints(manager, scheduler)
         return manager, templates, info
 
     http_server._launch_subprocesses_or_threads = start_and_keep_the_scheduler

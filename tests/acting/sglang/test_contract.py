@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -35,10 +36,11 @@ LIMITS = {"rollout.max_prompt_tokens": 960, "rollout.max_response_tokens": 64, "
 
 
 @pytest.mark.sglang
-def test_all_this_on_real_sglang_jax(tmp_path, bubblewrap):
+@pytest.mark.parametrize("file", ["test_contract.py", "offline_families.py"])
+def test_on_real_sglang_jax(file, tmp_path, bubblewrap):
     if not os.environ.get(REAL_PYTHON):
         pytest.skip(f"set {REAL_PYTHON} to the Python of an environment with SGLang-JAX")
-    run_offline(__file__, tmp_path)
+    run_offline(Path(__file__).with_name(file), tmp_path)
 
 
 @pytest.fixture(
