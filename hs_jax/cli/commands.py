@@ -1,6 +1,7 @@
 """One function for each command. Each imports what it needs, so that the quick ones start at once."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import os
@@ -184,15 +185,19 @@ def show_harness(arguments: Namespace) -> int:
     """Print what the model would see under a harness, or how an agent is started."""
     from hs_jax.acting.harness.agent import WhiteBoxHarness
     from hs_jax.acting.harness.external.agent import ExternalHarness
+    from hs_jax.acting.harness.factory import suited_to
     from hs_jax.acting.harness.preview import preview
-    from hs_jax.jobs.setup.models import locate_model, with_pinned_wording
+    from hs_jax.jobs.setup.models import locate_model, with_pinned_wording, with_tool_syntax
     from hs_jax.jobs.setup.own_code import harness_to_show
 
-    settings = _settings(arguments)
+    settings, template = _settings(arguments), None
     if (path := settings.model.path) == "nano" or (path and user_path(path).is_dir()):  # Nothing is downloaded.
-        settings = with_pinned_wording(settings, locate_model(settings.model))
+        model = with_tool_syntax(locate_model(settings.model), settings.model)
+        settings = with_pinned_wording(settings, model)
+        with contextlib.suppress(UserError):  # A preview needs no tokenizer.
+            template = model.template(settings.model)
     for name in parse_set(arguments.name):
-        harness = harness_to_show(name, settings)
+        harness = suited_to(harness_to_show(name, settings), template)
         if not isinstance(harness, WhiteBoxHarness | ExternalHarness):
             raise UserError(f"{name} is a program of its own, so what it shows is known only by running it.")
         print(f"# {name}\n")

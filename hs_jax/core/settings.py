@@ -86,6 +86,7 @@ class ModelSettings:
     remat: Annotated[Literal["layers", "keep_matmuls", "none", "always"], _FREE] = "layers"
     kernels: Annotated[Literal["fused", "portable"], _FREE] = "fused"
     thinking: Annotated[bool, _EPISODES] = True
+    tool_syntax: Annotated[Literal["auto", "own", "hermes"], _EPISODES] = "auto"
 
 
 @_section(_TRAINING)

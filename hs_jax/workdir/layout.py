@@ -12,6 +12,7 @@ from hs_jax.core.settings import Settings
 from hs_jax.core.trajectory import store
 
 SOURCE = "the file of "  # It starts the fingerprint of a grader's code, which a resume may change.
+TOOL_SYNTAX = "model.tool_syntax"  # Its fingerprint is the name of the syntax that the run used.
 CONFIG, METRICS, REPORT = "config.json", "metrics.jsonl", "report.html"
 CHECKPOINTS, COMPILED, TENSORBOARD = "checkpoints", "compiled", "tensorboard"
 START = "start"  # A branch's copy of the weights that it began with.
@@ -73,6 +74,11 @@ class RunRecord:
     directory: str = ""  # Where a training's relative paths start.
     changes: Sequence[Change] = ()
     parent: Parent | None = None
+
+    @property
+    def used_hermes(self) -> bool:
+        """Releases that did not record the syntax of tool calls knew no other."""
+        return self.fingerprints.get(TOOL_SYNTAX, "hermes") == "hermes"
 
     @classmethod
     def of(

@@ -13,15 +13,21 @@ import jinja2
 
 from hs_jax.acting.chat.openai_format import REASONING_KEYS, Json, tool_to_wire
 from hs_jax.acting.chat.parsing import END_OF_THOUGHT, THOUGHT, parse_reply
+from hs_jax.acting.chat.syntax.hermes import HERMES
+from hs_jax.acting.chat.syntax.llama import LLAMA
+from hs_jax.acting.chat.syntax.reading import ToolSyntax
+from hs_jax.acting.chat.syntax.xml import XML
 from hs_jax.core.trajectory.messages import Message, ToolCall, tool_spec
 
 ANY_TOOL = tool_to_wire(tool_spec("probe", "probe-tool", None))
 HELLO = Message("user", "Hello")
+_PROBE = ToolCall("call0", "probe", {"key": "value"})
 _DATE = "26 Jul 2024"  # Llama 3.2 would print today's, so prompts would vary by day.
 
 
 class Dialect:
-    def __init__(self, tokenizer: Any, thinking: bool) -> None:
+    def __init__(self, tokenizer: Any, thinking: bool, own_syntax: bool = True) -> None:
+        """Without `own_syntax` calls are in Hermes form, by the fallback prompt if the template writes another."""
         self._tokenizer, given = tokenizer, tokenizer.chat_template
         self._variables = {"enable_thinking": thinking, "date_string": _DATE}
         # By name. As in transformers, `tool_use` serves when there are tools, and else `default`.
@@ -29,8 +35,12 @@ class Dialect:
         if "default" not in self.own:
             raise jinja2.TemplateError(f"none of {', '.join(self.own)} is named default")
         self._sources = self.own
-        self.has_native_tools = self._writes_tool_calls_we_can_read()
-        if not self.has_native_tools:
+        native = self._syntax_among((HERMES, XML, LLAMA) if own_syntax else (HERMES,))
+        self.syntax, self.has_native_tools = native or HERMES, bool(native)
+        if native is LLAMA and not self._try([HELLO, Message("assistant", "", tool_calls=(_PROBE,) * 2)], [ANY_TOOL]):
+            several = (Path(__file__).with_name("syntax") / "llama.jinja").read_text()
+            self._sources = {name: several + source for name, source in self.own.items()}
+        elif not native:
             alternate = f"{{%- set roles_must_alternate = {json.dumps(not self._try([HELLO, HELLO]))} -%}}\n"
             fallback = Path(__file__).with_name("fallback.jinja").read_text()
             self._sources = {"default": alternate + fallback + self.own["default"]}
@@ -75,11 +85,13 @@ class Dialect:
         doubles = self._try([HELLO, Message("assistant", f"{THOUGHT}Hm{END_OF_THOUGHT}Hi")]).count(END_OF_THOUGHT) > 1
         self.needs_thought_apart = doubles or (knows and not self.has_place_for_thought)
 
-    def _writes_tool_calls_we_can_read(self) -> bool:
-        call = ToolCall("call0", "probe", {"key": "value"})
-        chat = [HELLO, Message("assistant", "", tool_calls=(call,)), Message("tool", "probe-result")]
+    def _syntax_among(self, known: Sequence[ToolSyntax]) -> ToolSyntax | None:
+        """The first that reads back a call which the template wrote, if that also shows tools and results."""
+        chat = [HELLO, Message("assistant", "", tool_calls=(_PROBE,)), Message("tool", "probe-result")]
         text = self._try(chat, [ANY_TOOL]).partition("probe-tool")[2]
-        return "probe-result" in text and (call.name, call.arguments) in parse_reply(text).calls
+        likely = (syntax for syntax in known if "probe-result" in text and syntax.sign in text)
+        call = _PROBE.name, _PROBE.arguments
+        return next((syntax for syntax in likely if call in parse_reply(text, syntax=syntax).calls), None)
 
     def _try(self, messages: Sequence[Message], tools: Sequence[Json] = ()) -> str:
         """Empty if the template refuses."""

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from hs_jax.acting.chat.parsing import CLOSE, END_OF_THOUGHT, ParsedReply, parse_reply, read_arguments
+from hs_jax.acting.chat.parsing import END_OF_THOUGHT, ParsedReply, parse_reply
+from hs_jax.acting.chat.syntax.reading import CLOSE, read_arguments
 from hs_jax.core.files.text import parse_json
 from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec, tool_spec
 

@@ -1,21 +1,16 @@
-"""Reads reasoning, text and `<tool_call>` blocks out of a sampled reply. No input makes it raise."""
+"""Reads reasoning, text and tool calls out of a sampled reply. No input makes it raise."""
 
-import json
-import math
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hs_jax.core.files.text import LONE_SURROGATE
+from hs_jax.acting.chat.syntax.hermes import HERMES
+from hs_jax.acting.chat.syntax.reading import CLOSE, OPEN, ToolSyntax
+from hs_jax.core.trajectory.messages import ToolSpec
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
 THOUGHT, END_OF_THOUGHT = "<think>", "</think>"
 REPLY_TAGS = (OPEN, CLOSE, THOUGHT, END_OF_THOUGHT)
-MAX_NESTING = 32
 MAX_UNPARSED = 64  # Each costs a pass over the text, and a model may repeat the tag to the end of its reply.
-
-_DECODER = json.JSONDecoder(strict=False)  # Models often leave a real newline inside a string.
-_SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
@@ -33,23 +28,28 @@ class Thought(NamedTuple):
     unfinished: bool
 
 
-def parse_reply(text: str, starts_in_thought: bool = False, has_tools: bool = True) -> ParsedReply:
+def parse_reply(
+    text: str,
+    starts_in_thought: bool = False,
+    has_tools: bool = True,
+    syntax: ToolSyntax = HERMES,
+    tools: Sequence[ToolSpec] = (),
+) -> ParsedReply:
     """A block that cannot be read stays in the text and is counted; the calls around it still count."""
     reasoning, text, unfinished = split_thought(text, starts_in_thought)
     if not has_tools:  # Then it is text that was asked for, tags and all.
         return ParsedReply(text.strip(), reasoning, [], 0, unfinished)
     prose, calls, unparsed = [], [], 0
-    position = 0
-    while (start := text.find(OPEN, position)) >= 0:
-        body = start + len(OPEN)
-        if unparsed < MAX_UNPARSED and (block := _read_block(text, body)):
-            prose.append(text[position:start])
+    text, opener, position = text.lstrip(), syntax.opener(tools), 0
+    while attempt := opener.search(text, position):
+        if unparsed < MAX_UNPARSED and (block := syntax.read(text, attempt.start(), tools)):
+            prose.append(text[position : attempt.start()])
             name, arguments, position = block
             calls.append((name, arguments))
         else:
             unparsed += 1
-            prose.append(text[position:body])
-            position = body
+            prose.append(text[position : attempt.end()])
+            position = attempt.end()
     return ParsedReply("".join([*prose, text[position:]]).strip(), reasoning, calls, unparsed, unfinished)
 
 
@@ -62,44 +62,3 @@ def split_thought(text: str, starts_in_thought: bool) -> Thought:
         return Thought("", text, False)
     reasoning, end, rest = text.lstrip().removeprefix(THOUGHT).partition(END_OF_THOUGHT)
     return Thought(reasoning.strip(), rest, not end)
-
-
-def _read_block(text: str, start: int) -> tuple[str, Any, int] | None:
-    """The JSON decides where a block ends, so a closing tag inside a string is harmless."""
-    try:
-        call, end = _DECODER.raw_decode(text, _skip_space(text, start))
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-        return None
-    end = _skip_space(text, end)
-    if text.startswith(CLOSE, end):
-        end += len(CLOSE)
-    elif not (CLOSE.startswith(text[end : end + len(CLOSE)]) or text.startswith(OPEN, end)):
-        return None
-    arguments = read_arguments(call.get("arguments", call.get("parameters", {})))
-    return (call["name"], arguments, end) if _is_storable([call["name"], arguments]) else None
-
-
-def read_arguments(arguments: Any) -> Any:
-    """OpenAI's wire format, and models trained on it, have the arguments as a string of JSON."""
-    try:
-        inner = _DECODER.decode(arguments) if isinstance(arguments, str) else None
-    except (ValueError, RecursionError):
-        return arguments
-    return inner if isinstance(inner, dict) and _is_storable(inner) else arguments
-
-
-def _is_storable(value: Any, depth: int = 0) -> bool:
-    """False for NaN, infinities, lone surrogates and deep nesting, which JSON readers choke on."""
-    if isinstance(value, str):
-        return value.isascii() or not LONE_SURROGATE.search(value)
-    if isinstance(value, dict | list):
-        items = [*value, *value.values()] if isinstance(value, dict) else value
-        return depth <= MAX_NESTING and all(_is_storable(item, depth + 1) for item in items)
-    return not isinstance(value, float) or math.isfinite(value)
-
-
-def _skip_space(text: str, position: int) -> int:
-    match = _SPACE.match(text, position)
-    return match.end() if match else position

@@ -50,7 +50,7 @@ class RecordingChat:
                 f"The engine returned {len(sample.ids)} ids with {len(sample.logprobs)} log-probabilities "
                 f"for a request of up to {request.max_new_tokens} tokens."
             )
-        reply = self._read(sample, number, prompt, bool(tools))
+        reply = self._read(sample, number, prompt, tools)
         ids, logprobs = tuple(sample.ids), tuple(sample.logprobs)
         tokens = Tokens(tuple(context), ids, logprobs, sample.weight_version, sample.routes)
         self.calls.append(where.call(role, reply, tokens))
@@ -73,8 +73,8 @@ class RecordingChat:
     def _sampled(self, index: int | None) -> tuple[int, ...] | None:
         return None if index is None else tokens_of(self.calls[index]).sampled
 
-    def _read(self, sample: Sample, number: int, prompt: Sequence[int], has_tools: bool) -> Reply:
-        parsed = self._template.parse(prompt, sample.ids, has_tools)
+    def _read(self, sample: Sample, number: int, prompt: Sequence[int], tools: Sequence[ToolSpec]) -> Reply:
+        parsed = self._template.parse(prompt, sample.ids, tools)
         calls = tuple(ToolCall(call_id(number, i), *call) for i, call in enumerate(parsed.calls))
         message = Message("assistant", parsed.content, parsed.reasoning, calls)
         truncated = sample.ids[-1] not in self._template.stop_ids

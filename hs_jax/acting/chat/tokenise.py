@@ -17,9 +17,10 @@ import jinja2
 from hs_jax.acting.chat.chat_files import Chat
 from hs_jax.acting.chat.dialect import ANY_TOOL, HELLO
 from hs_jax.acting.chat.openai_format import Json, WireTool, tool_to_wire
-from hs_jax.acting.chat.parsing import END_OF_THOUGHT, THOUGHT, opens_a_thought, split_thought
+from hs_jax.acting.chat.parsing import END_OF_THOUGHT, THOUGHT, opens_a_thought, parse_reply, split_thought
+from hs_jax.acting.chat.syntax.hermes import HERMES
 from hs_jax.acting.chat.template import STAND_IN, ChatTemplate
-from hs_jax.core.trajectory.messages import Message, Reply
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec
 from hs_jax.core.trajectory.tree import Call, Tokens, tokens_of, tools_of
 
 _THOUGHT_TAG = re.compile(f"{THOUGHT}|{END_OF_THOUGHT}")
@@ -32,7 +33,8 @@ class Deviation(StrEnum):
     MESSAGE = "The chat template leaves out a message, or part of one"
     FIRST_REPLY = "A reply that opens its chat is context only, since nothing asks for it"
     CONTROL = "A control token within a message is tokenised as plain text"
-    TOOLS = "The chat template has no <tool_call> form, so tools are written as in a run, in plain messages"
+    TOOLS = "The chat template's own tool calls are not used, so tools are written as in a run, in plain messages"
+    MENDED = "A late system message, a missing user message or broken arguments are mended to suit the chat template"
 
 
 class _Span(NamedTuple):
@@ -71,7 +73,8 @@ class Tokeniser:
 
     def chat(self, chat: Chat) -> tuple[Call, ...]:
         """A call for each reply that is trained, in their order."""
-        messages, tools = [self._as_the_template_takes_it(message) for message in chat.messages], self._fit(chat.tools)
+        tools, specs = self._fit(chat.tools), [_spec(tool) for tool in chat.tools]
+        messages = [self._as_the_template_takes_it(self._in_own_syntax(message, specs)) for message in chat.messages]
         if not self._dialect.has_native_tools and (tools or any(message.tool_calls for message in messages)):
             self.deviations.add(Deviation.TOOLS)
         if 0 in chat.trained:
@@ -115,6 +118,8 @@ class Tokeniser:
         *history, last = messages
         prompt = self._template.render(history, tools)
         self._note_what_is_missing(history, prompt)
+        if self._template.needs_mending(messages, tools):
+            self.deviations.add(Deviation.MENDED)
         header = _before_the_thought(prompt)
         written = self._found(last, self._closed(messages, tools), header)
         text = header + written if written else prompt + self.reply(_with_thought_apart(last), bool(tools))
@@ -184,6 +189,19 @@ class Tokeniser:
         start = min(len(os.path.commonprefix([asked, ids])), len(ids) - 1)  # noqa: RUF071 (these are no paths)
         return Tokens(tuple(ids[has_end:start]), tuple(ids[start:]), (0.0,) * (len(ids) - start), weight_version=0)
 
+    def _in_own_syntax(self, message: Message, tools: Sequence[ToolSpec]) -> Message:
+        """Data sets often have Hermes calls in a reply's text, which a run of this model could not read."""
+        syntax = self._dialect.syntax
+        if syntax is HERMES or message.role != "assistant" or not (tools or message.tool_calls):
+            return message
+        hermes = parse_reply((apart := _with_thought_apart(message)).content)
+        if hermes.calls:
+            calls = (*(ToolCall("", *call) for call in hermes.calls), *message.tool_calls)
+            return dataclasses.replace(apart, content=hermes.content, tool_calls=calls)
+        in_text = parse_reply(apart.content, syntax=syntax, tools=tools).calls
+        calls = tuple(call for call in message.tool_calls if (call.name, call.arguments) not in in_text)
+        return dataclasses.replace(message, tool_calls=calls)
+
     def _as_the_template_takes_it(self, message: Message) -> Message:
         apart = self._dialect.needs_thought_apart
         return self._without_unwanted_thought(_with_thought_apart(message) if apart else message)
@@ -199,13 +217,17 @@ class Tokeniser:
         try:
             self._template.render([HELLO], tools)
         except jinja2.TemplateError:
-            return [tool_to_wire(WireTool.model_validate(tool["function"]).spec()) for tool in tools]
+            return [tool_to_wire(_spec(tool)) for tool in tools]
         return tools
 
     def _note_what_is_missing(self, messages: Sequence[Message], prompt: str) -> None:
         said = (message.content for message in messages if message.role in ("system", "user"))
         if any(self._template.text.shield(text).strip() not in prompt for text in said):
             self.deviations.add(Deviation.MESSAGE)
+
+
+def _spec(tool: Json) -> ToolSpec:
+    return WireTool.model_validate(tool["function"]).spec()
 
 
 def _names(reply: Message) -> list[str]:

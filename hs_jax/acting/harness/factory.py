@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from hs_jax.acting.chat.syntax.hermes import HERMES
+from hs_jax.acting.chat.template import ChatTemplate
 from hs_jax.acting.harness import components
 from hs_jax.acting.harness.agent import Respondent, WhiteBoxHarness
 from hs_jax.acting.harness.external.agent import ExternalHarness
@@ -40,6 +42,13 @@ def harness_for(
     plain = _white_box(code, settings, tools, task.tools, bool(task.workspace), bool(user))
     plain = replace(plain, history=task.history, user=user)
     return PerturbedHarness.of(plain, perturbations, bool(task.workspace)) if perturbations else plain
+
+
+def suited_to(harness: Harness, template: ChatTemplate | None) -> Harness:
+    """The usual notice about an unreadable call describes the Hermes form, which would mislead any other model."""
+    if isinstance(harness, WhiteBoxHarness) and template and template.dialect.syntax is not HERMES:
+        return replace(harness, wording=harness.wording.for_own_syntax())
+    return harness
 
 
 @functools.lru_cache(maxsize=512)

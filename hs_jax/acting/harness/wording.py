@@ -51,6 +51,9 @@ class Wording:
         # They are no part of the digest, which stored runs and models hold.
         variants = (path for path in (_BUILT_IN / "conversation").glob("*.jinja") if path.name not in own)
         self._variants = {path.stem: environment.from_string(read_text(path)) for path in variants}
+        users = () if folder in _PACKS else own
+        notices = (path for path in (_BUILT_IN / "own_syntax").glob("*.jinja") if path.name not in users)
+        self._own_syntax = {path.stem: environment.from_string(read_text(path)) for path in notices}
         self._templates = {}
         for path in (path for path in files.values() if path.suffix == ".jinja"):
             try:
@@ -66,6 +69,12 @@ class Wording:
         suited._facts = {"workspace": workspace, "tools": tools, "user": user}
         if suited._facts != self._facts:
             suited._templates = self._templates | self._variants
+        return suited
+
+    def for_own_syntax(self) -> "Wording":
+        """Without our words about calls in Hermes form. The user's own words stay."""
+        suited = copy.copy(self)
+        suited._templates = self._templates | self._own_syntax
         return suited
 
     def say(self, template: str, /, **values: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 
-from hs_jax.acting.chat.parsing import read_arguments
+from hs_jax.acting.chat.syntax.reading import read_arguments
 from hs_jax.acting.proxy.chat_completions import openai_error
 from hs_jax.acting.proxy.wire import Json, PartsAsText, RefusalError, event, unsupported
 from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, tool_spec

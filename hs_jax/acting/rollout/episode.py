@@ -10,7 +10,7 @@ from hs_jax.acting.chat.factory import make_budget, make_chat
 from hs_jax.acting.chat.template import ChatTemplate, load_template
 from hs_jax.acting.harness.agent import WhiteBoxHarness
 from hs_jax.acting.harness.external.agent import ExternalHarness
-from hs_jax.acting.harness.factory import harness_for
+from hs_jax.acting.harness.factory import harness_for, suited_to
 from hs_jax.acting.harness.tools.catalog import discreet
 from hs_jax.acting.rollout.clock import ClockedEngine
 from hs_jax.acting.rollout.failures import WENT_ON
@@ -59,10 +59,12 @@ class Environment:
     tools: ToolSettings
     rollout: RolloutSettings
     sandbox: SandboxSettings
+    own_syntax: bool = True  # Of tool calls. Otherwise they are in Hermes form.
 
     @property
     def template(self) -> ChatTemplate | None:
-        return load_template(user_path(self.model_folder), self.thinking) if self.model_folder else None
+        folder = self.model_folder
+        return load_template(user_path(folder), self.thinking, self.own_syntax) if folder else None
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
         clock = ClockedEngine(engine, min(task.max_seconds, environment.rollout.max_seconds))
         user = functools.partial(clock.wait_for, attempt.user) if attempt.user else None
         harness = harness_for(spec.harness, environment.harnesses, environment.tools, task, user)
+        harness = suited_to(harness, environment.template)
         agent = harness if isinstance(harness, ExternalHarness) else None
         budget = make_budget(environment.template, environment.rollout)
         chat = make_chat(clock, environment.template, budget, spec.seed, f"{spec.task} {spec.harness} {spec.step}")

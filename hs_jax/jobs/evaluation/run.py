@@ -21,9 +21,9 @@ from hs_jax.workdir.layout import RunRecord
 from hs_jax.workdir.writer import Workdir
 
 
-def plan_evaluation(settings: Settings) -> tuple[Settings, Model | None, Evaluator]:
+def plan_evaluation(settings: Settings, workdir: Workdir | None = None) -> tuple[Settings, Model | None, Evaluator]:
     """Finds a mistake before JAX or any weights load."""
-    settings, model = locate_policy(settings)
+    settings, model = locate_policy(settings, workdir)
     settings = with_pinned_wording(settings, model) if model else settings
     return settings, model, Evaluator(settings, model)
 
@@ -32,8 +32,8 @@ def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, A
     """Evaluates `endpoint.url`, or else `model.path`, or resumes doing so. Returns what `summary.json` holds."""
     forget_inputs()
     folder = Workdir(workdir)
-    settings, model, evaluator = plan_evaluation(settings_of(config))
-    fingerprints = evaluator.arena.fingerprints | ({"model.path": model.fingerprint()} if model else {})
+    settings, model, evaluator = plan_evaluation(settings_of(config), folder)
+    fingerprints = evaluator.arena.fingerprints | (model.fingerprints(settings.model) if model else {})
     run = RunRecord.of("eval", settings, fingerprints, model.trained_under if model else ())
     with folder.lock():
         folder.check_same_run(run)

@@ -4,7 +4,6 @@ import asyncio
 import signal
 import socket
 
-from hs_jax.acting.chat.template import load_template
 from hs_jax.acting.proxy.server import serving
 from hs_jax.core.errors import UserError
 from hs_jax.core.plugins import load_plugin
@@ -22,11 +21,12 @@ REWARD_ROUTE = "/v1/reward"
 
 def serve(settings: Settings, workdir: str, port: int) -> None:
     """Until SIGINT or SIGTERM. Running it again adds to the same workdir."""
-    (settings, model), folder = locate_policy(settings), Workdir(workdir)
-    template = load_template(model.folder, settings.model.thinking) if model else None
+    folder = Workdir(workdir)
+    settings, model = locate_policy(settings, folder)
+    template = model.template(settings.model) if model else None
     if settings.rollout.chat:
         load_plugin(settings.rollout.chat)
-    run = RunRecord.of("serve", settings, {"model.path": model.fingerprint()} if model else {})
+    run = RunRecord.of("serve", settings, model.fingerprints(settings.model) if model else {})
     with _bind(port) as listener, folder.lock():
         folder.check_same_run(run)
         settings = with_chosen_dtype(settings, model, folder)

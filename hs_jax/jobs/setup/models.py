@@ -2,9 +2,10 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hs_jax.acting.chat.template import ChatTemplate, load_template
 from hs_jax.acting.harness.wording import load_wording
 from hs_jax.core.config import changed
 from hs_jax.core.errors import UserError
@@ -13,7 +14,7 @@ from hs_jax.core.files.models import DESCRIPTION_FILES, TOOL_TEMPLATE, find_mode
 from hs_jax.core.files.text import read_json, user_path
 from hs_jax.core.settings import ModelSettings, Settings
 from hs_jax.core.terminal import warn
-from hs_jax.workdir.layout import Parent
+from hs_jax.workdir.layout import TOOL_SYNTAX, Parent
 from hs_jax.workdir.reader import StoredRun
 
 WORDING_KEY = "hs_jax_wording"  # In a config.json: the name and digest of the only wording that the model knows.
@@ -27,6 +28,13 @@ class Model:
     workdir: StoredRun | None = None
     step: int = 0
     copy_of: Parent | None = None  # Then `workdir` is a branch, and these are the weights that it began with.
+    own_syntax: bool = True  # Of tool calls. Otherwise they are in Hermes form.
+
+    def template(self, settings: ModelSettings) -> ChatTemplate:
+        return load_template(self.folder, settings.thinking, self.own_syntax)
+
+    def fingerprints(self, settings: ModelSettings) -> dict[str, str]:
+        return {"model.path": self.fingerprint(), TOOL_SYNTAX: self.template(settings).dialect.syntax.name}
 
     @property
     def trained_under(self) -> Sequence[str]:
@@ -69,6 +77,14 @@ def locate_model(settings: ModelSettings) -> Model:
 
 def start_of(branch: StoredRun, path: str, parent: Parent) -> Model:
     return Model(path, branch.model, branch, parent.step, parent)
+
+
+def with_tool_syntax(model: Model, settings: ModelSettings, workdir: StoredRun | None = None) -> Model:
+    """By default a run in `workdir` goes on as it began, and a trained model calls tools as it was taught to."""
+    if settings.tool_syntax != "auto":
+        return replace(model, own_syntax=settings.tool_syntax == "own")
+    earlier = workdir if workdir and workdir.exists() and workdir.has_progress() else model.workdir
+    return replace(model, own_syntax=not (earlier and earlier.read_record().used_hermes))
 
 
 def with_pinned_wording(settings: Settings, model: Model) -> Settings:

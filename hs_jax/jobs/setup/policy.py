@@ -19,7 +19,7 @@ from hs_jax.core.settings import Settings, keys_with, split_list
 from hs_jax.core.terminal import say, warn
 from hs_jax.core.trajectory.messages import Message, ToolSpec
 from hs_jax.jobs.setup.credentials import refuse_credentials
-from hs_jax.jobs.setup.models import Model, locate_model
+from hs_jax.jobs.setup.models import Model, locate_model, with_tool_syntax
 from hs_jax.workdir.reader import StoredRun
 from hs_jax.workdir.writer import Workdir
 
@@ -33,14 +33,14 @@ _PATH = re.compile(rf"((?:^|,\s*|@(?:grader|tools|user)=)(?:(?:{'|'.join(filter(
 _BUILT_IN = {"harnesses.wording": "terse", "tasks.grader": "reply_hash", "tasks.user": "judge"}
 
 
-def locate_policy(settings: Settings) -> tuple[Settings, Model | None]:
+def locate_policy(settings: Settings, workdir: StoredRun | None = None) -> tuple[Settings, Model | None]:
     """The model is None for an endpoint."""
     refuse_credentials(settings)
     if settings.endpoint.url:
         if not settings.endpoint.model:
             raise UserError("--endpoint needs --endpoint-model, the name under which it serves the model.")
         return settings, None
-    model = locate_model(settings.model)
+    model = with_tool_syntax(locate_model(settings.model), settings.model, workdir)
     # The step is recorded, so that a resume is refused by name if the training run has moved on meanwhile.
     return changed(settings, {"model.step": model.step}), model
 

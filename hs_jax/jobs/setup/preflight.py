@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from hs_jax.acting.chat.template import load_template
 from hs_jax.acting.harness.external.agent import ExternalHarness
 from hs_jax.acting.harness.factory import make_harness
 from hs_jax.acting.harness.space import load_space
@@ -139,7 +138,7 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
     if skipped and tasks_key == "tasks.train":  # A schedule draws from the tasks that can run.
         fingerprints[tasks_key] += hashlib.sha256(ascii(list(skipped)).encode()).hexdigest()
     if model:
-        load_template(model.folder, settings.model.thinking)
+        model.template(settings.model)
 
     environment = Environment(
         suites,
@@ -150,6 +149,7 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         settings.tools,
         settings.rollout,
         _with_absolute_image(settings.sandbox),
+        model.own_syntax if model else False,
     )
     check_agents(agents, environment, tasks[0], _agents_at_once(settings, tasks_key, len(tasks), len(agents)))
     return Arena(environment, tasks, harnesses, fingerprints, skipped, _mix(catalog, tasks, tasks_key), has_sandbox)

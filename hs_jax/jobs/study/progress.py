@@ -18,7 +18,7 @@ from hs_jax.jobs.study.results import (
     protocol_of,
     result_from_elsewhere,
 )
-from hs_jax.workdir.layout import RESULT, RESULTS, SUMMARY, RunRecord
+from hs_jax.workdir.layout import RESULT, RESULTS, SUMMARY, TOOL_SYNTAX, RunRecord
 from hs_jax.workdir.reader import StoredRun
 from hs_jax.workdir.results import is_worth_retrying
 
@@ -106,6 +106,7 @@ def _derived_keys(stage: Stage, run: Run) -> set[str]:
         "model.step": stage.command == "eval" and not stage.settings.model.step,
         "model.path": run.start or (run.training and stage in run.evaluations),
         "sft.data": run.demonstrations,
+        TOOL_SYNTAX: stage.settings.model.tool_syntax == "auto",
     }
     return {key for key, is_derived in derived.items() if is_derived}
 

@@ -1,6 +1,7 @@
 """All that a study's figures need of one run: a small record, which can stand in for the run's workdirs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Annotated, Any
@@ -32,7 +33,7 @@ from hs_jax.jobs.study.plan import (
     start_folder,
 )
 from hs_jax.jobs.study.protocol import Study
-from hs_jax.workdir.layout import RESULT, RESULTS, RunRecord
+from hs_jax.workdir.layout import RESULT, RESULTS, TOOL_SYNTAX, RunRecord
 from hs_jax.workdir.reader import StoredRun
 
 RESULT_FILE = "result.json"
@@ -140,6 +141,16 @@ def protocol_of(command: str, config: Mapping[str, Any], teacher: str) -> dict[s
     return {"command": command, TEACHER: teacher, **without_url_secrets(values)}
 
 
+def protocols_so_far(study: Study, root: str) -> Iterator[dict[str, Any]]:
+    """Of the stages that have made progress, here or elsewhere."""
+    for arm, seed in itertools.product(study.arms, study.seeds):
+        folder, result = run_folder(root, arm, seed), result_from_elsewhere(study, root, arm, seed)
+        begun = (
+            part for part in (DEMONSTRATIONS, TRAINING, EVALUATION) if StoredRun(f"{folder}/{part}").has_progress()
+        )
+        yield from (result.protocol if result else _protocols(_records_in(folder, begun), bool(study.start))).values()
+
+
 def _first_record(folder: str) -> RunRecord | None:
     """Of the stage that loads the model which the run begins with."""
     return next(iter(_records_in(folder, (TRAINING, DEMONSTRATIONS, EVALUATION)).values()), None)
@@ -183,6 +194,8 @@ def _protocols(records: Mapping[str, RunRecord], has_start: bool) -> dict[str, d
         if has_start or (TRAINING in records and part.startswith(EVALUATION)):
             links |= {"model.path", "model.step"}
         whole = protocol_of(record.command, record.config, record.fingerprints.get(TEACHER, ""))
+        if whole[TOOL_SYNTAX] == "auto" and record.used_hermes:  # As in earlier releases. It compares with `hermes`.
+            del whole[TOOL_SYNTAX]
         protocols[part] = {key: value for key, value in whole.items() if key not in links}
     return protocols
 

@@ -17,6 +17,7 @@ from hs_jax.jobs.study.protocol import Study
 from hs_jax.jobs.study.results import RESULT_FILE, result_from_elsewhere, runs_with_a_file, write_result
 from hs_jax.jobs.study.stages import check_stage, run_stage
 from hs_jax.jobs.study.summary import summarise_study
+from hs_jax.jobs.study.syntax import in_the_studys_syntax
 from hs_jax.jobs.study.table import study_markdown, study_table
 from hs_jax.jobs.training.hosts.cluster import read_cluster
 from hs_jax.workdir.reader import StoredRun
@@ -46,11 +47,11 @@ def run_study(study: Study, runs: Sequence[Run], root: str) -> bool:
     for run in {run.arm: run for run in pending}.values():
         _check(run)
     if start:
-        _complete(start)
+        _complete(start, study, root)
     for number, run in enumerate(pending, start=1):
         say(f"\nRun {number} of {len(pending)}: {run}.", style="bold")
         try:
-            _complete(run)
+            _complete(run, study, root)
             _write_results(study, [run], root)
         except (UserError, EngineError) as error:
             warn(f"{run} is left unfinished: {error}")
@@ -97,10 +98,10 @@ def _check(run: Run) -> None:
         raise UserError(f"{f'Arm {run.arm}' if run.arm else 'The start'}: {error}") from error
 
 
-def _complete(run: Run) -> None:
+def _complete(run: Run, study: Study, root: str) -> None:
     for stage in run.stages:
         if not is_finished(stage.workdir):
-            run_stage(stage)
+            run_stage(in_the_studys_syntax(stage, run, study, root))
         if stage is run.demonstrations and not is_finished(stage.workdir):
             raise UserError(f"Some episodes in {stage.workdir} failed, and SFT waits for them. Run this again.")
 

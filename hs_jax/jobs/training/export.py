@@ -32,7 +32,8 @@ def export(
     step = run.kept_step(step)
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not empty. Name a new folder.")
-    template = load_template(run.model, run.read_record().config["model"]["thinking"])
+    record = run.read_record()
+    template = load_template(run.model, record.config["model"]["thinking"], not record.used_hermes)
     weights = load_on_host(Model(str(workdir), run.model, run, step)).named_weights()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hs_jax.acting.chat.budget import longest_sequence
-from hs_jax.acting.chat.template import ChatTemplate, load_template
+from hs_jax.acting.chat.template import ChatTemplate
 from hs_jax.acting.harness.space import load_space
 from hs_jax.core.config import DEFAULTS, changed
 from hs_jax.core.design.sets import differing_only_in_perturbations, parse_set
@@ -16,7 +16,7 @@ from hs_jax.core.plugins import load_plugin
 from hs_jax.core.settings import Settings
 from hs_jax.core.terminal import say, warn
 from hs_jax.jobs.evaluation.evaluator import Evaluator
-from hs_jax.jobs.setup.models import Model, with_pinned_wording
+from hs_jax.jobs.setup.models import Model, with_pinned_wording, with_tool_syntax
 from hs_jax.jobs.setup.preflight import Arena, prepare_arena
 from hs_jax.jobs.training.branch import locate_start, seed_of_branch
 from hs_jax.jobs.training.examples import Examples, read_examples
@@ -49,7 +49,7 @@ class Plan:
 
     @property
     def template(self) -> ChatTemplate:
-        return load_template(self.model.folder, self.settings.model.thinking)
+        return self.model.template(self.settings.model)
 
     @property
     def longest_sequence(self) -> int:
@@ -61,7 +61,7 @@ class Plan:
 
     @property
     def record(self) -> RunRecord:
-        fingerprints = {"model.path": self.model.fingerprint(), **self.source.fingerprints}
+        fingerprints = self.model.fingerprints(self.settings.model) | self.source.fingerprints
         fingerprints |= self.evaluator.arena.fingerprints if self.evaluator else {}
         record = RunRecord.of(self.command, self.settings, fingerprints, self.trained_under)
         return replace(record, directory=str(Path.cwd()), changes=self.changes, parent=self.parent)
@@ -115,7 +115,7 @@ def plan_sft(settings: Settings, workdir: StoredRun | None = None) -> Plan:
 
 def _with_model(settings: Settings, workdir: StoredRun | None) -> tuple[Settings, Model, Parent | None]:
     model, parent = locate_start(settings.model, workdir)
-    return with_pinned_wording(settings, model), model, parent
+    return with_pinned_wording(settings, model), with_tool_syntax(model, settings.model, workdir), parent
 
 
 def _checked(settings: Settings, model: Model, source: Arena | Examples, parent: Parent | None) -> Plan:

@@ -1,14 +1,13 @@
 """SFT's rows, through the code that reads, tokenises and cuts them in a run."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from hs_jax.acting.chat.budget import longest_sequence
-from hs_jax.acting.chat.template import load_template
 from hs_jax.core.errors import UserError
 from hs_jax.core.settings import Settings
 from hs_jax.core.terminal import say
 from hs_jax.core.trajectory.tree import Call, tokens_of
+from hs_jax.jobs.setup.models import Model
 from hs_jax.jobs.training.examples import read_examples
 from hs_jax.jobs.viewing.marks import mark_calls
 from hs_jax.jobs.viewing.screen import Mark, Table, as_tokens, print_episode
@@ -35,8 +34,8 @@ class _Row(NamedTuple):
 class SftRows:
     """A row's id is its place among those that are kept, from 1."""
 
-    def __init__(self, settings: Settings, model: Path) -> None:
-        self._settings, self._template = settings, load_template(model, settings.model.thinking)
+    def __init__(self, settings: Settings, model: Model) -> None:
+        self._settings, self._template = settings, model.template(settings.model)
         self.examples = read_examples(settings.sft)
 
     def list_all(self) -> None:

@@ -9,7 +9,7 @@ from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import is_url
 from hs_jax.core.files.text import user_path
 from hs_jax.core.terminal import warn
-from hs_jax.jobs.setup.models import locate_model
+from hs_jax.jobs.setup.models import Model, locate_model, with_tool_syntax
 from hs_jax.jobs.viewing.filters import Filters
 from hs_jax.jobs.viewing.stored import HELD_OUT, list_episodes, show_episode, stored_settings
 from hs_jax.workdir.reader import StoredRun
@@ -32,12 +32,12 @@ def view(
     if run:
         began_in = Path(run.read_record().directory)
         with contextlib.chdir(began_in if began_in.is_dir() else "."):
-            rows = SftRows(stored_settings(run), run.model)
+            rows = SftRows(stored_settings(run), Model(source, run.model, own_syntax=not run.read_record().used_hermes))
         if not rows.examples.fingerprints.items() <= run.read_record().fingerprints.items():
             warn(f"sft.data or sft.tools has changed since {run} was trained. These are today's rows.")
     else:
         settings = settings_of(load_config(config or "base", {**overrides, **({"sft.data": source} if source else {})}))
-        rows = SftRows(settings, locate_model(settings.model).folder)
+        rows = SftRows(settings, with_tool_syntax(locate_model(settings.model), settings.model))
     return rows.list_all() if show is None else rows.show(show)
 
 

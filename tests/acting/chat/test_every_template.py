@@ -8,6 +8,7 @@ import jinja2
 import pytest
 
 from hs_jax.acting.chat.chat_files import read_chat
+from hs_jax.acting.chat.syntax.llama import LLAMA
 from hs_jax.acting.chat.template import ChatTemplate
 from hs_jax.acting.chat.tokenise import Deviation, Tokeniser
 from hs_jax.core.trajectory.tree import path_to, token_ids
@@ -62,8 +63,9 @@ def test_a_chat_has_the_ids_of_the_whole_template_and_loses_nothing(name):
 def check(name, tokenizer, template, messages, tools):
     tokeniser, chat = Tokeniser(template), read_chat({"messages": messages, "tools": tools}, "here", ())
     calls = tokeniser.chat(chat)
-    # Where the template has no calls that we can read, the reference is the template of an export.
-    source = template.dialect.standalone()["default"] if Deviation.TOOLS in tokeniser.deviations else None
+    # Where the template has no calls that we can read, or drops the text beside one, the reference is an export's.
+    is_extended = Deviation.TOOLS in tokeniser.deviations or (tools and template.dialect.syntax is LLAMA)
+    source = template.dialect.standalone()["default"] if is_extended else None
 
     def reference(count, ask):
         variables = {"enable_thinking": True, "date_string": "26 Jul 2024", "add_generation_prompt": ask}

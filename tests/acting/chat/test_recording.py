@@ -22,9 +22,9 @@ OPENING = [Message("system", "Be brief."), Message("user", "What is in the files
 CONTROLS = ["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<tool_call>", "</tool_response>", "<think>", "</think>"]
 
 
-def chat_on(folder, script, thinking=True, **settings):
+def chat_on(folder, script, thinking=True, own=True, **settings):
     engine = ScriptedEngine(folder, script)
-    template = load_template(folder, thinking)
+    template = load_template(folder, thinking, own)
     return make_chat(engine, template, make_budget(template, RolloutSettings(**settings)), 0), engine
 
 
@@ -70,9 +70,9 @@ async def test_smollm2_gets_the_fallback_tool_prompt_inside_its_own_template(smo
     )
 
 
-@pytest.mark.parametrize("name", ["llama3", "llama3_1", "llama3_2", "qwen3_coder"])
-async def test_a_template_without_our_call_form_still_shows_tools_and_results(tmp_path, name):
-    chat, engine = chat_on(write_model(tmp_path, chat_template=name), [call("look", path="a"), "Done."])
+@pytest.mark.parametrize("name", ["llama3", "llama3_2", "qwen3_coder"])
+async def test_the_fallback_shows_tools_and_results(tmp_path, name):
+    chat, engine = chat_on(write_model(tmp_path, chat_template=name), [call("look", path="a"), "Done."], own=False)
     reply = await chat.complete(OPENING, [TOOL])
     await chat.complete([*OPENING, reply.message, *results_for(reply)], [TOOL])
     assert all(text in engine.decode(engine.prompts[1]) for text in ("Look at a file.", "some text 0"))

@@ -7,6 +7,7 @@ import transformers
 
 from hs_jax.acting.chat.dialect import as_json
 from hs_jax.acting.chat.openai_format import tool_to_wire
+from hs_jax.acting.chat.parsing import parse_reply
 from hs_jax.acting.chat.standalone import write_chat_files
 from hs_jax.acting.chat.template import load_template
 from hs_jax.core.files.models import copy_description
@@ -43,7 +44,9 @@ def assert_prompts_alike(template, folder):
         given = [as_json(message) for message in messages], [tool_to_wire(tool) for tool in tools] or None
         theirs = tokenizer.apply_chat_template(*given, add_generation_prompt=True, return_dict=False)
         assert theirs == template.opening(messages, tools)
-    assert all(text in tokenizer.decode(theirs) for text in ("Look at a café.", "<tool_call>", "a boat"))
+    assert all(text in tokenizer.decode(theirs) for text in ("Look at a café.", "Both.", "a boat"))
+    calls = parse_reply(tokenizer.decode(theirs).partition("Both.")[2], syntax=template.dialect.syntax).calls
+    assert calls == [(call.name, call.arguments) for call in CALLS]
 
 
 @pytest.mark.parametrize(

@@ -186,7 +186,7 @@ def test_a_thought_that_the_prompt_opens_is_trained_though_the_template_would_cu
     template = template_of(tokenizer_for("deepseek_r1_distill"))
     (call,) = Tokeniser(template).chat(answer(**reply))
     assert list(call.tokens.context) == template.opening([Message(**USER)], ())
-    assert template.parse(call.tokens.context, call.tokens.sampled, False) == ParsedReply("b", "a", [], 0)
+    assert template.parse(call.tokens.context, call.tokens.sampled, ()) == ParsedReply("b", "a", [], 0)
 
 
 @pytest.mark.parametrize("thought", ["So.", "e", "think"])

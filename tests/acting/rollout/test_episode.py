@@ -9,7 +9,7 @@ from hs_jax.acting.rollout.episode import run_episode
 from hs_jax.core.trajectory.episode import Status
 from tests.support.models import write_model
 from tests.support.processes import processes_with, unique_seconds
-from tests.support.scripted import ScriptedEngine, bash, call, episode_spec, observations, play
+from tests.support.scripted import ScriptedEngine, bash, call, episode_spec, observations, play, xml_call
 from tests.support.tasks import write_task
 
 SOLVE = bash("echo 42 > answer.txt")
@@ -53,6 +53,14 @@ async def test_the_episode_goes_on_after_bad_calls(tiny_model, task):
     script = [call("invented"), "<tool_call>{oops", f"{SOLVE}\n{SOLVE[:30]}", "Done."]
     episode = await play(tiny_model, task, script)
     assert (episode.reward, [c.reply.unparsed_calls for c in episode.calls]) == (1, [0, 1, 1, 0])
+
+
+async def test_a_model_acts_in_its_own_syntax_and_is_not_told_to_write_another(tmp_path, task):
+    model = write_model(tmp_path / "model", chat_template="qwen3_5_think")
+    replies = [SOLVE, xml_call("execute_bash", command="echo 42 > answer.txt"), "Done."]
+    episode = await play(model, task, [f"Hm.\n</think>\n\n{reply}" for reply in replies], "S0T0O0C0W0+vague")
+    assert (episode.reward, [c.reply.unparsed_calls for c in episode.calls]) == (1, [1, 0, 0])
+    assert "could not be read" in episode.messages[3].content and "JSON" not in episode.messages[3].content
 
 
 async def test_the_clock_stops_while_the_engine_works(tiny_model, task):
