@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import read_json, user_path
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # Everything but the weights: what a chat needs, and what an export carries over.
 DESCRIPTION_FILES = (
     "config.json",
@@ -21,8 +23,10 @@ DESCRIPTION_FILES = (
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
+    *PROCESSOR_FILES,  # A server refuses a model with a vision tower that lacks them.
 )
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+CARRIED = "carried.safetensors"  # In a workdir's model folder: the tensors that are never trained.
 NAMED_WEIGHTS = "transformers_weights"  # In a config.json: a file to read in place of those.
 NANO = Path(__file__).parents[2] / "nano" / "model"
 
@@ -36,12 +40,20 @@ def find_model(path: str, *, weights: bool) -> Path:
         folder = _download(path, weights)
     if not (folder / "config.json").is_file():
         raise UserError(f"model.path: {path} has no config.json. Name a Hugging Face model folder or id.")
-    _refuse_hybrid(path, read_json(folder / "config.json"))
+    config = read_json(folder / "config.json")
+    if not (isinstance(config, dict) and isinstance(config.get("text_config") or {}, dict)):
+        raise UserError(f"model.path: the config.json of {path} must hold an object, and so must its text_config.")
     return folder.resolve()
 
 
+def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The language model's keys, which a model with a vision tower nests. Its head is tied as the outer keys say."""
+    outer = {key: config[key] for key in ("tie_word_embeddings", "quantization_config") if key in config}
+    return {**config, **(config.get("text_config") or {}), **outer}
+
+
 def read_context_tokens(folder: Path) -> int:
-    if not (positions := read_json(folder / "config.json").get("max_position_embeddings")):
+    if not (positions := text_config(read_json(folder / "config.json")).get("max_position_embeddings")):
         raise UserError(f"model.path: {folder / 'config.json'} lacks max_position_embeddings.")
     return positions
 
@@ -50,7 +62,7 @@ def read_generation_config(folder: Path) -> dict[str, Any]:
     """Without that file, transformers takes the special ids from config.json."""
     if (file := folder / "generation_config.json").is_file():
         return read_json(file)
-    config = read_json(folder / "config.json")
+    config = text_config(read_json(folder / "config.json"))
     return {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
 
 
@@ -79,19 +91,6 @@ def copy_description(source: Path, target: Path) -> None:
         if (source / name).is_file():
             (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, target / name)
-
-
-def _refuse_hybrid(path: str, config: Any) -> None:
-    """A recurrent layer carries its state along a row, so the branches of a tree would leak into each other."""
-    if not isinstance(config, dict):
-        raise UserError(f"model.path: the config.json of {path} must hold an object.")
-    layers = (config.get("text_config") or config).get("layer_types") or ()
-    if "linear_attention" in layers or str(config.get("model_type")).startswith(("qwen3_5", "qwen3_next")):
-        raise UserError(
-            f"model.path: {path} is a hybrid model with linear-attention layers, as Qwen3.5 and Qwen3-Next are. Tree "
-            "rows and the sampler's cache need full attention in every layer. Use a Qwen3, Qwen3-MoE or Llama model. "
-            "To evaluate this one, serve it yourself and use --endpoint."
-        )
 
 
 def _download(model_id: str, weights: bool) -> Path:

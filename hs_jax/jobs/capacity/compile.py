@@ -21,7 +21,7 @@ from hs_jax.jobs.capacity.workload import Workload
 from hs_jax.jobs.training.updates import make_updates
 from hs_jax.learning.kernels.choice import configured_kernels
 from hs_jax.learning.model.sharding import bytes_per_chip, make_mesh, rows_per_batch
-from hs_jax.learning.update.rows import padding_rows
+from hs_jax.learning.update.rows import padding_rows, row_form
 
 _OUT_OF_MEMORY = re.compile(r"(?:Used|required for HLO temporaries \() ?([\d.]+)([KMGT])")
 
@@ -71,7 +71,9 @@ def trace_programs(
     settings = work.settings
     mesh = make_mesh(settings.mesh, work.architecture, devices)
     kernels = configured_kernels(settings.model, work.hardware.chip.platform)
-    rows = padding_rows(rows_per_batch(mesh), work.row_tokens)
+    rows = padding_rows(
+        rows_per_batch(mesh), work.row_tokens, row_form(work.architecture, settings.train.replay_routes)
+    )
     if settings.loss.kl:
         rows = rows._replace(reference_logprob=rows.targets.weight)
     valid_ids = work.architecture.vocabulary - 1  # One short, so that the mask of unused ids is compiled too.

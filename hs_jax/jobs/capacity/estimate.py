@@ -31,7 +31,9 @@ def sequence_flops(work: Workload, tokens: int, models: int = 0) -> int:
     a = work.architecture
     head = a.vocabulary * a.width
     body = parameter_count(a, active=True) - (head if a.tied else 2 * head)  # Without the embedding and the head.
-    attention = a.layers * a.heads * a.head_width * tokens
+    attention = len(a.attention_layers) * a.heads * a.head_width * tokens
+    if r := a.recurrence:  # A token reads its state twice, and writes it once.
+        attention += len(a.recurrent_layers) * 3 * r.value_heads * r.key_width * r.value_width
     models = models or (2 if work.settings.loss.algorithm == "ppo" else 1)
     return 6 * (models * (body + attention) + head) * tokens
 

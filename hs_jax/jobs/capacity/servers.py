@@ -4,6 +4,7 @@ from typing import Any
 
 from hs_jax.jobs.capacity.estimate import parameter_count
 from hs_jax.jobs.capacity.workload import Workload
+from hs_jax.learning.sampler.room import slot_bytes
 
 # The share of `hbm_bytes` for weights and cache. On a TPU the rest must take a second copy of the weights, during an
 # update. On a GPU, `hbm_bytes` leaves out a tenth already.
@@ -13,7 +14,7 @@ _STATIC_SHARE = {"tpu": 0.7, "gpu": 0.9}
 def cache_bytes_per_token(work: Workload, chips: int = 1) -> int:
     """The keys and values on each of a sampler's chips."""
     a = work.architecture
-    return 2 * a.layers * max(a.kv_heads // chips, 1) * a.head_width * work.dtype.itemsize
+    return 2 * len(a.attention_layers) * max(a.kv_heads // chips, 1) * a.head_width * work.dtype.itemsize
 
 
 def servers_fit(work: Workload) -> bool:
@@ -28,7 +29,7 @@ def server_plan(work: Workload) -> dict[str, Any] | None:
     size, static = work.dtype.itemsize, _STATIC_SHARE[chip.platform]
     weights = parameter_count(a) * size // tensor
     cache = max(int(static * chip.hbm_bytes) - weights, 0)
-    sequence = cache_bytes_per_token(work, tensor) * work.longest_sequence
+    sequence = cache_bytes_per_token(work, tensor) * work.longest_sequence + slot_bytes(a) // tensor
     can_update = chip.platform == "gpu" or weights <= (1 - static) * chip.hbm_bytes
     return {
         "fits": can_update and cache >= sequence,

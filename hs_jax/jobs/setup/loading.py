@@ -19,7 +19,7 @@ from hs_jax.acting.sglang.replica import Terms
 from hs_jax.acting.sglang.routes import Routing
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import is_url
-from hs_jax.core.files.models import find_model
+from hs_jax.core.files.models import CARRIED, copy_description, find_model
 from hs_jax.core.files.text import user_path
 from hs_jax.core.plugins import call_plugin
 from hs_jax.core.protocols import PolicyEngine
@@ -31,8 +31,9 @@ from hs_jax.jobs.setup.models import Model
 from hs_jax.learning.kernels.choice import Kernels, checked_kernels, configured_kernels
 from hs_jax.learning.model.architecture import Architecture, read_architecture, with_lora
 from hs_jax.learning.model.decoder import Decoder, compute_dtype, without_adapters
-from hs_jax.learning.model.huggingface import load_decoder, save_model
+from hs_jax.learning.model.huggingface import keep_carried, load_decoder, save_model
 from hs_jax.learning.model.sharding import make_mesh
+from hs_jax.learning.model.tensor_files import carries_tensors
 from hs_jax.learning.sampler.engine import JaxEngine
 from hs_jax.learning.update.divergence import fault_in_weights
 from hs_jax.learning.update.state import abstract_state
@@ -69,6 +70,13 @@ def _read_weights(model: Model, mesh: Mesh, dtype: jnp.dtype | type) -> Decoder:
     return jax.tree.map(lambda weight: weight.astype(dtype), merged)
 
 
+def copy_model_files(model: Model, target: Path) -> None:
+    """All that an export needs besides the trained weights."""
+    copy_description(model.folder, target)
+    if carries_tensors(model.folder):
+        keep_carried(model.folder if model.workdir else find_model(model.path, weights=True), target)
+
+
 def choose_kernels(settings: ModelSettings, model: Model) -> Kernels:
     configured = configured_kernels(settings, jax.default_backend())
     kernels, warnings = checked_kernels(configured, architecture_of(model), compute_dtype(settings.dtype))
@@ -78,15 +86,20 @@ def choose_kernels(settings: ModelSettings, model: Model) -> Kernels:
 
 
 def make_engine(
-    settings: Settings, model: Model, workdir: Workdir, score: Scorer | None = None, compile_ahead: bool = False
+    settings: Settings,
+    model: Model,
+    workdir: Workdir,
+    score: Scorer | None = None,
+    compile_ahead: bool = False,
+    routes: bool = False,
 ) -> PolicyEngine:
     """It has no weights until some are published. `score` is the trainer's, by which servers are probed."""
     if settings.sglang.servers:
-        return _make_fleet(settings, model, workdir, score)
+        return _make_fleet(settings, model, workdir, score, routes)
     if settings.engine.plugin:
         plugin = call_plugin(settings.engine.plugin, model.folder, needs=("generate", "publish", "close"))
         return LimitedEngine(plugin, settings.engine.seconds)
-    template = load_template(model.folder, settings.model.thinking)
+    template = model.template(settings.model)
     engine = JaxEngine(
         architecture_of(model),
         settings.engine,
@@ -96,6 +109,7 @@ def make_engine(
         tensor=settings.engine_devices,
         compile_ahead=compile_ahead,
         fused=settings.model.kernels == "fused",
+        routes=routes,
     )
     for warning in engine.warnings:
         warn(warning)
@@ -105,7 +119,7 @@ def make_engine(
 def _make_fleet(
     settings: Settings, model: Model, workdir: Workdir, score: Scorer | None, routes: bool = False
 ) -> Fleet:
-    sglang, template = settings.sglang, load_template(model.folder, settings.model.thinking)
+    sglang, template = settings.sglang, model.template(settings.model)
     urls = dict.fromkeys(url.rstrip("/") for url in split_list(sglang.servers))
     if settings.engine.plugin or not urls:
         raise UserError("sglang.servers must name one or more URLs, and cannot be set together with engine.plugin.")
@@ -116,7 +130,9 @@ def _make_fleet(
         )
 
     def save(decoder: Decoder, out: Path) -> None:
-        save_model(decoder.named_weights(), model.folder, out, compute_dtype(settings.model.dtype))
+        # A run that resumes may not have the model's own files.
+        description = workdir.model if (workdir.model / CARRIED).exists() else model.folder
+        save_model(decoder.named_weights(), description, out, compute_dtype(settings.model.dtype))
 
     folder = user_path(sglang.exports).absolute() if sglang.exports else workdir.path / "exports"
     architecture = architecture_of(model)

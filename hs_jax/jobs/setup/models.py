@@ -10,7 +10,7 @@ from hs_jax.acting.harness.wording import load_wording
 from hs_jax.core.config import changed
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import is_url
-from hs_jax.core.files.models import DESCRIPTION_FILES, TOOL_TEMPLATE, find_model
+from hs_jax.core.files.models import DESCRIPTION_FILES, PROCESSOR_FILES, TOOL_TEMPLATE, find_model
 from hs_jax.core.files.text import read_json, user_path
 from hs_jax.core.settings import ModelSettings, Settings
 from hs_jax.core.terminal import warn
@@ -47,7 +47,8 @@ class Model:
         if self.copy_of:
             return self.copy_of.fingerprint
         digest = hashlib.sha256(str(self.step).encode())
-        files = (self.folder / name for name in DESCRIPTION_FILES if name != TOOL_TEMPLATE)  # Stored digests lack that.
+        left_out = (TOOL_TEMPLATE, *PROCESSOR_FILES)  # Stored digests lack these.
+        files = (self.folder / name for name in DESCRIPTION_FILES if name not in left_out)
         for file in filter(Path.is_file, files):
             digest.update(file.read_bytes())
         if self.workdir:

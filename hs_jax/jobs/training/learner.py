@@ -27,7 +27,7 @@ from hs_jax.learning.update.divergence import CriticWatch, PolicyWatch, fault_in
 from hs_jax.learning.update.forward import Policy
 from hs_jax.learning.update.measures import WITNESS, Metrics
 from hs_jax.learning.update.packing import bucket_sizes
-from hs_jax.learning.update.rows import Rows, padding_rows
+from hs_jax.learning.update.rows import Rows, padding_rows, row_form
 from hs_jax.learning.update.state import TrainState, initial_state, zeros_like
 from hs_jax.learning.update.step import compile_ahead, critic_step, idle_step, policy_step, score, sequence_logprobs
 from hs_jax.workdir.layout import Parent
@@ -75,6 +75,7 @@ class Learner:
         self._plain = Policy(self._mesh, self._dtype, "none", 1.0, architecture.vocabulary, kernels)
         self.buckets = bucket_sizes(longest_row(settings, template.context_tokens))
         self.rows_per_batch = rows_per_batch(self._mesh)
+        self.row_form = row_form(architecture, settings.train.replay_routes and not supervised)
 
     @on_every_host
     def copy_start(self, parent: Parent) -> None:
@@ -108,13 +109,15 @@ class Learner:
         policy, critic = self._states["policy"].params, self._states.get("critic")
         scored = [policy] * bool(any(with_old) or critic) + [reference] * (reference is not None)
         for length in self.buckets:
-            rows = padding_rows(self.rows_per_batch, length)
+            rows = padding_rows(self.rows_per_batch, length, self.row_form)
             column = rows.targets.weight
             filled = rows._replace(reference_logprob=None if reference is None else column)
             trained = [filled._replace(old_logprob=column if old else None) for old in with_old]
             compile_ahead(self._updates["policy"], policy, rows, scored, trained)
             if critic:
-                compile_ahead(self._updates["critic"], critic.params, rows, [critic.params], [rows])
+                compile_ahead(
+                    self._updates["critic"], critic.params, rows._replace(routes=None), [critic.params], [rows]
+                )
         wait_for_all_hosts()  # One may take longer than a collective would wait.
 
     @on_every_host

@@ -1,5 +1,6 @@
 """How much of a device's memory an update may spend on not computing things twice."""
 
+import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from jax.sharding import Mesh
 from hs_jax.core.settings import Settings
 from hs_jax.learning.model.architecture import Architecture
 from hs_jax.learning.model.sharding import bytes_per_chip
+from hs_jax.learning.model.weights import weight_table
 from hs_jax.learning.update.forward import ACCELERATOR_CHUNK
 from hs_jax.learning.update.state import abstract_state
 
@@ -56,7 +58,9 @@ def spare_bytes(free: int, settings: Settings, architecture: Architecture, mesh:
         weights = sum(x.size for x in jax.tree.leaves(state.params)) * dtype.itemsize
         held += (weights + int(settings.engine.cache_gb * 2**30)) // settings.engine_devices
     if mesh.size > 1:  # Gathered, at most in float32, each with its gradient: the embedding, the head and one layer.
-        layer = sum(x.size for x in jax.tree.leaves(state.params.layers)) // (a.layers * mesh.shape["expert"])
+        layer = sum(math.prod(w.shape) for w in weight_table(a).values() if w.stacked) // (
+            a.layers * mesh.shape["expert"]
+        )
         held += 2 * 4 * (2 * a.vocabulary * a.width + layer)
     logits = 3 * 4 * ACCELERATOR_CHUNK * a.vocabulary
     return int(_USABLE_SHARE * free) - held - logits

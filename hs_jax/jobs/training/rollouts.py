@@ -133,10 +133,11 @@ class RolloutStream:
 
     def _pack(self, minibatches: Sequence[Sequence[Episode]]) -> list[Batch]:
         settings, shape = self._settings, (self._learner.buckets, self._learner.rows_per_batch)
+        form = self._learner.row_form
         if settings.loss.algorithm == "ppo":
-            return ppo_batches(minibatches, self._learner.values, settings.loss, settings.ppo, *shape)
+            return ppo_batches(minibatches, self._learner.values, settings.loss, settings.ppo, *shape, form)
         skip, response_tokens = settings.train.skip_flat_groups, settings.rollout.max_response_tokens
-        return [grpo_batch(episodes, settings.loss, *shape, skip, response_tokens) for episodes in minibatches]
+        return [grpo_batch(episodes, settings.loss, *shape, skip, response_tokens, form) for episodes in minibatches]
 
 
 def _make_scheduler(settings: Settings, arena: Arena) -> Scheduler:

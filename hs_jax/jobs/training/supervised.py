@@ -35,7 +35,9 @@ class SftStream:
         for step in range(first_step, last_step + 1):
             watch = Stopwatch()
             chosen, whole, paths = self._first_usable_batch(step - 1)
-            batch = token_mean_batch(paths, self._learner.buckets, self._learner.rows_per_batch)
+            batch = token_mean_batch(
+                paths, self._learner.buckets, self._learner.rows_per_batch, form=self._learner.row_form
+            )
             watch.lap("pack")
             cut = sum(len(path.targets.token) for path in whole) - sum(len(path.targets.token) for path in paths)
             epoch = step * self._plan.settings.sft.batch_size / len(self._examples.items)

@@ -9,11 +9,10 @@ from hs_jax.acting.rollout.pool import Pool
 from hs_jax.acting.sglang.fleet import Fleet
 from hs_jax.core.config import changed, values_of
 from hs_jax.core.errors import UserError
-from hs_jax.core.files.models import copy_description
 from hs_jax.core.protocols import Feedback, PolicyEngine
 from hs_jax.core.settings import Settings
 from hs_jax.core.terminal import warn
-from hs_jax.jobs.setup.loading import choose_kernels, make_engine
+from hs_jax.jobs.setup.loading import choose_kernels, copy_model_files, make_engine
 from hs_jax.jobs.setup.pools import open_pool
 from hs_jax.jobs.setup.precision import with_chosen_dtype
 from hs_jax.jobs.setup.preflight import Arena
@@ -144,7 +143,8 @@ def open_trainer(plan: Plan, workdir: Workdir, trained: int) -> Iterator[Trainer
         learner = stack.enter_context(contextlib.closing(_prepared_learner(settings, plan, workdir)))
         engine, pool = None, None
         if isinstance(plan.source, Arena) or plan.evaluator:
-            engine = make_engine(settings, plan.model, workdir, learner.score_sequence, _compiles_ahead(plan, trained))
+            ahead, routes = _compiles_ahead(plan, trained), learner.row_form.experts is not None
+            engine = make_engine(settings, plan.model, workdir, learner.score_sequence, ahead, routes)
             stack.callback(engine.close)
             pool = stack.enter_context(open_pool(settings, engine))
 
@@ -185,4 +185,4 @@ def _prepare_workdir(plan: Plan, workdir: Workdir, trained: int, dtype: str) -> 
     workdir.forget_after(trained)
     if takes_model:
         shutil.rmtree(workdir.model, ignore_errors=True)
-        copy_description(plan.model.folder, workdir.model)
+        copy_model_files(plan.model, workdir.model)

@@ -1,11 +1,11 @@
-"""One decoder for Qwen3, Qwen3-MoE and Llama.
+"""One decoder for every family.
 
-A `Decoder` is a pytree of weights, so it passes through `jit`, `grad` and optax as it is. Attention is an
-argument: the trainer passes tree attention, the sampler its KV cache.
+A `Decoder` is a pytree of weights, so it passes through `jit`, `grad` and optax as it is. How tokens see each other is
+an argument: the trainer passes its trees, the sampler its caches.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,62 +15,30 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from hs_jax.learning.model.architecture import Adapters, Architecture
-from hs_jax.learning.model.experts import mixture_of_experts
-from hs_jax.learning.model.grouped_matmul import GroupedMatmul, tiled_matmul
+from hs_jax.learning.model.layer import Choices, Hidden, Layer, Surroundings, rotations, run_layer
 from hs_jax.learning.model.lora import merge_adapters
 from hs_jax.learning.model.matmul import standing_in
-from hs_jax.learning.model.ops import project, rms_norm, rope_table, rotate
+from hs_jax.learning.model.ops import rms_norm
 from hs_jax.learning.model.remat import keepable, rematerialised
 from hs_jax.learning.model.sharding import constrain
-from hs_jax.learning.model.weights import head_name, trained_names, weight_table
+from hs_jax.learning.model.weights import head_name, layer_weights, trained_names, weight_table
 
-Heads = Float[Array, "rows tokens heads head_width"]
-Hidden = Float[Array, "rows tokens width"]
 Table = Float[Array, "vocabulary width"]
-# From queries, keys and values, to the attended values and what the caller wants back, such as its KV cache.
-Attend = Callable[[Heads, Heads, Heads], tuple[Heads, Any]]
-
-
-class Layer(nnx.Module):
-    def __init__(self, architecture: Architecture, weights: Mapping[str, Array]) -> None:
-        self.architecture = architecture
-        self.weights = nnx.Dict({name: nnx.Param(weight) for name, weight in weights.items()})
-
-    def __call__(self, x: Hidden, rope: Array, attend: Attend, mesh: Mesh, matmul: GroupedMatmul) -> tuple[Hidden, Any]:
-        a = self.architecture
-        w = merge_adapters({name: weight[...] for name, weight in self.weights.items()}, a.adapters)
-
-        normed = rms_norm(x, w["attention_norm"], a.norm_epsilon)
-        q, k, v = (
-            project(normed, w[name]).reshape(*x.shape[:2], -1, a.head_width) for name in ("query", "key", "value")
-        )
-        if a.qk_norm:
-            q, k = rms_norm(q, w["query_norm"], a.norm_epsilon), rms_norm(k, w["key_norm"], a.norm_epsilon)
-        attended, cache = attend(rotate(q, rope), rotate(k, rope), v)
-        x = x + project(attended.reshape(*x.shape[:2], -1), w["output"])
-
-        normed = rms_norm(x, w["mlp_norm"], a.norm_epsilon)
-        if a.experts:
-            return x + mixture_of_experts(normed, w, a.experts, mesh, matmul), cache
-        gated = jax.nn.silu(project(normed, w["gate"])) * project(normed, w["up"])
-        return x + project(gated, w["down"]), cache
+Routes = Int[Array, "layers rows tokens per_token"]
 
 
 class Decoder(nnx.Module):
     def __init__(self, architecture: Architecture, weights: Mapping[str, Any]) -> None:
-        table = weight_table(architecture)
-        stacked = {name for name, weight in table.items() if weight.stacked}
         self.architecture = architecture
-        self.layers = Layer(architecture, {name: weights[name] for name in sorted(stacked)})
-        self.outer = nnx.Dict({name: nnx.Param(weights[name]) for name in sorted(table.keys() - stacked)})
+        self.weights = nnx.Dict({name: nnx.Param(weights[name]) for name in sorted(weight_table(architecture))})
 
     @property
     def head(self) -> Table:
-        return self.outer[head_name(self.architecture)][...]
+        return self.weights[head_name(self.architecture)][...]
 
     def named_weights(self) -> dict[str, Any]:
         """The inverse of the constructor. Checkpoints hold these names, never Flax's own structure."""
-        return {name: weight.get_value() for name, weight in (*self.layers.weights.items(), *self.outer.items())}
+        return {name: weight.get_value() for name, weight in self.weights.items()}
 
     def trained_weights(self) -> dict[str, Any]:
         weights = self.named_weights()
@@ -82,26 +50,45 @@ class Decoder(nnx.Module):
     def __call__(
         self,
         tokens: Int[Array, "rows tokens"],
-        positions: Int[Array, "rows tokens"],
-        attend: Attend,
-        *,
-        mesh: Mesh,
+        around: Surroundings,
         dtype: jnp.dtype,
         remat: str = "none",
-        grouped_matmul: GroupedMatmul = tiled_matmul,
-    ) -> Hidden:
-        """The final hidden states."""
-        rope = rope_table(positions, self.architecture)
+        replayed: Routes | None = None,
+    ) -> tuple[Hidden, Routes | None]:
+        """The final hidden states, and the experts that the routers would choose themselves."""
+        a, mesh, weights = self.architecture, around.mesh, self.named_weights()
+        rounded = rounded_table(weights["embedding"], mesh, dtype)
+        x = standing_in(embed(rounded, tokens, mesh), embed(weights["embedding"], tokens, mesh)).astype(dtype)
+        x, chosen = _scan_layers(a, weights, x, around, remat, replayed)
+        return rms_norm(x, weights["final_norm"], a.norm_epsilon, a.norm_offset), chosen
 
-        def step(x: Hidden, layer: Layer) -> tuple[Hidden, Any]:
-            x = keepable(constrain(x, mesh, "rows", "tokens", None), "input")
-            return layer(x, rope, attend, mesh, grouped_matmul)
 
-        master = self.outer["embedding"][...]
-        rounded = rounded_table(master, mesh, dtype)
-        x = standing_in(embed(rounded, tokens, mesh), embed(master, tokens, mesh)).astype(dtype)
-        x, _ = jax.lax.scan(rematerialised(step, remat), x, self.layers)
-        return rms_norm(x, self.outer["final_norm"][...], self.architecture.norm_epsilon)
+def _scan_layers(
+    a: Architecture, weights: Mapping[str, Array], x: Hidden, around: Surroundings, remat: str, replayed: Routes | None
+) -> tuple[Hidden, Routes | None]:
+    """Each kind of layer is compiled once, however many there are of it."""
+
+    def one_layer(x: Hidden, layer: Layer) -> tuple[Hidden, Choices | None]:
+        x = keepable(constrain(x, around.mesh, "rows", "tokens", None), "input")
+        x, _, chosen = run_layer(a, layer, x, around)
+        return x, chosen
+
+    step, attending = rematerialised(one_layer, remat), layer_weights(weights, a, recurrent=False)
+    if not a.recurrence:
+        return jax.lax.scan(step, x, Layer(attending, rotations(a), replayed))
+
+    def one_period(x: Hidden, stacks: tuple[Any, Any, Routes | None]) -> tuple[Hidden, Routes | None]:
+        recurrent, last, routes = stacks
+        x, first_chosen = jax.lax.scan(step, x, Layer(recurrent, None, None if routes is None else routes[:-1]))
+        x, chosen = step(x, Layer(last, None, None if routes is None else routes[-1]))
+        return x, None if chosen is None else jnp.concatenate([first_chosen, chosen[None]])
+
+    def by_period(tree: Any) -> Any:
+        return jax.tree.map(lambda stack: stack.reshape(len(a.attention_layers), -1, *stack.shape[1:]), tree)
+
+    stacks = (by_period(layer_weights(weights, a, recurrent=True)), attending, by_period(replayed))
+    x, chosen = jax.lax.scan(one_period, x, stacks)
+    return x, None if chosen is None else chosen.reshape(a.layers, *chosen.shape[2:])
 
 
 def rounded_table(table: Table, mesh: Mesh, dtype: jnp.dtype) -> Table:

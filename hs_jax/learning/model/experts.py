@@ -1,4 +1,4 @@
-"""Qwen3's mixture of experts. Tokens are sorted by expert and none is dropped, so the result is exact.
+"""Qwen's mixture of experts. Tokens are sorted by expert and none is dropped, so the result is exact.
 
 Along the mesh's expert axis each device keeps some of the experts. It gathers its peers' tokens, computes its own
 experts' part for all of them, and the parts are summed on the way back.
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from hs_jax.core.trajectory.routes import UNROUTED
 from hs_jax.learning.model.architecture import Experts
 from hs_jax.learning.model.grouped_matmul import GroupedMatmul
 from hs_jax.learning.model.matmul import linear, standing_in
@@ -23,10 +24,19 @@ Shares = Float[Array, "tokens per_token"]
 Matrices = tuple[Float[Array, "experts outputs inputs"], ...]  # Gate, up and down.
 
 
-def route(x: Tokens, router: Float[Array, "experts width"], experts: Experts) -> tuple[Chosen, Shares]:
-    probabilities = jax.nn.softmax(linear(x, router, jnp.float32))
-    shares, chosen = jax.lax.top_k(probabilities, experts.per_token)
-    return chosen, shares / shares.sum(axis=-1, keepdims=True) if experts.renormalise else shares
+def route(
+    x: Tokens, router: Float[Array, "experts width"], experts: Experts, replayed: Chosen | None = None
+) -> tuple[Chosen, Chosen, Shares]:
+    """The router's own choice, the experts that are used, and their shares.
+
+    `replayed` fixes only which experts a token has (arXiv 2510.11370). The router sets their shares, and so learns.
+    """
+    logits = linear(x, router, jnp.float32)
+    _, own = jax.lax.top_k(logits, experts.per_token)
+    chosen = own if replayed is None else jnp.where(replayed == UNROUTED, own, replayed)
+    if experts.renormalise:
+        return own, chosen, jax.nn.softmax(jnp.take_along_axis(logits, chosen, axis=1))
+    return own, chosen, jnp.take_along_axis(jax.nn.softmax(logits), chosen, axis=1)
 
 
 def mixture_of_experts(
@@ -35,15 +45,20 @@ def mixture_of_experts(
     experts: Experts,
     mesh: Mesh,
     matmul: GroupedMatmul,
-) -> Float[Array, "rows tokens width"]:
+    replayed: Int[Array, "rows tokens per_token"] | None = None,
+) -> tuple[Float[Array, "rows tokens width"], Int[Array, "rows tokens per_token"]]:
+    """Also gives the router's own choice."""
     by_token = sharding_for(mesh, ("rows", "tokens", None), x.shape).spec
     inward = sharding_for(mesh, ("experts", "mlp", None), weights["up"].shape).spec
     outward = sharding_for(mesh, ("experts", None, "mlp"), weights["down"].shape).spec
     peers = mesh.shape["expert"]
 
-    def on_one_device(x: Array, router: Array, rounded: Matrices, masters: Matrices) -> Array:
-        tokens = x.reshape(-1, x.shape[-1])
-        routed = (tokens, *route(tokens, router, experts))
+    def on_one_device(
+        x: Array, replayed: Array | None, router: Array, rounded: Matrices, masters: Matrices
+    ) -> tuple[Array, Array]:
+        tokens, replayed = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (x, replayed))
+        own, chosen, shares = route(tokens, router, experts, replayed)
+        routed = (tokens, chosen, shares)
 
         def compute(tokens: Tokens, chosen: Chosen, shares: Shares) -> Tokens:
             matrices = tuple(standing_in(*pair).astype(x.dtype) for pair in zip(rounded, masters, strict=True))
@@ -59,12 +74,12 @@ def mixture_of_experts(
         pieces = math.gcd(peers, len(tokens))
         split = tuple(array.reshape(pieces, -1, array.shape[-1]) for array in routed)
         out = (jax.lax.map(with_peers, split) if peers > 1 else compute(*routed)).reshape(x.shape)
-        return jax.lax.psum(out, inward[1]) if inward[1] else out
+        return jax.lax.psum(out, inward[1]) if inward[1] else out, own.reshape(*x.shape[:2], -1)
 
     masters = tuple(weights[name] for name in ("gate", "up", "down"))
-    specs = (by_token, jax.P(), *[(inward, inward, outward)] * 2)
+    specs = (by_token, by_token, jax.P(), *[(inward, inward, outward)] * 2)
     return jax.shard_map(on_one_device, mesh=mesh, in_specs=specs, out_specs=by_token, check_vma=False)(
-        x, weights["router"], tuple(master.astype(x.dtype) for master in masters), masters
+        x, replayed, weights["router"], tuple(master.astype(x.dtype) for master in masters), masters
     )
 
 

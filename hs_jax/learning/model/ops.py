@@ -16,15 +16,24 @@ def project(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inpu
     return keepable(linear(_merge_rows(x), weight, x.dtype), "projection").reshape(*x.shape[:-1], -1)
 
 
+def rounded_to(dtype: jnp.dtype, weight: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """In float32, but with the value of the sampler's copy, so that master weights give the same result as that."""
+    rounded = jax.lax.reduce_precision(jax.lax.stop_gradient(weight), jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+    return standing_in(rounded, weight.astype(jnp.float32))
+
+
 def rms_norm(
-    x: Float[Array, "*batch width"], scale: Float[Array, "width"], epsilon: float
+    x: Float[Array, "*batch width"], weight: Float[Array, "width"], epsilon: float, offset: int = 0
 ) -> Float[Array, "*batch width"]:
     wide = _merge_rows(x).astype(jnp.float32)
     normalised = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
-    # The scale is rounded first, so that master weights and the sampler's copy give the same result.
-    rounded = jax.lax.reduce_precision(jax.lax.stop_gradient(scale), jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
-    scaled = normalised.astype(x.dtype) * standing_in(rounded, scale.astype(jnp.float32))
+    scale = rounded_to(x.dtype, weight)
+    scaled = normalised * (offset + scale) if offset else normalised.astype(x.dtype) * scale  # Each as transformers.
     return scaled.astype(x.dtype).reshape(x.shape)
+
+
+def add_bias(x: Float[Array, "*batch width"], bias: Float[Array, "width"]) -> Float[Array, "*batch width"]:
+    return (_merge_rows(x) + rounded_to(x.dtype, bias)).astype(x.dtype).reshape(x.shape)
 
 
 def _merge_rows(x: Array) -> Array:
@@ -39,7 +48,8 @@ def rope_table(
     positions: Int[Array, "rows tokens"], architecture: Architecture
 ) -> Float[Array, "2 rows tokens 1 half"]:
     """The cosines and sines of each token's rotary angles."""
-    exponents = np.arange(0, architecture.head_width, 2, dtype=np.float32) / architecture.head_width
+    rotated = int(architecture.head_width * architecture.rotated_share)
+    exponents = np.arange(0, rotated, 2, dtype=np.float32) / rotated
     frequencies = 1 / (architecture.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
     if scaling := architecture.rope_scaling:
         turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
@@ -52,9 +62,10 @@ def rope_table(
 def rotate(
     x: Float[Array, "rows tokens heads head_width"], table: Float[Array, "2 rows tokens 1 half"]
 ) -> Float[Array, "rows tokens heads head_width"]:
-    cos, sin = table
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    """The start of each head, as far as the table reaches."""
+    (cos, sin), half = table, table.shape[-1]
+    first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
 
 
 def policy_logits(

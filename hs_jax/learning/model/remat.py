@@ -35,7 +35,7 @@ keepable.defjvp(lambda name, primals, tangents: (named(primals[0], name), tangen
 
 
 def rematerialised(layer: Callable[..., Any], remat: str) -> Callable[..., Any]:
-    """For the body of a scan."""
+    """For use in the body of a scan."""
     if remat == "none":
         return layer
     return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(*_KEPT[remat]), prevent_cse=False)

@@ -45,6 +45,11 @@ def mesh_shape(settings: MeshSettings, architecture: Architecture, devices: int)
             f"mesh.sequence={settings.sequence} must be a power of 2 that, times mesh.tensor, divides the model's "
             f"{a.heads} heads."
         )
+    if a.recurrence and a.recurrence.key_heads % (settings.tensor * settings.sequence):
+        raise UserError(
+            f"mesh.tensor times mesh.sequence must divide the {a.recurrence.key_heads} key heads of the model's "
+            "recurrent layers."
+        )
     if settings.expert > 1 and not a.experts:
         raise UserError(f"mesh.expert={settings.expert}, but the model has no experts. Set it to 1.")
     if a.experts and a.experts.count % settings.expert:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +11,14 @@ from jaxtyping import Shaped
 from safetensors import SafetensorError, safe_open
 
 from hs_jax.core.errors import UserError
-from hs_jax.core.files.models import WEIGHT_INDEX, WEIGHTS, weight_files
+from hs_jax.core.files.models import CARRIED, WEIGHT_INDEX, WEIGHTS, weight_files
 from hs_jax.core.terminal import warn
+from hs_jax.learning.model.architecture import read_architecture
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # Each over all of a layer's experts.
+NESTED = "model.language_model."  # For `model.`, where there is a vision tower.
+_UNTRAINED = ("model.visual.", "mtp.")  # That tower, and the layers that draft tokens for speculative decoding.
+FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # Each over all of a layer's experts.
 _DTYPES = ("F32", "BF16", "F16", "F64")
 
 
@@ -24,22 +27,55 @@ class Tensor(NamedTuple):
     read: Callable[[tuple[slice, ...]], Shaped[np.ndarray, "..."]]
 
 
+class Whole(NamedTuple):
+    """A tensor that is yet to be fetched, so that it can be written."""
+
+    bytes: int
+    read: Callable[[], Shaped[np.ndarray, "..."]]
+
+
 @contextlib.contextmanager
 def open_tensors(folder: Path, expected: Mapping[str, tuple[int, ...]]) -> Iterator[dict[str, Tensor]]:
     """They are known to have the `expected` shapes."""
     with contextlib.ExitStack() as stack:
         tensors: dict[str, Tensor] = {}
-        for name in _checked_files(folder):
-            try:
-                file = stack.enter_context(safe_open(folder / name, framework="numpy"))
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"model.path: cannot read the weights in {folder / name}: {error}") from error
-            for key in file.keys():  # noqa: SIM118 (not a dict)
+        untrained = _UNTRAINED if carries_tensors(folder) else ()
+        for key, file in _keys(stack, folder, _checked_files(folder)):
+            if not key.startswith(untrained):
                 tensors |= _renamed(key, file.get_slice(key))
         if _HEAD in tensors and _HEAD not in expected:  # Tied weights may be stored under either name, or both.
             _check_tied(tensors.setdefault(_EMBEDDING, tensors[_HEAD]), tensors.pop(_HEAD), folder)
         _check_shapes(tensors, expected, folder)
         yield tensors
+
+
+def carries_tensors(folder: Path) -> bool:
+    """Whether the model is of a family that has tensors which are never trained."""
+    return read_architecture(folder).recurrence is not None
+
+
+@contextlib.contextmanager
+def open_carried(folder: Path) -> Iterator[dict[str, Whole]]:
+    """The tensors that go from a model to its exports as they are. A workdir has a copy of them."""
+    with contextlib.ExitStack() as stack:
+        names = [CARRIED] if (folder / CARRIED).exists() else weight_files(folder)
+        keys = _keys(stack, folder, names if carries_tensors(folder) else [])
+        yield {key: _whole(file, key) for key, file in keys if key.startswith(_UNTRAINED)}
+
+
+def _whole(file: Any, key: str) -> Whole:
+    read = functools.partial(file.get_tensor, key)
+    return Whole(read().nbytes, read)
+
+
+def _keys(stack: contextlib.ExitStack, folder: Path, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """Each with its file, which stays open as long as `stack`."""
+    for name in names:
+        try:
+            file = stack.enter_context(safe_open(folder / name, framework="numpy"))
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"model.path: cannot read the weights in {folder / name}: {error}") from error
+        yield from ((key, file) for key in file.keys())  # noqa: SIM118 (not a dict)
 
 
 def _checked_files(folder: Path) -> list[str]:
@@ -57,18 +93,19 @@ def _checked_files(folder: Path) -> list[str]:
 
 
 def _renamed(key: str, stored: Any) -> Iterator[tuple[str, Tensor]]:
+    key = key.replace(NESTED, "model.", 1)
     if key.startswith(("embed_tokens.", "layers.", "norm.")):  # Saved without its head.
         key = f"model.{key}"
     if key.startswith(("model.", "lm_head.")) and stored.get_dtype() not in _DTYPES:
         raise UserError(f"model.path: {key} is stored as {stored.get_dtype()}. Quantised weights are not supported.")
     shape, (owner, _, last) = tuple(stored.get_shape()), key.rpartition(".")
-    if not (owner.endswith(".experts") and last in _FUSED and len(shape) == 3):
+    if not (owner.endswith(".experts") and last in FUSED and len(shape) == 3):
         yield key, Tensor(shape, stored.__getitem__)
         return
-    rows = shape[1] // len(_FUSED[last])
-    for expert, part in np.ndindex(shape[0], len(_FUSED[last])):
+    rows = shape[1] // len(FUSED[last])
+    for expert, part in np.ndindex(shape[0], len(FUSED[last])):
         read = functools.partial(_read_fused, stored, expert, range(part * rows, (part + 1) * rows))
-        yield f"{owner}.{expert}.{_FUSED[last][part]}.weight", Tensor((rows, shape[2]), read)
+        yield f"{owner}.{expert}.{FUSED[last][part]}.weight", Tensor((rows, shape[2]), read)
 
 
 def _read_fused(stored: Any, expert: int, rows: range, index: tuple[slice, ...]) -> Shaped[np.ndarray, "rows columns"]:

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, Shaped
 
-from hs_jax.learning.model.decoder import Heads
+from hs_jax.learning.model.layer import Heads
 from hs_jax.learning.model.sharding import sharding_for
 
-CACHE_AXES = (None, "heads", None, None)
 Pages = Shaped[Array, "pages kv_heads page_tokens head_width"]  # Of `stored_dtype`.
 # The heads that share a key head lie beside each other: query i is of the row's token i // group.
 Queries = Float[Array, "rows kv_heads span*group head_width"]
@@ -22,6 +21,11 @@ class Cache(NamedTuple):
 
     keys: Pages
     values: Pages
+
+
+def cache_axes(count: int) -> tuple[str | None, ...]:
+    """Of pages, and of a recurrent layer's slots too."""
+    return (None, "heads", *[None] * (count - 2))
 
 
 def stored_dtype(dtype: jnp.dtype, platform: str) -> jnp.dtype:
@@ -73,7 +77,7 @@ def attend(
         return out.reshape(q.shape), cache
 
     heads = sharding_for(mesh, (None, None, "heads", None), k.shape).spec
-    pages = sharding_for(mesh, CACHE_AXES, cache.keys.shape).spec
+    pages = sharding_for(mesh, cache_axes(4), cache.keys.shape).spec
     specs = (jax.P(), pages, heads, heads, heads)
     return jax.shard_map(on_one_device, mesh=mesh, in_specs=specs, out_specs=(heads, pages), check_vma=False)(
         plan, cache, q, k, v

@@ -2,66 +2,31 @@
 
 Every request that is sampling gets its token in every step, and prompts fill the rest of the step, in order. When
 pages run out, new requests wait, and a growing one takes the pages of the youngest, which goes back to the head of the
-queue and keeps the tokens that it has sampled.
+queue and keeps the tokens that it has sampled. With recurrent layers, a request also waits for a snapshot that
+another is about to take of its prompt, and lets those behind it pass.
 """
 
 import itertools
 import math
 from array import array
 from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-from hs_jax.core.protocols import Sample, SampleRequest
+from hs_jax.learning.sampler.job import Job, Span
 from hs_jax.learning.sampler.pages import PAGE_TOKENS, PagePool, Prefix, extend_names, partial_name
 from hs_jax.learning.sampler.shapes import RUN_TOKENS, Shape, runs_in
+from hs_jax.learning.sampler.snapshots import Snapshots, should_wait
 
 _FULL_ENOUGH = 0.9
 _LEAST_PROGRESS = 16  # Tokens of prompts in a step, however many requests are sampling.
 
 
-@dataclass(eq=False)
-class Job:
-    request: SampleRequest
-    result: Future[Sample]
-    tokens: list[int]  # The prompt, then what has been sampled.
-    logprobs: list[float] = field(default_factory=list)
-    pages: "array[int]" = field(default_factory=lambda: array("i"))  # NumPy is slow to read a list.
-    page_names: list[bytes] = field(default_factory=list)
-    computed: int = 0  # Tokens whose keys and values are in `pages`, or will be after the planned step.
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
-
-    @property
-    def finished(self) -> bool:
-        return self.tokens[-1] in self.request.stop_ids or len(self.logprobs) == self.request.max_new_tokens
-
-
-class Span(NamedTuple):
-    """The tokens of one request in a step."""
-
-    job: Job
-    start: int
-    end: int
-
-    @property
-    def length(self) -> int:
-        return self.end - self.start
-
-    @property
-    def draws(self) -> bool:
-        return self.end == len(self.job.tokens)
-
-
 class Batcher:
-    def __init__(self, pages: int, max_batch: int, shapes: Sequence[Shape]) -> None:
+    def __init__(self, pages: int, max_batch: int, shapes: Sequence[Shape], slots: int = 0) -> None:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self._pool = PagePool(pages)
+        self._snapshots = Snapshots(slots) if slots else None
         self._max_batch = max_batch
         self._shapes = shapes
 
@@ -72,17 +37,24 @@ class Batcher:
         # Sorted, since neighbours read shared pages together.
         sampling = sorted((job for job in self.running if job.pending == 1), key=lambda job: job.pages)
         prompts = deque(job for job in self.running if job.pending > 1)
-        shape = self._shape_to_fill(len(sampling), sum(job.pending for job in prompts) + self._waiting_tokens())
+        shape = self._shape_to_fill(len(sampling), sum(job.runnable for job in prompts) + self._waiting_tokens())
         spans = [self._advance(job, 1) for job in sampling]
         room, runs = shape.tokens - len(spans), shape.runs or shape.tokens
         while room and runs and (job := prompts.popleft() if prompts else self._admit()):
-            length = min(job.pending, room, runs * RUN_TOKENS)
+            length = min(job.runnable, room, runs * RUN_TOKENS)
             spans.append(self._advance(job, length))
             room, runs = room - length, runs - runs_in(length)
         return spans
 
+    def after_step(self, spans: Sequence[Span]) -> None:
+        if self._snapshots:
+            for span in spans:
+                self._snapshots.after_step(span.job)
+
     def retire(self, job: Job) -> None:
         self.running.remove(job)
+        if self._snapshots:
+            self._snapshots.retire(job)
         if job.computed % PAGE_TOKENS:
             name = partial_name(job.page_names, job.tokens, job.computed)
             self._pool.name(job.pages[job.computed // PAGE_TOKENS], name)
@@ -100,8 +72,8 @@ class Batcher:
     def _waiting_tokens(self) -> int:
         """At most so many are to be read of the requests that have a place in the batch."""
         tokens = 0
-        for job in itertools.islice(self.waiting, self._max_batch - len(self.running)):
-            tokens += len(job.tokens) - self._cached(job).tokens
+        for job, prefix, _ in self._ready(self._max_batch - len(self.running)):
+            tokens += len(job.tokens) - prefix.tokens
             if tokens >= self._shapes[-1].tokens:
                 break
         return tokens
@@ -125,16 +97,25 @@ class Batcher:
     def _admit(self) -> Job | None:
         while self.waiting and self.waiting[0].result.cancelled():
             self.waiting.popleft()
-        if not self.waiting or len(self.running) == self._max_batch:
+        if len(self.running) == self._max_batch or not (found := next(self._ready(self._max_batch), None)):
             return None
-        job = self.waiting[0]
-        prefix = self._cached(job)
-        if not (granted := self._pool.acquire(prefix, math.ceil(len(job.tokens) / PAGE_TOKENS))):
+        job, prefix, cached = found
+        total = math.ceil(len(job.tokens) / PAGE_TOKENS)
+        if not self._pool.has_room(prefix, total):
             return None
-        job.pages, job.computed = array("i", granted), prefix.tokens
-        self.running.append(self.waiting.popleft())
+        if self._snapshots and not self._snapshots.admit(job, prefix.tokens, cached):
+            return None
+        job.pages, job.computed = array("i", self._pool.acquire(prefix, total) or ()), prefix.tokens
+        self.waiting.remove(job)
+        self.running.append(job)
         return job
 
-    def _cached(self, job: Job) -> Prefix:
-        extend_names(job.page_names, job.tokens)
-        return self._pool.find(job.page_names, job.tokens)
+    def _ready(self, most: int) -> Iterator[tuple[Job, Prefix, int]]:
+        """Of the first `most` waiting jobs, those that could start: with the prefix to reuse, and the tokens cached."""
+        coming = {name for job in self.running for name in job.stops.values()}
+        for job in itertools.islice(self.waiting, most):
+            extend_names(job.page_names, job.tokens)
+            cached = self._pool.find(job.page_names, job.tokens)
+            prefix = self._snapshots.usable(job, cached) if self._snapshots else cached
+            if not (coming and should_wait(job, prefix.tokens, coming)):
+                yield job, prefix, cached.tokens

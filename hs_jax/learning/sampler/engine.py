@@ -9,14 +9,17 @@ from concurrent.futures import Future, InvalidStateError
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from hs_jax.core.errors import EngineError, UserError
 from hs_jax.core.protocols import Sample, SampleRequest
 from hs_jax.core.settings import EngineSettings, MeshSettings
+from hs_jax.core.trajectory.routes import pack_routes
 from hs_jax.learning.model.architecture import Architecture
 from hs_jax.learning.model.decoder import Decoder
 from hs_jax.learning.model.sharding import make_mesh
-from hs_jax.learning.sampler.batcher import Batcher, Job
+from hs_jax.learning.sampler.batcher import Batcher
+from hs_jax.learning.sampler.job import Job
 from hs_jax.learning.sampler.kernels import checked_kernels, configured_kernels
 from hs_jax.learning.sampler.runner import Runner
 
@@ -43,9 +46,11 @@ class JaxEngine:
         tensor: int = 1,
         compile_ahead: bool = False,
         fused: bool = True,
+        routes: bool = False,
     ) -> None:
         """With `compile_ahead` the first `publish` compiles every step shape. Else each waits for its first use.
 
+        With `routes`, a sample says which experts each token had.
         `warnings` names each fused kernel that failed its check, and gave way to the portable one.
         """
         check_engine_devices(tensor, architecture, jax.local_device_count())
@@ -55,8 +60,8 @@ class JaxEngine:
         self._valid_ids, self._max_tokens = valid_ids, max_tokens
         kernels = configured_kernels(jax.default_backend(), dtype, settings.deterministic, fused)
         kernels, self.warnings = checked_kernels(kernels, architecture, dtype)
-        self._runner = Runner(architecture, mesh, settings, dtype, valid_ids, max_tokens, kernels)
-        self._batcher = Batcher(self._runner.pages, settings.max_batch, self._runner.shapes)
+        self._runner = Runner(architecture, mesh, settings, dtype, valid_ids, max_tokens, kernels, routes)
+        self._batcher = self._empty_batcher()
         self._version: int | None = None
         self._closed, self._sending = False, threading.Lock()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -134,20 +139,27 @@ class JaxEngine:
             return
         drawing = [span.job for span in spans if span.draws]
         self.computed_tokens += sum(span.length for span in spans)
-        for job, token, logprob in zip(drawing, *self._runner.run(spans), strict=True):
+        tokens, logprobs = self._runner.run(spans)
+        self._batcher.after_step(spans)
+        for job, token, logprob in zip(drawing, tokens, logprobs, strict=True):
             job.tokens.append(token)
             job.logprobs.append(logprob)
             if job.finished:
                 self._batcher.retire(job)
                 sampled = tuple(job.tokens[len(job.request.prompt) :])
+                routes = pack_routes(np.concatenate(job.routes)) if job.routes else ""
                 with contextlib.suppress(InvalidStateError):  # Cancelled during this step.
-                    job.result.set_result(Sample(sampled, tuple(job.logprobs), self._version or 0))
+                    job.result.set_result(Sample(sampled, tuple(job.logprobs), self._version or 0, routes))
 
     def _reset(self) -> list[Job]:
         """Forgets every cached prefix, and returns the unfinished jobs."""
         jobs = [*self._batcher.running, *self._batcher.waiting]
-        self._batcher = Batcher(self._runner.pages, self._settings.max_batch, self._runner.shapes)
+        self._batcher = self._empty_batcher()
         return jobs
+
+    def _empty_batcher(self) -> Batcher:
+        pages, slots = self._runner.room
+        return Batcher(pages, self._settings.max_batch, self._runner.shapes, slots)
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:
         for job in jobs:

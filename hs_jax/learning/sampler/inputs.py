@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hs_jax.learning.sampler.batcher import Span
+from hs_jax.learning.sampler.job import Span
 from hs_jax.learning.sampler.pages import BLANK_PAGE
+from hs_jax.learning.sampler.recurrence import StatePlan
 from hs_jax.learning.sampler.shapes import RUN_TOKENS, Shape
 from hs_jax.learning.sampler.step import Draws, StepInputs
 
@@ -35,6 +36,23 @@ def step_inputs(spans: Sequence[Span], shape: Shape, batch: int, table_width: in
         [_padded(members, rows * width, shape.tokens).reshape(rows, width) for members, rows, width in kinds if rows],
         _padded(last, batch, 0),
     )
+
+
+def state_plan(spans: Sequence[Span], inputs: StepInputs, slots: int, taps: int) -> StatePlan:
+    batch, tokens, past = len(inputs.last), len(inputs.tokens), taps - 1
+    source, target = [span.job.source for span in spans], [span.job.slot for span in spans]
+    # These two have an entry more than there are tokens, for the rows of padding.
+    read, write = np.full(tokens + 1, BLANK_PAGE, np.int32), np.full(tokens + 1, slots, np.int32)
+    window, tail, first = np.zeros((tokens, taps), np.int32), np.zeros((batch, past), np.int32), 0
+    for row, span in enumerate(spans):
+        own = np.arange(first, first := first + span.length)
+        read[own], write[own] = target[row], target[row]
+        read[own[0]] = source[row]
+        line = np.concatenate([row * past + np.arange(past), batch * past + own])
+        window[own], tail[row] = line[np.arange(span.length)[:, None] + np.arange(taps)], line[span.length :]
+    starts = [np.asarray(members)[:, 0] for members in inputs.members]
+    arrays: Any = [read[rows] for rows in starts], [write[rows] for rows in starts], window, tail
+    return StatePlan._make([*arrays, _padded(source, batch, BLANK_PAGE), _padded(target, batch, slots)])
 
 
 def step_draws(spans: Sequence[Span], size: int) -> Draws:

@@ -38,6 +38,11 @@ def partial_name(names: Sequence[bytes], tokens: Sequence[int], end: int) -> byt
     return before + array("i", tokens[index * PAGE_TOKENS : end]).tobytes()
 
 
+def name_at(names: Sequence[bytes], tokens: Sequence[int], end: int) -> bytes:
+    """Of the page in which `tokens[:end]` ends, full or not."""
+    return partial_name(names, tokens, end) if end % PAGE_TOKENS else names[end // PAGE_TOKENS - 1]
+
+
 class PagePool:
     def __init__(self, count: int) -> None:
         self._holders: Counter[int] = Counter()
@@ -56,9 +61,16 @@ class PagePool:
                 return Prefix([*pages, page], end)
         return Prefix(pages, start)
 
+    def named(self, name: bytes) -> int:
+        """BLANK_PAGE if none is."""
+        return self._page_named.get(name, BLANK_PAGE)
+
+    def has_room(self, prefix: Prefix, total: int) -> bool:
+        return total - len(prefix.pages) <= len(self._idle) - sum(page in self._idle for page in prefix.pages)
+
     def acquire(self, prefix: Prefix, total: int) -> list[int] | None:
         """`total` pages that begin with those of `prefix`. None, with nothing changed, if there is no room."""
-        if total - len(prefix.pages) > len(self._idle) - sum(page in self._idle for page in prefix.pages):
+        if not self.has_room(prefix, total):
             return None
         for page in prefix.pages:
             self._idle.pop(page, None)

@@ -1,28 +1,33 @@
-"""The engine's device side: its own copy of the weights, the KV cache, and a few fixed step shapes."""
+"""The engine's device side: its own copy of the weights, its caches, and a few fixed step shapes."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
-from hs_jax.core.errors import UserError
 from hs_jax.core.settings import EngineSettings
 from hs_jax.learning.model.architecture import Architecture
 from hs_jax.learning.model.decoder import Decoder
+from hs_jax.learning.model.layer import Layer, rotations
 from hs_jax.learning.model.sharding import sharding_for
-from hs_jax.learning.model.weights import weight_table
-from hs_jax.learning.sampler.attention import CACHE_AXES, Cache, stored_dtype
-from hs_jax.learning.sampler.batcher import Span
-from hs_jax.learning.sampler.inputs import step_draws, step_inputs
+from hs_jax.learning.model.weights import RECURRENT, weight_table
+from hs_jax.learning.sampler.attention import Cache, cache_axes, stored_dtype
+from hs_jax.learning.sampler.inputs import state_plan, step_draws, step_inputs
+from hs_jax.learning.sampler.job import Span
 from hs_jax.learning.sampler.kernels import SamplerKernels
 from hs_jax.learning.sampler.pages import PAGE_TOKENS
 from hs_jax.learning.sampler.portable_reader import PAGES_PER_BLOCK
+from hs_jax.learning.sampler.recurrence import Slots
+from hs_jax.learning.sampler.room import room_for, slot_shapes
+from hs_jax.learning.sampler.routes import RouteLog
 from hs_jax.learning.sampler.shapes import Shape, draw_sizes, step_shapes
-from hs_jax.learning.sampler.step import Draws, Named, Program, StepInputs, Weights, sample_step
+from hs_jax.learning.sampler.step import Draws, Program, StepInputs, Weights, sample_step
 
 
 class Runner:
@@ -35,42 +40,40 @@ class Runner:
         valid_ids: int,
         max_tokens: int,
         kernels: SamplerKernels,
+        routes: bool = False,
     ) -> None:
-        platform = mesh.devices.flat[0].platform
-        self._architecture, self._mesh = architecture, mesh
+        a, platform = architecture, mesh.devices.flat[0].platform
+        self._architecture, self._mesh = a, mesh
         self._dtype, self._cache_dtype = dtype, stored_dtype(dtype, platform)
+        self.room = room_for(a, settings, dtype, max_tokens)
+        self._route_log = RouteLog(self.room.pages, a.layers, a.experts.per_token) if routes and a.experts else None
         # A GPU is done with a layer before Python has launched the next. Elsewhere one layer is quicker to compile.
-        self._program = Program(architecture, mesh, valid_ids, kernels, architecture.layers if platform == "gpu" else 1)
+        per_launch, in_turn = a.layers if platform == "gpu" else 1, platform == "cpu" or settings.deterministic
+        self._program = Program(a, mesh, valid_ids, kernels, per_launch, in_turn, self._route_log is not None)
         self._weights: Weights | None = None
-        self._caches: list[Cache] = []
-        self.shapes = step_shapes(settings, platform, dtype)
+        self._caches: list[Cache | Slots] = []
+        self.shapes = step_shapes(settings, platform, dtype, recurrent=a.recurrence is not None)
         self._draw_sizes = draw_sizes(self.shapes)
         self._tokens_run, self._room_run = Counter[str](), Counter[str]()
-
-        sequence_pages = math.ceil(max_tokens / PAGE_TOKENS)
-        self._table_width = math.ceil(sequence_pages / PAGES_PER_BLOCK) * PAGES_PER_BLOCK
-        self._page_shape = (architecture.kv_heads, PAGE_TOKENS, architecture.head_width)
-        page_gb = 2 * architecture.layers * math.prod(self._page_shape) * dtype.itemsize / 2**30
-        # Twice what a full batch can hold leaves room for the episodes that are between two turns.
-        self.pages = min(int(settings.cache_gb / page_gb), 2 * settings.max_batch * sequence_pages + 1)
-        if self.pages <= sequence_pages:
-            raise UserError(
-                f"engine.cache_gb={settings.cache_gb:g} cannot hold one sequence of {max_tokens} tokens. Raise it "
-                f"to {math.ceil((sequence_pages + 1) * page_gb * 100) / 100}, or lower rollout.max_response_tokens."
-            )
+        self._table_width = math.ceil(max_tokens / PAGE_TOKENS / PAGES_PER_BLOCK) * PAGES_PER_BLOCK
 
     def load(self, decoder: Decoder) -> None:
         """Takes a copy of the weights, never an alias: the trainer donates its buffers."""
         self._weights, self._caches = None, []  # Freed first, so that two copies never exist.
-        table, named = weight_table(self._architecture), decoder.named_weights()
+        table, named, rotates = weight_table(self._architecture), decoder.named_weights(), rotations(self._architecture)
 
         def copy(weight: jax.Array, axes: Sequence[str | None]) -> jax.Array:
             sharding = sharding_for(self._mesh, axes, weight.shape)
             return jax.device_put(weight.astype(self._dtype), sharding, may_alias=False)
 
-        def layer(index: int) -> Named:
-            parts = {name: copy(named[name][index], w.axes[1:]) for name, w in table.items() if w.stacked}
-            return jax.block_until_ready(parts)  # So that the slices of only one layer are alive.
+        def layer(number: int) -> Layer:
+            parts = {
+                name.removeprefix(RECURRENT): copy(named[name][w.layers.index(number)], w.axes[1:])
+                for name, w in table.items()
+                if number in w.layers
+            }
+            jax.block_until_ready(parts)  # So that the slices of only one layer are alive.
+            return Layer(parts, None if rotates is None else rotates[number])
 
         outer = {name: copy(named[name], w.axes) for name, w in table.items() if not w.stacked}
         self._weights = Weights(list(map(layer, range(self._architecture.layers))), jax.block_until_ready(outer))
@@ -96,18 +99,35 @@ class Runner:
         # Taken out first: the step donates them, so after a failed step the next one starts new ones.
         caches, self._caches = self._caches or self._empty_caches(), []
         assert self._weights is not None
-        caches, *drawn = sample_step(self._program, self._weights, caches, *self._inputs(spans, shape, draws))
-        tokens, logprobs = (array.tolist() for array in jax.device_get(drawn))
+        caches, drawn = sample_step(self._program, self._weights, caches, *self._inputs(spans, shape, draws))
+        drawn = jax.device_get(drawn)
+        tokens, logprobs = drawn.tokens.tolist(), drawn.logprobs.tolist()
         if spans and not all(map(math.isfinite, logprobs)):
             raise FloatingPointError("The model's logits are not finite.")
+        if spans and self._route_log:
+            self._route_log.note(spans, np.concatenate(drawn.routes).swapaxes(0, 1))
         self._caches = caches
         return tokens, logprobs
 
-    def _empty_caches(self) -> list[Cache]:
-        shape = (self.pages, *self._page_shape)
-        sharding = sharding_for(self._mesh, CACHE_AXES, shape)
-        zeros = functools.partial(jnp.zeros, shape, self._cache_dtype, device=sharding)
-        return [Cache(zeros(), zeros()) for _ in range(self._architecture.layers)]
+    def _empty_caches(self) -> list[Cache | Slots]:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self._abstract_caches())
+
+    def _abstract_caches(self) -> list[Cache | Slots]:
+        a = self._architecture
+
+        def array(dtype: DTypeLike, *shape: int) -> Any:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding_for(self._mesh, cache_axes(len(shape)), shape))
+
+        def of_layer(layer: int) -> Cache | Slots:
+            if a.recurrence and layer not in a.attention_layers:
+                return Slots(*(array(jnp.float32, self.room.slots, *shape) for shape in slot_shapes(a.recurrence)))
+            shape = (self.room.pages, a.kv_heads, PAGE_TOKENS, a.head_width)
+            return Cache(*(array(self._cache_dtype, *shape) for _ in Cache._fields))
+
+        return list(map(of_layer, range(a.layers)))
 
     def _inputs(self, spans: Sequence[Span], shape: Shape, draws: int) -> tuple[StepInputs, Draws]:
-        return step_inputs(spans, shape, self._draw_sizes[-1], self._table_width), step_draws(spans, draws)
+        inputs = step_inputs(spans, shape, self._draw_sizes[-1], self._table_width)
+        if recurrence := self._architecture.recurrence:
+            inputs = inputs._replace(states=state_plan(spans, inputs, self.room.slots, recurrence.taps))
+        return inputs, step_draws(spans, draws)

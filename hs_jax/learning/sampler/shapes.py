@@ -24,18 +24,20 @@ _SIZES = {
 class Shape(NamedTuple):
     tokens: int
     singles: int  # Rows of one token.
-    runs: int  # Rows of RUN_TOKENS. With none, a prompt's tokens are singles too.
+    runs: int  # Rows of RUN_TOKENS. With none, a prompt's tokens are singles too,
+    apart: bool = False  # unless no two singles may be of one request.
 
     def holds(self, lengths: Sequence[int]) -> bool:
-        return sum(lengths) <= self.tokens and (not self.runs or sum(map(runs_in, lengths)) <= self.runs)
+        has_runs = sum(map(runs_in, lengths)) <= self.runs
+        return sum(lengths) <= self.tokens and (has_runs or not (self.runs or self.apart))
 
 
 def runs_in(length: int) -> int:
     return math.ceil(length / RUN_TOKENS) if length > 1 else 0
 
 
-def step_shapes(settings: EngineSettings, platform: str, dtype: jnp.dtype) -> list[Shape]:
-    """The smallest come first."""
+def step_shapes(settings: EngineSettings, platform: str, dtype: jnp.dtype, recurrent: bool = False) -> list[Shape]:
+    """The smallest come first. A recurrent layer takes a step's singles side by side, but in a deterministic step."""
     # To multiply a single row of bfloat16, a CPU would first convert the whole weight to float32.
     fewest = 2 if platform == "cpu" and dtype != jnp.float32 else 1
     most = max(settings.max_batch, fewest)
@@ -44,7 +46,7 @@ def step_shapes(settings: EngineSettings, platform: str, dtype: jnp.dtype) -> li
     small, large = map(list, _SIZES[platform])
     while large[-1] < 2 * most:
         large.append(2 * large[-1])
-    shapes = [Shape(size, size, 0) for size in sorted({min(size, most) for size in small if size >= fewest})]
+    shapes = [Shape(size, size, 0, recurrent) for size in sorted({min(size, most) for size in small if size >= fewest})]
     # Twice the runs that the tokens would fill, since each prompt's last run is partly empty.
     return shapes + [Shape(size, min(size, most), 2 * size // RUN_TOKENS) for size in large]
 

@@ -14,19 +14,22 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, UInt32
 
 from hs_jax.learning.model.architecture import Architecture
-from hs_jax.learning.model.decoder import Hidden, Layer, embed
+from hs_jax.learning.model.decoder import embed
+from hs_jax.learning.model.layer import Hidden, Layer, Surroundings, run_layer
 from hs_jax.learning.model.ops import policy_logits, rms_norm, rope_table
 from hs_jax.learning.model.sharding import constrain
 from hs_jax.learning.model.weights import head_name
-from hs_jax.learning.sampler.attention import CACHE_AXES, Cache, PagePlan, Rows, attend
+from hs_jax.learning.sampler.attention import Cache, PagePlan, Rows, attend, cache_axes
 from hs_jax.learning.sampler.kernels import SamplerKernels
 from hs_jax.learning.sampler.pages import PAGE_TOKENS
+from hs_jax.learning.sampler.recurrence import Slots, StatePlan, recur
 
 Named = dict[str, Array]
+Plans = tuple[PagePlan, StatePlan | None]
 
 
 class Weights(NamedTuple):
-    layers: list[Named]
+    layers: list[Layer]
     outer: Named
 
 
@@ -36,6 +39,8 @@ class Program(NamedTuple):
     valid_ids: int
     kernels: SamplerKernels
     layers_per_launch: int
+    in_turn: bool = True  # Whether a recurrent layer takes single tokens one after another.
+    records_routes: bool = False
 
 
 class StepInputs(NamedTuple):
@@ -45,6 +50,7 @@ class StepInputs(NamedTuple):
     page_table: Int[Array, "batch table"]
     members: list[Int[Array, "rows span"]]  # For each kind of row, the index of its tokens, or one past the last.
     last: Int[Array, "batch"]  # The index of each token that a draw follows.
+    states: StatePlan | None = None
 
 
 class Draws(NamedTuple):
@@ -53,61 +59,72 @@ class Draws(NamedTuple):
     seed: UInt32[Array, "draws 2"]
 
 
+class Drawn(NamedTuple):
+    tokens: Int[Array, "draws"]
+    logprobs: Float[Array, "draws"]
+    routes: list[Int[Array, "launch_layers tokens per_token"]]  # Empty unless they are recorded.
+
+
 def sample_step(
     program: Program,
     weights: Weights,
-    caches: list[Cache],
+    caches: list[Cache | Slots],
     inputs: StepInputs,
     draws: Draws,
     launch: Callable[..., Any] = lambda function, *arguments: function(*arguments),
-) -> tuple[list[Cache], Int[Array, "draws"], Float[Array, "draws"]]:
-    """Consumes each layer's cache. Gives them with the tokens in, and the drawn tokens with their log-probabilities."""
-    (x, rope, plan), filled = launch(begin, program, weights.outer, inputs), []
+) -> tuple[list[Cache | Slots], Drawn]:
+    """Consumes each layer's cache, and gives it back with the tokens in."""
+    (x, rope, plans), filled, routes = launch(begin, program, weights.outer, inputs), [], []
     for first in range(0, len(caches), program.layers_per_launch):
         some = slice(first, first + program.layers_per_launch)
-        x, written = launch(run_layers, program, weights.layers[some], x, rope, plan, caches[some])
+        x, written, chosen = launch(run_layers, program, weights.layers[some], x, rope, plans, caches[some])
         filled += written
+        routes += chosen
     hidden = launch(finish, program, weights.outer, x, inputs.last)
     tokens, logprobs = launch(draw, program, weights.outer, hidden, draws)
-    return filled, tokens, logprobs
+    return filled, Drawn(tokens, logprobs, routes)
 
 
 @functools.partial(jax.jit, static_argnames="program")
-def begin(program: Program, outer: Named, inputs: StepInputs) -> tuple[Hidden, Array, PagePlan]:
-    tokens, positions, sequence, table, members, _ = inputs
+def begin(program: Program, outer: Named, inputs: StepInputs) -> tuple[Hidden, Array, Plans]:
+    tokens, positions, sequence, table, members, _, states = inputs
     x = embed(outer["embedding"], tokens[None], program.mesh)
     page = table[sequence, positions // PAGE_TOKENS]
     slot = jnp.where(positions < 0, PAGE_TOKENS, positions % PAGE_TOKENS)
     rows = [Rows(table[sequence[m[:, 0]]], positions.at[m].get(mode="fill", fill_value=-1)) for m in members]
     plan = PagePlan(page, slot, members, [program.kernels.reader.plan(some) for some in rows])
-    return _replicated((x, rope_table(positions[None], program.architecture), plan), program.mesh)
+    return _replicated((x, rope_table(positions[None], program.architecture), (plan, states)), program.mesh)
 
 
 @functools.partial(jax.jit, static_argnames="program", donate_argnames="caches")
 def run_layers(
-    program: Program, layers: list[Named], x: Hidden, rope: Array, plan: PagePlan, caches: list[Cache]
-) -> tuple[Hidden, list[Cache]]:
-    filled = []
-    for weights, cache in zip(layers, caches, strict=True):
-        x, cache = _run_layer(program, weights, x, rope, plan, cache)
+    program: Program, layers: list[Layer], x: Hidden, rope: Array, plans: Plans, caches: list[Cache | Slots]
+) -> tuple[Hidden, list[Cache | Slots], list[Array]]:
+    filled, routes = [], []
+    for layer, cache in zip(layers, caches, strict=True):
+        x, cache, chosen = _run_layer(program, layer, x, rope, plans, cache)
         filled.append(cache)
-    return x, filled
+        routes.append(chosen)
+    return x, filled, [_replicated(jnp.concatenate(routes), program.mesh)] if program.records_routes else []
 
 
-@functools.partial(jax.jit, static_argnames="program")  # So that it is traced once for all layers.
+@functools.partial(jax.jit, static_argnames="program")  # So that it is traced once for all layers of a kind.
 def _run_layer(
-    program: Program, weights: Named, x: Hidden, rope: Array, plan: PagePlan, cache: Cache
-) -> tuple[Hidden, Cache]:
-    mesh, (reader, grouped_matmul) = program.mesh, program.kernels
-    over_cache = functools.partial(attend, reader, mesh, plan, cache)
-    x, cache = Layer(program.architecture, weights)(x, rope, over_cache, mesh, grouped_matmul)
-    return _replicated(x, mesh), Cache(*(constrain(pages, mesh, *CACHE_AXES) for pages in cache))
+    program: Program, layer: Layer, x: Hidden, rope: Array, plans: Any, cache: Any
+) -> tuple[Hidden, Cache | Slots, Any]:
+    mesh, (reader, grouped_matmul), (pages, states) = program.mesh, program.kernels, plans
+    over_pages = functools.partial(attend, reader, mesh, pages, cache)
+    over_slots = functools.partial(recur, mesh, program.in_turn, states, pages.members, cache)
+    around = Surroundings(mesh, rope, over_pages, over_slots, grouped_matmul)
+    x, cache, chosen = run_layer(program.architecture, layer, x, around)
+    return _replicated(x, mesh), jax.tree.map(lambda part: constrain(part, mesh, *cache_axes(part.ndim)), cache), chosen
 
 
 @functools.partial(jax.jit, static_argnames="program")
 def finish(program: Program, outer: Named, x: Hidden, last: Int[Array, "batch"]) -> Float[Array, "batch width"]:
     """Its shape is the same for all steps, so that `draw` is not compiled again for each."""
-    return _replicated(rms_norm(x[0, last], outer["final_norm"], program.architecture.norm_epsilon), program.mesh)
+    a = program.architecture
+    return _replicated(rms_norm(x[0, last], outer["final_norm"], a.norm_epsilon, a.norm_offset), program.mesh)
 
 
 @functools.partial(jax.jit, static_argnames="program")

@@ -11,6 +11,7 @@ from hs_jax.core.trajectory.episode import Episode
 from hs_jax.learning.update.advantages import group_advantages
 from hs_jax.learning.update.packing import Packed, pack
 from hs_jax.learning.update.paths import Path, episode_paths
+from hs_jax.learning.update.rows import PLAIN, RowForm
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ def grpo_batch(
     rows_per_batch: int,
     skip_flat_groups: bool,
     response_tokens: int = 0,
+    form: RowForm = PLAIN,
 ) -> Batch:
     """Dr.GRPO (arXiv 2503.20783) does not scale advantages, and counts each episode as `response_tokens` long."""
     unbiased = loss.algorithm == "dr_grpo"
@@ -52,14 +54,18 @@ def grpo_batch(
         # Such groups add exactly nothing to the gradient. One path always stays, to measure the gap on.
         informative = {episode.group for episode, advantage in zip(episodes, advantages, strict=True) if advantage}
         paths = [(group, path) for group, path in paths if group in informative] or paths[:1]
-    return Batch(pack([path for _, path in paths], buckets, rows_per_batch), tokens, denominator, advantages)
+    return Batch(pack([path for _, path in paths], buckets, rows_per_batch, form), tokens, denominator, advantages)
 
 
 def token_mean_batch(
-    paths: Sequence[Path], buckets: Sequence[int], rows_per_batch: int, advantages: Sequence[float] | np.ndarray = ()
+    paths: Sequence[Path],
+    buckets: Sequence[int],
+    rows_per_batch: int,
+    advantages: Sequence[float] | np.ndarray = (),
+    form: RowForm = PLAIN,
 ) -> Batch:
     tokens = _total_weight(paths)
-    return Batch(pack(paths, buckets, rows_per_batch), tokens, tokens, np.asarray(advantages))
+    return Batch(pack(paths, buckets, rows_per_batch, form), tokens, tokens, np.asarray(advantages))
 
 
 def split_into_minibatches(episodes: Sequence[Episode], count: int, seed: int) -> list[list[Episode]]:

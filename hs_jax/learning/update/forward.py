@@ -11,11 +11,15 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from hs_jax.core.trajectory.routes import UNROUTED
 from hs_jax.learning.kernels.choice import PORTABLE, Kernels
 from hs_jax.learning.kernels.tree_attention import tree_attention
-from hs_jax.learning.model.decoder import Decoder, Heads, Hidden, rounded_table
+from hs_jax.learning.kernels.tree_recurrence import tree_recurrence
+from hs_jax.learning.model.decoder import Decoder, Routes, rounded_table
+from hs_jax.learning.model.delta_rule import Signals
+from hs_jax.learning.model.layer import Heads, Hidden, Surroundings
 from hs_jax.learning.model.matmul import einsum, standing_in
-from hs_jax.learning.model.ops import policy_logits
+from hs_jax.learning.model.ops import policy_logits, rope_table
 from hs_jax.learning.model.remat import activation_bytes
 from hs_jax.learning.model.sharding import sharding_for
 from hs_jax.learning.update.rows import Rows, Targets
@@ -40,20 +44,22 @@ class Policy:
 
 
 class Scores(NamedTuple):
-    """Both are 0 for padding."""
-
-    logprob: Float[Array, "rows targets"]
+    logprob: Float[Array, "rows targets"]  # 0 for padding, as is the entropy.
     entropy: Float[Array, "rows targets"]
+    rerouted: Int[Array, "2"] | None = None  # The replayed routes that the router would not choose, and all of them.
 
 
 def score_rows(decoder: Decoder, rows: Rows, policy: Policy) -> Scores:
-    return chunked_scores(_hidden_states(decoder, rows, policy), decoder.head, rows.targets, policy)
+    replayed = None if rows.routes is None else jnp.moveaxis(jnp.asarray(rows.routes, jnp.int32), 2, 0)
+    hidden, own = _hidden_states(decoder, rows, policy, replayed)
+    scores = chunked_scores(hidden, decoder.head, rows.targets, policy)
+    return scores if replayed is None or own is None else scores._replace(rerouted=_rerouted(replayed, own))
 
 
 def value_rows(critic: Decoder, rows: Rows, policy: Policy) -> Values:
     """A target's value is read where it was sampled, so it cannot depend on the target."""
-    hidden = _hidden_states(critic, rows, policy).astype(jnp.float32)
-    values = einsum("rtd,od->rt", hidden, critic.outer["value_head"][...])
+    hidden, _ = _hidden_states(critic, rows, policy, None)  # Its routers are its own.
+    values = einsum("rtd,od->rt", hidden.astype(jnp.float32), critic.named_weights()["value_head"])
     return jnp.take_along_axis(values, jnp.asarray(rows.targets.source), axis=1)
 
 
@@ -82,7 +88,7 @@ def chunked_scores(hidden: Hidden, head: Float[Array, "vocabulary width"], targe
         # Widened before the gather, whose gradient sums over all the targets that share a source.
         states = jnp.take_along_axis(hidden.astype(jnp.float32), source[..., None], axis=1)
         chunks = tuple(x.reshape(-1, chunk, *x.shape[2:]) for x in (states, token, real))
-        return Scores(*(x.reshape(token.shape) for x in jax.lax.map(score_if_real, chunks)))
+        return jax.tree.map(lambda x: x.reshape(token.shape), jax.lax.map(score_if_real, chunks))
 
     shared_out = sharding_for(policy.mesh, ("rows", "targets"), targets.token.shape)
     shared = shared_out.spec
@@ -93,7 +99,7 @@ def chunked_scores(hidden: Hidden, head: Float[Array, "vocabulary width"], targe
     dealt = (_regroup(jnp.asarray(x), length // hands) for x in (targets.source, targets.token, targets.weight > 0))
     on_each = jax.shard_map(on_one_device, mesh=policy.mesh, in_specs=specs, out_specs=shared, check_vma=False)
     scores = on_each(hidden, rounded_table(head, policy.mesh, hidden.dtype), head, *dealt)
-    return Scores(*(_regroup(x, hands) for x in scores))
+    return jax.tree.map(lambda x: _regroup(x, hands), scores)
 
 
 def _logprob_and_entropy(logits: Float[Array, "chunk vocabulary"], tokens: Int[Array, "chunk"]) -> tuple[Array, Array]:
@@ -109,17 +115,27 @@ def _regroup(x: Shaped[Array, "rows targets"], parts: int) -> Shaped[Array, "row
     return x.reshape(len(x), parts, -1).mT.reshape(x.shape)
 
 
-def _hidden_states(decoder: Decoder, rows: Rows, policy: Policy) -> Hidden:
-    def attend(q: Heads, k: Heads, v: Heads) -> tuple[Heads, None]:
-        return tree_attention(q, k, v, jnp.asarray(rows.subtree_end), policy.mesh, policy.kernels.attention), None
+def _hidden_states(
+    decoder: Decoder, rows: Rows, policy: Policy, replayed: Routes | None
+) -> tuple[Hidden, Routes | None]:
+    a, mesh, kernels = decoder.architecture, policy.mesh, policy.kernels
 
-    fits = sum(activation_bytes(decoder.architecture, policy.mesh, rows.token.size, policy.dtype)) <= policy.spare_bytes
-    return decoder(
-        jnp.asarray(rows.token),
-        jnp.asarray(rows.position),
-        attend,
-        mesh=policy.mesh,
-        dtype=policy.dtype,
-        remat="keep_matmuls" if fits and policy.remat == "layers" else policy.remat,
-        grouped_matmul=policy.kernels.grouped_matmul,
-    )
+    def attend(q: Heads, k: Heads, v: Heads) -> tuple[Heads, None]:
+        return tree_attention(q, k, v, jnp.asarray(rows.subtree_end), mesh, kernels.attention), None
+
+    def recur(signals: Signals, filters: Array) -> tuple[Heads, None]:
+        if a.recurrence is None or rows.chunk_parent is None:
+            raise ValueError("A model with recurrent layers needs rows that were packed in chunks.")
+        return tree_recurrence(signals, filters, jnp.asarray(rows.chunk_parent), a.recurrence.key_width, mesh), None
+
+    around = Surroundings(mesh, rope_table(jnp.asarray(rows.position), a), attend, recur, kernels.grouped_matmul)
+    fits = sum(activation_bytes(a, mesh, rows.token.size, policy.dtype)) <= policy.spare_bytes
+    remat = "keep_matmuls" if fits and policy.remat == "layers" else policy.remat
+    return decoder(jnp.asarray(rows.token), around, policy.dtype, remat, replayed)
+
+
+def _rerouted(replayed: Routes, own: Routes) -> Int[Array, "2"]:
+    """A route is the set of a token's experts in one layer."""
+    recorded = replayed[..., 0] != UNROUTED
+    differs = (replayed[..., None] != own[..., None, :]).all(axis=-1).any(axis=-1)
+    return jnp.stack([jnp.sum(differs & recorded), jnp.sum(recorded)])

@@ -50,6 +50,7 @@ def policy_metrics(updates: Sequence[Trained], per_epoch: int) -> Metrics:
         "clip_fraction": _mean(_real(rows, [s.clipped for s in stats])),
         "cap_fraction": _mean(_real(rows, [s.capped for s in stats])),
         **gap_metrics(sampled, before),
+        **route_metrics(_micro_batches(updates[:1])[1]),  # Later updates have other routers than the step began with.
     }
 
 
@@ -76,6 +77,14 @@ def gap_metrics(rows: Sequence[Rows], logprobs: Sequence[Any]) -> Metrics:
         "logprob_gap_tokens": len(gap),
         FARTHEST: float(sampled[gap.argmax()]) if len(gap) else None,
     }
+
+
+def route_metrics(stats: Sequence[Any]) -> Metrics:
+    """Nothing, unless routes are replayed."""
+    if not (counts := [part.rerouted for part in stats if part.rerouted is not None]):
+        return {}
+    differing, recorded = np.sum(counts, axis=0)
+    return {"route_mismatch": float(differing / recorded) if recorded else None}
 
 
 def packing_metrics(batches: Sequence[Batch]) -> Metrics:

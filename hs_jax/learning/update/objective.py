@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from hs_jax.core.settings import LossSettings
 from hs_jax.learning.update.forward import Scores, Values
@@ -25,6 +25,7 @@ class TokenStats(NamedTuple):
     kl: Float[Array, "rows targets"]
     clipped: Bool[Array, "rows targets"]
     capped: Bool[Array, "rows targets"]
+    rerouted: Int[Array, "2"] | None = None  # As in `Scores`.
 
 
 class ValueStats(NamedTuple):
@@ -72,4 +73,4 @@ def policy_objective(
         loss -= settings.entropy * scores.entropy
 
     loss = loss * targets.weight / denominator
-    return loss.sum(), TokenStats(loss, scores.logprob, scores.entropy, kl, clipped, capped)
+    return loss.sum(), TokenStats(loss, scores.logprob, scores.entropy, kl, clipped, capped, scores.rerouted)

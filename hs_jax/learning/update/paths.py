@@ -10,9 +10,18 @@ from hs_jax.core.trajectory.tree import Call, path_to, token_ids, tokens_of
 from hs_jax.learning.update.rows import Targets, blank_targets
 
 
+class Stretch(NamedTuple):
+    """The routes of some tokens of a path. They stay packed, since most are shared and never needed."""
+
+    start: int
+    stop: int
+    routes: str
+
+
 class Path(NamedTuple):
     tokens: Int[np.ndarray, "tokens"]
     targets: Targets  # Their sources index `tokens`.
+    routes: Sequence[Stretch] = ()
 
 
 def episode_paths(
@@ -28,11 +37,12 @@ def episode_paths(
     paths = []
     while untaken:
         leaf = max(untaken)  # Children come after their parents.
-        parts, length = [], 0
+        parts, routes, length = [], [], 0
         for number in path_to(calls, leaf):
             tokens = tokens_of(calls[number])
-            count = len(tokens.sampled)
+            count, start = len(tokens.sampled), max(length - 1, 0)
             length += len(tokens.context) + count
+            routes += [Stretch(start, length - 1, tokens.routes)] * bool(tokens.routes)
             if number in untaken or (repeat_shared and weights[number] > 0):
                 untaken.discard(number)
                 parts.append(
@@ -47,7 +57,7 @@ def episode_paths(
                     )
                 )
         # The last token is only ever predicted, so it needs no place in a row.
-        paths.append(Path(np.array(token_ids(calls, leaf)[:-1], np.int32), join_targets(parts)))
+        paths.append(Path(np.array(token_ids(calls, leaf)[:-1], np.int32), join_targets(parts), routes))
     return paths
 
 

@@ -15,7 +15,7 @@ from hs_jax.learning.update.advantages import generalised_advantages
 from hs_jax.learning.update.batch import Batch, role_weights, token_mean_batch, trainable
 from hs_jax.learning.update.packing import pack
 from hs_jax.learning.update.paths import Path, episode_paths, join_targets
-from hs_jax.learning.update.rows import Rows
+from hs_jax.learning.update.rows import PLAIN, RowForm, Rows
 
 Critic = Callable[[Sequence[Rows]], Sequence[Float[np.ndarray, "rows targets"]]]
 PerSampledToken = Float[np.ndarray, "sampled"]  # Of one episode, by the targets' `offset`.
@@ -28,11 +28,13 @@ def ppo_batches(
     settings: PpoSettings,
     buckets: Sequence[int],
     rows_per_batch: int,
+    form: RowForm = PLAIN,
 ) -> list[Batch]:
     """Episodes are numbered, and advantages whitened, across all the minibatches."""
     episodes = [episode for part in minibatches for episode in part]
     once = {index: episode_paths(episode.calls, index, 0, role_weights(loss)) for index, episode in trainable(episodes)}
-    micro_batches = pack([path for paths in once.values() for path in paths], buckets, rows_per_batch).micro_batches
+    flat = [path for paths in once.values() for path in paths]
+    micro_batches = pack(flat, buckets, rows_per_batch, form._replace(experts=None)).micro_batches
     values = _by_episode(episodes, micro_batches, critic(micro_batches))
 
     paths: dict[int, list[Path]] = {}
@@ -48,7 +50,8 @@ def ppo_batches(
     for part in minibatches:
         members = [paths.get(index, []) for index in range(first, first + len(part))]
         means = np.array([join_targets([p.targets for p in own]).advantage.mean() if own else 0.0 for own in members])
-        batches.append(token_mean_batch([path for own in members for path in own], buckets, rows_per_batch, means))
+        flat = [path for own in members for path in own]
+        batches.append(token_mean_batch(flat, buckets, rows_per_batch, means, form))
         first += len(part)
     return batches
 

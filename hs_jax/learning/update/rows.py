@@ -5,6 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from hs_jax.core.trajectory.routes import UNROUTED
+from hs_jax.learning.model.architecture import Architecture, Experts
+
+CHUNK = 64  # Of a recurrent layer. It divides every row length.
+
 Integers = Int[Array | np.ndarray, "*rows targets"]
 Floats = Float[Array | np.ndarray, "*rows targets"]
 
@@ -37,9 +42,33 @@ class Rows(NamedTuple):
     targets: Targets
     old_logprob: Floats | None = None  # None means the current weights, as in a step's first update.
     reference_logprob: Floats | None = None
+    chunk_parent: Int[Array | np.ndarray, "*rows chunks"] | None = None  # For recurrent layers. A root has -1.
+    routes: Int[Array | np.ndarray, "*rows tokens layers per_token"] | None = None  # To replay, or else UNROUTED.
 
 
-def padding_rows(*shape: int) -> Rows:
-    """To compile for."""
-    zeros = np.zeros(shape, np.int32)
-    return Rows(zeros, zeros, zeros, blank_targets(*shape))
+class RowForm(NamedTuple):
+    """What a model needs of its rows."""
+
+    chunk: int = 1  # Paths share whole chunks of so many tokens, and are padded to whole ones.
+    layers: int = 0
+    experts: Experts | None = None  # If their routes are replayed.
+
+
+PLAIN = RowForm()
+
+
+def row_form(a: Architecture, replays_routes: bool = False) -> RowForm:
+    return RowForm(CHUNK if a.recurrence else 1, a.layers, a.experts if replays_routes else None)
+
+
+def padding_rows(rows: int, tokens: int, form: RowForm = PLAIN) -> Rows:
+    """To compile for, or to fill."""
+    token, position = np.zeros((2, rows, tokens), np.int32)
+    subtree_end = np.tile(np.arange(1, tokens + 1, dtype=np.int32), (rows, 1))
+    padding = Rows(token, position, subtree_end, blank_targets(rows, tokens))
+    if form.chunk > 1:
+        padding = padding._replace(chunk_parent=np.full((rows, tokens // form.chunk), -1, np.int32))
+    if form.experts:
+        shape = (rows, tokens, form.layers, form.experts.per_token)
+        padding = padding._replace(routes=np.full(shape, UNROUTED, np.int16))
+    return padding

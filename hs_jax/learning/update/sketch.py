@@ -20,8 +20,9 @@ Coordinates = Mapping[str, Int[np.ndarray, "axes points"]]  # By the name of a w
 
 def choose_coordinates(architecture: Architecture, layers: int, size: int, seed: int) -> Coordinates:
     """One at random from each of `size` equal stretches of the weights, so each tensor has its share."""
-    table, layers = weight_table(architecture), min(layers, architecture.layers)
-    shapes = {name: (layers, *table[name].shape[1:]) for name in trained_names(architecture) if table[name].stacked}
+    table, first = weight_table(architecture), architecture.layers - layers
+    counts = {name: sum(layer >= first for layer in table[name].layers) for name in trained_names(architecture)}
+    shapes = {name: (count, *table[name].shape[1:]) for name, count in counts.items() if count}
     starts = [0, *itertools.accumulate(map(math.prod, shapes.values()))]
     size = min(size, starts[-1])
     edges = np.arange(size + 1) * starts[-1] // size
@@ -30,7 +31,7 @@ def choose_coordinates(architecture: Architecture, layers: int, size: int, seed:
     coordinates = {}
     for (name, shape), (start, end) in zip(shapes.items(), itertools.pairwise(starts), strict=True):
         layer, *inner = np.unravel_index(flat[(start <= flat) & (flat < end)] - start, shape)
-        coordinates[name] = np.array([layer + architecture.layers - layers, *inner], np.int32)
+        coordinates[name] = np.array([layer + table[name].shape[0] - shape[0], *inner], np.int32)
     return coordinates
 
 

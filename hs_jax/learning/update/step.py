@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from hs_jax.core.trajectory.routes import UNROUTED
 from hs_jax.learning.model.decoder import Decoder
 from hs_jax.learning.model.sharding import rows_per_batch, sharding_for
 from hs_jax.learning.update.batch import Batch
@@ -18,11 +19,12 @@ from hs_jax.learning.update.measures import (
     gap_metrics,
     packing_metrics,
     policy_metrics,
+    route_metrics,
 )
 from hs_jax.learning.update.packing import pack
 from hs_jax.learning.update.paths import Path
 from hs_jax.learning.update.programs import Update
-from hs_jax.learning.update.rows import Rows, blank_targets
+from hs_jax.learning.update.rows import Rows, blank_targets, row_form
 from hs_jax.learning.update.state import Gradients, TrainState, shardings_of, zeros_like
 
 
@@ -48,14 +50,21 @@ def sequence_logprobs(
     targets = blank_targets(count)._replace(
         source=np.arange(count, dtype=np.int32), token=ids[1:], weight=np.ones(count, np.float32)
     )
-    (rows,) = pack([Path(ids[:-1], targets)], [length], rows_per_batch(policy.mesh)).micro_batches
+    form = row_form(params.architecture)
+    (rows,) = pack([Path(ids[:-1], targets)], [length], rows_per_batch(policy.mesh), form).micro_batches
     scores = jax.jit(score_rows, static_argnums=2, out_shardings=sharding_for(policy.mesh, (), ()))
     return jax.device_get(scores(params, update.place(rows), policy).logprob)[0, :count].tolist()
 
 
 def with_logprobs(batch: Batch, column: str, update: Update, params: Decoder) -> Batch:
-    """Fills `old_logprob` or `reference_logprob`."""
-    scored = [rows._replace(**{column: score(update, params, rows).logprob}) for rows in batch.packed.micro_batches]
+    """Fills `old_logprob` or `reference_logprob`. The reference is another model, and chooses its own experts."""
+
+    def logprob(rows: Rows) -> Any:
+        if column == "reference_logprob" and rows.routes is not None:
+            rows = rows._replace(routes=np.full(rows.routes.shape, UNROUTED, rows.routes.dtype))
+        return score(update, params, rows).logprob
+
+    scored = [rows._replace(**{column: logprob(rows)}) for rows in batch.packed.micro_batches]
     return dataclasses.replace(batch, packed=batch.packed._replace(micro_batches=scored))
 
 
@@ -93,7 +102,8 @@ def critic_step(
 def idle_step(update: Update, params: Decoder, batches: Sequence[Batch]) -> Metrics:
     """The policy's metrics while only the critic trains. One micro-batch is scored, for the gap."""
     first = [rows for batch in batches for rows in batch.packed.micro_batches][:1]
-    gap = gap_metrics(first, [score(update, params, rows).logprob for rows in first])
+    scores = [score(update, params, rows) for rows in first]
+    gap = gap_metrics(first, [part.logprob for part in scores]) | route_metrics(scores)
     return policy_metrics([], 0) | gap | packing_metrics(batches)
 
 

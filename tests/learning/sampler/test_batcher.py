@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from hs_jax.core.protocols import SampleRequest
 from hs_jax.core.settings import EngineSettings
-from hs_jax.learning.sampler.batcher import Batcher, Job
+from hs_jax.learning.sampler.batcher import Batcher
+from hs_jax.learning.sampler.job import Job
 from hs_jax.learning.sampler.pages import PAGE_TOKENS
 from hs_jax.learning.sampler.shapes import step_shapes
 
@@ -31,6 +32,7 @@ def play(batcher, episodes, reply_token=lambda episode: 0):
         if not (spans or returning):
             break
         yield spans
+        batcher.after_step(spans)
         returning = []
         for job in [span.job for span in spans if span.draws]:
             job.tokens.append(reply_token(job.request.seed))
@@ -56,6 +58,27 @@ def test_every_request_finishes_and_only_ever_reads_its_own_prefix(episodes, pag
             slots |= {slot(job, position): job.tokens[: position + 1] for position in range(start, end)}
         for job, _, end in spans:
             assert all(slots[slot(job, position)] == job.tokens[: position + 1] for position in range(end))
+        drawn += sum(span.draws for span in spans)
+    assert drawn == sum(new for episode in episodes for _, new in episode)
+
+
+@given(
+    st.lists(EPISODES, max_size=8),
+    st.integers(9, 16),
+    st.integers(3, 9),
+    st.integers(1, 5),
+    st.sampled_from([0, 40, 64]),
+)
+def test_every_request_goes_on_from_the_state_of_exactly_its_own_prefix(episodes, pages, slots, max_batch, opening):
+    """A simulated slot holds the tokens that it has seen. A step may read and write slots in any order."""
+    shapes, states, drawn = step_shapes(EngineSettings(max_batch=max_batch), "cpu", FLOAT32, recurrent=True), {0: []}, 0
+    episodes = [[([5] * opening + first, new), *rest] for (first, new), *rest in episodes]
+    for spans in play(Batcher(pages, max_batch, shapes, slots), episodes):
+        assert any(shape.holds([span.length for span in spans]) for shape in shapes)
+        for job, start, end in spans:
+            assert states[job.source] == job.tokens[:start] and 0 < job.slot < slots
+            assert all(job.slot not in (other.source, other.slot) for other, *_ in spans if other is not job)
+            states[job.slot] = job.tokens[:end]
         drawn += sum(span.draws for span in spans)
     assert drawn == sum(new for episode in episodes for _, new in episode)
 

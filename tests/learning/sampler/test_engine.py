@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 import dataclasses
 import functools
 import math
@@ -11,12 +10,10 @@ import numpy as np
 import pytest
 
 from hs_jax.core.errors import EngineError, UserError
-from hs_jax.core.protocols import SampleRequest
 from hs_jax.core.settings import EngineSettings, LossSettings, OptimizerSettings
 from hs_jax.learning.model.architecture import read_architecture
 from hs_jax.learning.model.decoder import Decoder
 from hs_jax.learning.model.huggingface import load_decoder
-from hs_jax.learning.sampler.engine import JaxEngine
 from hs_jax.learning.sampler.gpu_reader import GpuReader
 from hs_jax.learning.sampler.kernels import SamplerKernels
 from hs_jax.learning.sampler.pages import PAGE_TOKENS
@@ -28,36 +25,11 @@ from hs_jax.learning.update.state import initial_state
 from hs_jax.learning.update.step import policy_step
 from tests.support.episodes import token_call, token_episode
 from tests.support.models import VALID_IDS, mesh_for, torch_logits, torch_logprobs, write_model
+from tests.support.sampling import BFLOAT16, FLOAT32, prompt_of, request, running
 from tests.support.traced_sampler import trace_sampler
 
 PAGE_GB = 2 * 2 * 2 * PAGE_TOKENS * 16 * 4 / 2**30  # Of the tiny model.
-FLOAT32, BFLOAT16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
 TRAINERS_TEMPERATURE = 0.6
-
-
-@contextlib.contextmanager
-def running(folder, weights=None, tensor=1, max_batch=4, dtype=FLOAT32, compile_ahead=False, **settings):
-    architecture, options = read_architecture(folder), EngineSettings(max_batch=max_batch, **settings)
-    engine = JaxEngine(
-        architecture,
-        options,
-        dtype=dtype,
-        valid_ids=VALID_IDS,
-        max_tokens=512,
-        tensor=tensor,
-        compile_ahead=compile_ahead,
-    )
-    with contextlib.closing(engine):
-        engine.publish(weights or load_decoder(folder, mesh_for(folder)), 0)
-        yield engine
-
-
-def request(prompt, new=12, seed=0, temperature=1.0, stop=()):
-    return SampleRequest(tuple(map(int, prompt)), new, frozenset(stop), temperature, seed)
-
-
-def prompt_of(length, seed=0):
-    return np.random.default_rng(seed).integers(VALID_IDS, size=length).tolist()
 
 
 async def generate_all(engine, requests):

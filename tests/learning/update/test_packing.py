@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from hs_jax.core.trajectory.tree import token_ids
 from hs_jax.learning.update.packing import bucket_sizes, pack
 from hs_jax.learning.update.paths import episode_paths
+from hs_jax.learning.update.rows import RowForm
 from tests.support.episodes import token_call
 from tests.support.lengths import ROW_TOKENS, paper_batch
 
@@ -54,6 +55,23 @@ def test_within_a_row_no_prefix_is_stored_twice(trees):
     paths = paths_of(trees)
     prefixes = {tuple(path.tokens[: n + 1]) for path in paths for n in range(len(path.tokens))}
     assert pack(paths, [256], 1).tree_tokens == len(prefixes)
+
+
+@given(st.lists(call_trees(), min_size=1, max_size=8), st.sampled_from([[32], [8, 16, 32], [256]]), st.integers(1, 2))
+def test_in_chunks_the_chain_of_parents_gives_each_target_exactly_its_own_context(trees, buckets, rows_per_batch):
+    paths, chunk = paths_of(trees), 4
+    expected = [(*path.tokens[: s + 1], t) for path in paths for s, t in zip(*path.targets[:2], strict=True)]
+    found = []
+    for rows in pack(paths, buckets, rows_per_batch, RowForm(chunk)).micro_batches:
+        for row, target in zip(*np.nonzero(rows.targets.weight), strict=True):
+            source = rows.targets.source[row, target]
+            seen, parent = [*range(source - source % chunk, source + 1)], source // chunk
+            while (parent := rows.chunk_parent[row, parent]) >= 0:
+                seen[:0] = range(parent * chunk, (parent + 1) * chunk)
+            assert seen == [key for key in range(source + 1) if source < rows.subtree_end[row, key]]
+            assert rows.position[row, seen].tolist() == list(range(len(seen)))
+            found.append((*rows.token[row, seen], rows.targets.token[row, target]))
+    assert sorted(found) == sorted(expected)
 
 
 def test_a_small_remainder_gets_a_short_row():

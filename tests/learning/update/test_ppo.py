@@ -58,7 +58,7 @@ def episodes():
 
 
 def with_head(blank, head):
-    return blank.with_weights({"value_head": blank.outer["value_head"][...] + head})
+    return blank.with_weights({"value_head": blank.named_weights()["value_head"] + head})
 
 
 def sequences(episodes):

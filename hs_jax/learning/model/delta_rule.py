@@ -1,0 +1,120 @@
+"""The gated delta rule (arXiv 2412.06464), a chunk of tokens at a time.
+
+For each token and value head: S <- exp(g) S; S <- S + beta k (v - S^T k)^T; the output is S^T q. All that does not
+depend on the state before a chunk is worked out first, for all chunks at once. What is left takes two matmuls a chunk.
+A token with g = 0 and beta = 0 leaves the state as it is.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import Precision
+from jaxtyping import Array, Float
+
+State = Float[Array, "*chunks key_heads group key_width value_width"]
+Square = Float[Array, "*batch chunk chunk"]
+
+
+class Signals(NamedTuple):
+    channels: Float[Array, "*tokens key_heads channels"]  # A query, a key and the values that share them.
+    log_decay: Float[Array, "*tokens key_heads group"]
+    beta: Float[Array, "*tokens key_heads group"]
+
+
+class Transition(NamedTuple):
+    """Over a chunk, S becomes `decay S + keys^T (values - recall S)`."""
+
+    decay: Float[Array, "*chunks key_heads group 1 1"]
+    keys: Float[Array, "*chunks key_heads group chunk key_width"]
+    values: Float[Array, "*chunks key_heads group chunk value_width"]
+    recall: Float[Array, "*chunks key_heads group chunk key_width"]
+
+
+class Readout(NamedTuple):
+    """A chunk's outputs are `queries S + scores (values - recall S)`."""
+
+    queries: Float[Array, "*chunks key_heads group chunk key_width"]
+    scores: Float[Array, "*chunks key_heads group chunk chunk"]
+
+
+def precision_for(dtype: jnp.dtype) -> Precision:
+    """The rule is always computed in float32. Beside bfloat16, an accelerator may multiply that in its quick way."""
+    return Precision.HIGHEST if dtype == jnp.float32 else Precision.HIGH
+
+
+def convolve(
+    window: Sequence[Float[Array, "*tokens key_heads channels"]], filters: Float[Array, "key_heads channels taps"]
+) -> Float[Array, "*tokens key_heads channels"]:
+    """`window` ends with the tokens themselves, and has their ancestors before them."""
+    return jax.nn.silu(sum(tap * filters[..., index] for index, tap in enumerate(window)))
+
+
+def chunk_terms(signals: Signals, key_width: int, precision: Precision) -> tuple[Transition, Readout]:
+    """The signals are convolved, and their token axes are `chunks chunk`."""
+    matmul = functools.partial(jnp.matmul, precision=precision)
+    q, k, v = jnp.split(signals.channels, [key_width, 2 * key_width], axis=-1)
+    v = v.reshape(*signals.beta.shape, -1)
+    q, k = _unit(q)[..., None, :] * key_width**-0.5, _unit(k)[..., None, :]
+    q, k, v, g, beta = (jnp.moveaxis(x, 1, 3) for x in (q, k, v, signals.log_decay[..., None], signals.beta[..., None]))
+
+    so_far, causal = jnp.cumsum(g, axis=-2), np.tri(g.shape[-2], dtype=bool)
+    fading = jnp.exp(jnp.where(causal, so_far - so_far.mT, -jnp.inf))  # Masked first, or exp would overflow.
+    solved = _inverse_of_unit_triangle(beta * matmul(k, k.mT) * fading, precision) * beta.mT
+    total, from_start = so_far[..., -1:, :], jnp.exp(so_far)
+    transition = Transition(
+        jnp.exp(total), k * jnp.exp(total - so_far), matmul(solved, v), matmul(solved, k * from_start)
+    )
+    return transition, Readout(q * from_start, matmul(q, k.mT) * fading)
+
+
+def advance(state: State, chunk: Transition, precision: Precision) -> State:
+    return chunk.decay * state + jnp.matmul(chunk.keys.mT, _written(state, chunk, precision), precision=precision)
+
+
+def read(
+    state: State, chunk: Transition, readout: Readout, precision: Precision
+) -> Float[Array, "*chunks chunk key_heads group value_width"]:
+    """`state` is that before the chunk."""
+    matmul = functools.partial(jnp.matmul, precision=precision)
+    out = matmul(readout.queries, state) + matmul(readout.scores, _written(state, chunk, precision))
+    return jnp.moveaxis(out, -2, -4)
+
+
+def _written(state: State, chunk: Transition, precision: Precision) -> Float[Array, "*batch chunk value_width"]:
+    return chunk.values - jnp.matmul(chunk.recall, state, precision=precision)
+
+
+def _unit(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+    return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _inverse_of_unit_triangle(a: Square, precision: Precision) -> Square:
+    """(I + A)^-1, for what `a` has below its diagonal. The inverted blocks on the diagonal double in each round.
+
+    A power series overflows where keys are alike, and JAX's triangular solve can deadlock on several CPU devices.
+    """
+    matmul, index = functools.partial(jnp.matmul, precision=precision), np.arange(a.shape[-1])
+
+    def corners(size: int) -> Square:
+        """The lower left quarter of each block on the diagonal that is twice this size."""
+        row, column = index[:, None] // size, index // size
+        return jnp.where((row % 2 == 1) & (column == row - 1), a, 0)
+
+    inverse = jnp.eye(len(index)) - corners(1)
+    for level in range(1, (len(index) - 1).bit_length()):
+        inverse -= matmul(matmul(inverse, corners(2**level)), inverse)
+    return inverse
+
+
+@_inverse_of_unit_triangle.defjvp
+def _(precision: Precision, primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
+    inverse, matmul = (
+        _inverse_of_unit_triangle(primals[0], precision),
+        functools.partial(jnp.matmul, precision=precision),
+    )
+    return inverse, -matmul(matmul(inverse, jnp.tril(tangents[0], -1)), inverse)
