@@ -34,7 +34,9 @@ from sgl_jax.srt.layers.sampler import Sampler
 from sgl_jax.srt.managers import scheduler_output_processor_mixin, tokenizer_manager
 from sgl_jax.srt.managers.io_struct import ContinueGenerationReqInput, PauseGenerationReqInput
 from sgl_jax.srt.managers.schedule_batch import ScheduleBatch
+from sgl_jax.srt.mem_cache.memory_pool import HybridLinearKVPool
 from sgl_jax.srt.server_args import ServerArgs
+from transformers import TOKENIZER_MAPPING, AutoTokenizer, PreTrainedTokenizerFast
 
 COMMIT_MARKER = "committed.json"
 VISIBLE_SECONDS = 10  # A shared folder may show another machine's files late.
@@ -115,6 +117,17 @@ def allow_narrow_heads() -> None:
     NativeAttention.__call__ = cut
 
 
+def allow_recurrent_layers(dtype: str) -> None:
+    """Their convolutions' state would be bfloat16 in any model. And the CPU's attention calls a missing method."""
+    if dtype in ("float32", "float"):
+        os.environ.setdefault("SGLANG_JAX_CONV_STATE_DTYPE", "float32")
+
+    def write(self: HybridLinearKVPool, layer: int, *arguments: Any) -> Any:
+        return self.full_kv_pool.set_kv_buffer_legacy(self._to_physical(layer), *arguments)
+
+    HybridLinearKVPool.set_kv_buffer_legacy = write
+
+
 def keep_batches_apart() -> None:
     """Upstream lists every batch's cache slots in one array, and writes the next list while the device reads this one.
 
@@ -165,11 +178,16 @@ def record_routes_by_rank(manager: Manager, scheduler: Any) -> None:
 
 
 def flags_for_recurrent_layers(config: Any, options: ServerArgs) -> list[str]:
-    """Upstream's usual prefix cache cannot hold their state, and it refuses to start rather than take the other."""
-    layers = getattr(config.get_text_config(), "layer_types", None) or ()
-    if "linear_attention" not in layers or options.disable_radix_cache:
+    """Upstream's usual prefix cache cannot hold their state, and its usual kernel needs bfloat16 on a TPU."""
+    if "linear_attention" not in (getattr(config.get_text_config(), "layer_types", None) or ()):
         return []
-    return ["--enable-unified-radix-tree", *["--enable-recurrent-extra-buffer"] * (options.page_size > 1)]
+    cached = not options.disable_radix_cache
+    needed = {
+        "--enable-unified-radix-tree": cached,
+        "--enable-recurrent-extra-buffer": cached and options.page_size > 1,
+        "--gdn-prefill-impl=chunked_jax": options.device != "tpu" or options.dtype not in ("auto", "bfloat16"),
+    }
+    return [flag for flag, is_needed in needed.items() if is_needed]
 
 
 def config_in_the_old_form(config: Any) -> dict:
@@ -277,8 +295,11 @@ def main() -> None:
         http_server.app.add_middleware(require_token, token=token)
 
     scheduler_output_processor_mixin.DEFAULT_FORCE_STREAM_INTERVAL = sys.maxsize  # Each interim send repeats rows.
+    if type(config) not in TOKENIZER_MAPPING:  # As Qwen3.5's. Upstream looks there if transformers 5 saved the model.
+        AutoTokenizer.register(type(config), fast_tokenizer_class=PreTrainedTokenizerFast)
     sample_only_tokens(max(get_tokenizer(options.tokenizer_path).get_vocab().values()) + 1)
     allow_narrow_heads()
+    allow_recurrent_layers(options.dtype)
     keep_batches_apart()
     overrides = config_in_the_old_form(config) | json.loads(options.json_model_override_args)
     options.json_model_override_args = json.dumps(overrides)

@@ -3,14 +3,13 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from hs_jax.acting.chat.budget import longest_sequence
 from hs_jax.acting.sglang.sizing import chips_to_launch, context_length_for
 from hs_jax.cli.main import split_overrides
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import is_url
-from hs_jax.core.files.models import read_context_tokens
+from hs_jax.core.files.models import read_context_tokens, text_config
 from hs_jax.core.files.text import read_json, user_path
 from hs_jax.core.settings import Settings
 from hs_jax.jobs.launching.config import launch_settings
@@ -36,20 +35,21 @@ def _for_servers(settings: Settings, workdir: str) -> dict[str, object]:
             f"SGLang cannot start from the workdir {model.path}. Run `hs-jax export {model.path} OUT`, and set "
             "model.path to OUT."
         )
+    config = read_json(model.folder / "config.json")
+    if config.get("model_type") in ("qwen3_5_text", "qwen3_5_moe_text"):
+        raise UserError(
+            f"model.path: SGLang reads Qwen3.5 only as published, with its vision tower, which {model.path} lacks. "
+            "Use such a model, or the embedded engine: --config.sglang.chips=0."
+        )
+    has_experts = any(map(text_config(config).get, ("num_experts", "num_local_experts")))
     exports = settings.sglang.exports or ("" if is_url(workdir) else f"{workdir}/exports")
     return {
         "model": model.folder if model.path == "nano" or user_path(model.path).is_dir() else model.path,
         "dtype": "bfloat16" if settings.model.dtype == "auto" else settings.model.dtype,
         "context": context_length_for(longest_sequence(settings.rollout, read_context_tokens(model.folder))),
         "exports": user_path(exports) if exports and not is_url(exports) else exports,
-        "routes": "1" * (settings.train.replay_routes and _has_experts(model.folder)),
+        "routes": "1" * (settings.train.replay_routes and has_experts),
     }
-
-
-def _has_experts(folder: Path) -> bool:
-    config = read_json(folder / "config.json")
-    text = config.get("text_config") or config
-    return bool(text.get("num_experts") or text.get("num_local_experts"))
 
 
 def main(argv: Sequence[str]) -> int:

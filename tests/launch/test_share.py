@@ -41,15 +41,15 @@ def test_what_the_user_runs_is_not_started(ask, override, chips, ray):
 
 @pytest.mark.parametrize("experts", [{"num_experts": 8}, {"num_local_experts": 8}, {"text_config": {"num_experts": 8}}])
 def test_the_servers_of_a_model_with_experts_record_routes_unless_replay_is_off(ask, tmp_path, experts):
-    limit = {"max_position_embeddings": 50_000}
-    nested = {"text_config": experts["text_config"] | limit} if "text_config" in experts else {}
-    (tmp_path / "config.json").write_text(json.dumps(experts | limit | nested))
+    (tmp_path / "config.json").write_text(json.dumps(experts | {"max_position_embeddings": 50_000}))
     assert (ask()["routes"], ask("train.replay_routes=False")["routes"]) == ("1", "")
 
 
 def test_mistakes_are_named(ask, tmp_path):
     assert ask("sglang.tensor=3") == "hs-jax: sglang.tensor=3 must divide sglang.chips=4.\n"
     assert "sglang.chips=0" in ask("engine.plugin=a.py:b")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5_text"}))
+    assert "vision tower" in ask()
     (tmp_path / "checkpoints/1").mkdir(parents=True)
     (tmp_path / "config.json").write_text(json.dumps({"format_version": 1, "command": "train", "config": {}}))
     assert "hs-jax export" in ask()

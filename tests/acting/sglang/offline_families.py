@@ -4,24 +4,30 @@ import asyncio
 import base64
 import contextlib
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import hs_jax
 from hs_jax.acting.sglang.client import SglangClient
 from hs_jax.core.protocols import SampleRequest
 from hs_jax.core.trajectory.routes import unpack_routes
-from hs_jax.jobs.setup.loading import _make_fleet, load_on_host
+from hs_jax.jobs.setup.loading import load_on_host, make_engine
 from hs_jax.jobs.setup.models import locate_model
+from hs_jax.learning.model.huggingface import load_decoder, save_model
 from hs_jax.workdir.writer import Workdir
-from tests.support.models import torch_logits, torch_logprobs, torch_model, write_moe
+from tests.support.models import mesh_for, torch_logits, torch_logprobs, torch_model, write_moe, write_qwen3_5
+from tests.support.runs import metrics, short_run, using_devices
 from tests.support.scripted import settings_with
 from tests.support.sglang import ServerProcess
+from tests.support.tasks import write_task
 
 CONTEXT, END = 520, 1002
-LIMITS = {"rollout.max_prompt_tokens": 448, "rollout.max_response_tokens": 64}
+LIMITS = {"sglang.seconds": 60.0, "rollout.max_prompt_tokens": 448, "rollout.max_response_tokens": 64}
 RECORD = "--enable-return-routed-experts"
+STATES = "--max-recurrent-state-size=48"
 SHORT = SampleRequest((5, 6, 7), 1, frozenset([END]), 1.0, 0)
 
 
@@ -36,7 +42,7 @@ def serving(first, second, workdir, flags, devices=1):
     with ServerProcess(first, "real", context=CONTEXT, flags=flags, devices=devices) as server:
         settings = settings_with({"model.path": str(second), "sglang.servers": server.wait_until_up().url, **LIMITS})
         model = locate_model(settings.model)
-        with contextlib.closing(_make_fleet(settings, model, Workdir(workdir), score, routes=True)) as fleet:
+        with contextlib.closing(make_engine(settings, model, Workdir(workdir), score, routes=True)) as fleet:
             fleet.publish(load_on_host(model), 1)
             yield fleet, SglangClient(server.url)
 
@@ -78,6 +84,20 @@ def write_pair(write, folder):
     return [write(folder / str(seed), seed=seed) for seed in range(2)]
 
 
+def write_published(folder, kind="qwen3_5_moe", seed=0):
+    """The server needs what released models have: these keys, a square state, and stacked experts."""
+    rope = {"rope_type": "default", "rope_theta": 5e3, "mrope_section": [1, 1, 0], "mrope_interleaved": True}
+    saved = write_qwen3_5(folder / "saved", kind, seed=seed, rope_parameters=rope, linear_value_head_dim=8)
+    save_model(load_decoder(saved, mesh_for(saved)).named_weights(), saved, folder / "exported")
+    return folder / "exported"
+
+
+def silence_attention(folder):
+    """SGLang-JAX's attention for CPUs knows neither of ranks nor of pages. Recurrent layers stay as they are."""
+    tensors = load_file(file := folder / "model.safetensors")
+    save_file({name: t * ("o_proj" not in name) for name, t in tensors.items()}, file, metadata={"format": "pt"})
+
+
 async def test_the_routes_are_pytorchs_and_only_those_asked_for_are_sent(tmp_path):
     first, second = write_pair(write_moe, tmp_path)
     with serving(first, second, tmp_path, [RECORD]) as (fleet, client):
@@ -87,10 +107,8 @@ async def test_the_routes_are_pytorchs_and_only_those_asked_for_are_sent(tmp_pat
 
 
 async def test_each_rank_of_a_server_has_its_own_routes(tmp_path):
-    """SGLang-JAX's attention for CPUs mixes up the ranks, so these models do without attention."""
     first, second = write_pair(write_moe, tmp_path)
-    tensors = load_file(file := second / "model.safetensors")
-    save_file({name: t * ("o_proj" not in name) for name, t in tensors.items()}, file, metadata={"format": "pt"})
+    silence_attention(second)
     with serving(first, second, tmp_path, [RECORD, "--tp-size=2", "--dp-size=2"], devices=2) as (fleet, _):
         await assert_conversations_match(fleet, second, has_routes=True)
 
@@ -101,3 +119,37 @@ async def test_a_server_without_the_flag_serves_on_even_if_asked_for_routes(tmp_
         assert (await client.sample(SHORT, with_routes=True))[1].routed_experts is None
         await converse(fleet, second, SHORT.prompt, has_routes=False)
     assert capsys.readouterr().err.count(RECORD) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [("qwen3_5", []), ("qwen3_5", ["--disable-radix-cache"]), ("qwen3_5_moe", [RECORD])],
+    ids=["dense", "dense_without_cache", "experts"],
+)
+async def test_qwen3_5_takes_new_weights(tmp_path, kind, flags):
+    first, second = write_pair(functools.partial(write_published, kind=kind), tmp_path)
+    with serving(first, second, tmp_path, [STATES, *flags]) as (fleet, _):
+        await assert_conversations_match(fleet, second, has_routes=RECORD in flags)
+
+
+async def test_qwen3_5_in_pages_and_ranks_as_on_a_tpu(tmp_path):
+    first, second = write_pair(write_published, tmp_path)
+    silence_attention(second)
+    pages = ["--page-size=16", "--recurrent-track-interval=32"]
+    ranks = ["--tp-size=4", "--dp-size=2", "--max-running-requests=8", "--precompile-bs-paddings=8"]
+    with serving(first, second, tmp_path, [STATES, RECORD, *pages, *ranks], devices=4) as (fleet, _):
+        await assert_conversations_match(fleet, second, has_routes=True)
+
+
+def test_training_stays_on_policy_with_replayed_routes(tmp_path, bubblewrap):
+    model = write_published(tmp_path / "model")
+    for number in range(4):
+        write_task(tmp_path / "suite" / f"task{number}", f"Write {number}.")
+    changes = LIMITS | {"rollout.max_prompt_tokens": 1472, "harnesses.train": "base", "harnesses.wording": "terse"}
+    with ServerProcess(model, "real", context=1544, flags=[STATES, RECORD]) as server, using_devices(1):
+        changes |= {"sglang.servers": server.wait_until_up().url, "optimizer.learning_rate": 3e-3, "train.steps": 3}
+        hs_jax.train(hs_jax.load_config("base", short_run(model, tmp_path / "suite", changes)), tmp_path / "run")
+    rows = metrics(tmp_path / "run")
+    print("logprob_gap_max:", [row["logprob_gap_max"] for row in rows])
+    assert [row["route_mismatch"] for row in rows] == pytest.approx([0] * 3, abs=1e-3)  # Without routes it is None.
+    assert [row["gradient_norm"] > 0 and row["logprob_gap_max"] < 1e-3 for row in rows] == [True] * 3
