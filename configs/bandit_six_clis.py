@@ -1,7 +1,6 @@
 """HarnessBandit over the paper's six agent CLIs: Dr.GRPO, 8 x 8, 150 steps. Add `tasks.train`.
 
-The paper's model, Qwen3.5-2B, is a hybrid that cannot be trained here. The model and the optimiser are those
-of Harness Scaling.
+The model is the paper's, Qwen3.5-2B. The optimiser is that of Harness Scaling.
 """
 
 from ml_collections import ConfigDict
@@ -11,6 +10,9 @@ import hs_jax
 
 def get_config() -> ConfigDict:
     config = hs_jax.load_config("qwen3_4b_grpo")
+    config.model.path = "Qwen/Qwen3.5-2B"
+    config.sglang.tensor = 2  # It has two KV heads.
+    config.engine.tensor = 2
     config.harnesses.train = "gemini-cli,opencode,qwen-code,pi,openclaw,codex"
     config.schedule.kind = "bandit"
     config.loss.algorithm = "dr_grpo"

@@ -77,6 +77,7 @@ def test_the_configs_are_the_papers():
     assert set(parse_set(bandit.harnesses.train)) == {n for n in shipped_agents() if not n.startswith("claude")}
     assert (six.harnesses.train, two.harnesses.train) == (bandit.harnesses.train, "openclaw,codex")
     for one in (bandit, six, two):
+        assert one.model.path == "Qwen/Qwen3.5-2B"
         assert (one.loss.algorithm, one.train.steps, one.train.tasks_per_step) == ("dr_grpo", 150, 8)
     arms = parse_set(hs_jax.load_config("quickstart_bandit").harnesses.train)
     assert (set(arms) < set(SETS["train18"]), len(arms), balance_of(arms).strength) == (True, 6, 1)
