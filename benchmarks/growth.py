@@ -29,9 +29,10 @@ from hs_jax.learning.model.architecture import read_architecture
 from hs_jax.learning.model.huggingface import load_decoder
 from hs_jax.learning.model.sharding import make_mesh
 from hs_jax.learning.update.packing import bucket_sizes, pack
-from hs_jax.learning.update.rows import padding_rows
+from hs_jax.learning.update.paths import Path as TokenPath
+from hs_jax.learning.update.rows import blank_targets, row_form
 from tests.support.lengths import ROW_TOKENS, paper_batch
-from tests.support.models import write_model
+from tests.support.models import write_model, write_qwen3_5
 from tests.support.scripted import END, ScriptedEngine, bash, episode_spec
 from tests.support.tasks import write_task
 
@@ -86,14 +87,17 @@ def episodes(scale: int, folder: Path) -> Cost:
     return _on_the_host(sum(len(path.tokens) for path in paths), lambda: pack(paths, bucket_sizes(ROW_TOKENS), 16))
 
 
-def context(scale: int, folder: Path) -> Cost:
-    """nano's gradient over one sequence of 1,024 tokens. The work is its arithmetic, with attention's square."""
-    a, settings, length = read_architecture(NANO), Settings(), 1024 * scale
-    mesh, rows = make_mesh(settings.mesh, a, jax.devices()[:1]), padding_rows(1, length)
-    rows = rows._replace(
-        subtree_end=rows.subtree_end + length, targets=rows.targets._replace(weight=np.ones((1, length), "f"))
-    )
-    params, update = load_decoder(NANO, mesh), make_updates(settings, a, mesh, PORTABLE, a.vocabulary, False)["policy"]
+def recurrent_context(scale: int, folder: Path) -> Cost:
+    return context(scale, folder, write_qwen3_5(folder, hidden_size=128, linear_key_head_dim=32))
+
+
+def context(scale: int, folder: Path, model: Path = NANO) -> Cost:
+    """A gradient over one sequence of 1,024 tokens. The work is its arithmetic, with attention's square."""
+    a, settings, length = read_architecture(model), Settings(), 1024 * scale
+    mesh, targets = make_mesh(settings.mesh, a, jax.devices()[:1]), blank_targets(length)
+    path = TokenPath(np.zeros(length, np.int32), targets._replace(weight=np.ones(length, "f")))
+    (rows,) = pack([path], [length], 1, row_form(a)).micro_batches
+    params, update = load_decoder(model, mesh), make_updates(settings, a, mesh, PORTABLE, a.vocabulary, False)["policy"]
     program = update.accumulate.lower(params.trained_weights(), params, rows, np.float32(1)).compile()
 
     def run() -> None:
@@ -101,9 +105,8 @@ def context(scale: int, folder: Path) -> Cost:
             program(jax.tree.map(np.zeros_like, params.trained_weights()), params, rows, np.float32(1))
         )
 
-    products = (
-        sum(weight.size for weight in params.named_weights().values()) + a.layers * length * a.heads * a.head_width
-    )
+    products = sum(weight.size for weight in params.named_weights().values())
+    products += len(a.attention_layers) * length * a.heads * a.head_width
     return Cost(length * products, _best_seconds(run), program.memory_analysis().temp_size_in_bytes)
 
 
@@ -138,7 +141,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true")
     as_json, results = parser.parse_args().json, {}
-    for case in (turns, tasks, episodes, context):
+    for case in (turns, tasks, episodes, context, recurrent_context):
         with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
             small, large = case(1, Path(one)), case(10, Path(other))
         results[case.__name__] = {name: round(b / a, 1) for name, a, b in zip(Cost._fields, small, large, strict=True)}

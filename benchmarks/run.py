@@ -84,7 +84,7 @@ class Bench:
         model = (
             in_a_process(write_model, folder / "model", SIZES["29m"], shrink, True) if name == "step" else self.model
         )
-        apart = self.platform != "cpu" or self.size != "29m"
+        apart = self.platform != "cpu" or SIZES[self.size].stored != "float32"
         return Setup(model, folder, self.platform, self.dtype, shrink, apart)
 
     def terms(self, name: str) -> Figures:

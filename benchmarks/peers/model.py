@@ -1,4 +1,4 @@
-"""The benchmarks' model: a Qwen3 with random weights, either 29M of them or as many as Qwen3-1.7B has.
+"""The benchmarks' model: a Qwen3 or a Qwen3.5 with random weights, either small or of a published shape.
 
 Random weights never call a tool. So the model for whole steps has a Markov chain written into its embedding and
 its head: some words, a call, and the end of the turn. Every trainer then samples it in its ordinary way.
@@ -28,11 +28,14 @@ class Size(NamedTuple):
     kv_heads: int
     head_width: int
     stored: str  # The dtype of the file.
+    recurrent_heads: int = 0  # They make it a Qwen3.5.
 
 
 SIZES = {
     "29m": Size(VOCABULARY, 512, 1536, 8, 8, 4, 64, "float32"),
     "1.7b": Size(151_936, 2048, 6144, 28, 16, 8, 128, "bfloat16"),
+    "qwen3.5-34m": Size(VOCABULARY, 512, 1536, 8, 4, 1, 128, "float32", recurrent_heads=8),
+    "qwen3.5-2b": Size(248_320, 2048, 6144, 24, 8, 2, 256, "bfloat16", recurrent_heads=16),
 }
 
 
@@ -49,11 +52,17 @@ def write_model(folder: Path, size: Size, shrink: int, calls_tools: bool = False
         templates = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
         tokenizer.chat_template = (templates / "qwen3_instruct_2507.jinja").read_text()
     tokenizer.save_pretrained(folder)
-    config = transformers.Qwen3Config(
+    layers, hybrid = max(size.layers // shrink**2, 2), {}
+    if heads := size.recurrent_heads:
+        hybrid = {f"linear_num_{kind}_heads": heads for kind in ("key", "value")}
+        hybrid |= {f"linear_{kind}_head_dim": size.width // heads // shrink for kind in ("key", "value")}
+        hybrid["full_attention_interval"] = min(layers, 4)
+    config = transformers.AutoConfig.for_model(
+        "qwen3_5_text" if hybrid else "qwen3",
         vocab_size=max(size.vocabulary // shrink**2, VOCABULARY),
         hidden_size=size.width // shrink,
         intermediate_size=size.mlp_width // shrink,
-        num_hidden_layers=max(size.layers // shrink**2, 2),
+        num_hidden_layers=layers,
         num_attention_heads=size.heads,
         num_key_value_heads=size.kv_heads,
         head_dim=size.head_width // shrink,
@@ -62,10 +71,11 @@ def write_model(folder: Path, size: Size, shrink: int, calls_tools: bool = False
         tie_word_embeddings=not calls_tools,
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=None,
+        **hybrid,
     )
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # A CPU is slow to draw 1.7B weights.
-        model = transformers.Qwen3ForCausalLM(config)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     if calls_tools:
         states, logits = _chain(tokenizer.convert_tokens_to_ids(["<tool_call>", _CALL, "</tool_call>", "<|im_end|>"]))
         with torch.no_grad():

@@ -1,7 +1,7 @@
 """What the hardware can do, and how much arithmetic a piece of work is."""
 
 import itertools
-import json
+import math
 import operator
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hs_jax.jobs.capacity.hardware import CHIPS
+from hs_jax.learning.model.architecture import read_architecture
 from peers.cases import UnavailableError
 from peers.duel import Setup, torch_device
 
@@ -22,16 +23,18 @@ class Work(NamedTuple):
 
 def forward_flops(model: Path, sequences: Sequence[Sequence[int]], logits: int) -> float:
     """Of a dense model. A prefix that sequences share is counted once, as it is computed here."""
+    from hs_jax.learning.model.weights import weight_table  # PyTorch's process imports this file, and needs no JAX.
+
     ordered = sorted(map(list, sequences))
     shared = [sum(itertools.takewhile(bool, map(operator.eq, a, b))) for a, b in itertools.pairwise(ordered)]
     tokens = sum(map(len, ordered)) - sum(shared)
     pairs = (sum(len(sequence) ** 2 for sequence in ordered) - sum(length**2 for length in shared)) / 2
-    c = json.loads((model / "config.json").read_text())
-    width, heads = c["hidden_size"], c["num_attention_heads"]
-    head_width = c.get("head_dim") or width // heads
-    layer = width * (2 * (heads + c["num_key_value_heads"]) * head_width + 3 * c["intermediate_size"])
-    products = c["num_hidden_layers"] * (tokens * layer + 2 * pairs * heads * head_width)
-    return 2 * (products + logits * width * c["vocab_size"])
+    a = read_architecture(model)
+    products = tokens * sum(math.prod(w.shape) for w in weight_table(a).values() if w.layers and len(w.shape) > 2)
+    products += len(a.attention_layers) * 2 * pairs * a.heads * a.head_width
+    if r := a.recurrence:
+        products += len(a.recurrent_layers) * tokens * 3 * r.value_heads * r.key_width * r.value_width
+    return 2 * (products + logits * a.width * a.vocabulary)
 
 
 def find_device() -> tuple[str, str, int]:

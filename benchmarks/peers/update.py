@@ -50,7 +50,7 @@ def ours(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
     from hs_jax.learning.update.batch import token_mean_batch
     from hs_jax.learning.update.packing import bucket_sizes
     from hs_jax.learning.update.paths import Path
-    from hs_jax.learning.update.rows import blank_targets
+    from hs_jax.learning.update.rows import blank_targets, row_form
     from hs_jax.learning.update.step import batch_gradient
 
     shape, architecture = shape.shrunk(setup), read_architecture(setup.model)
@@ -73,12 +73,14 @@ def ours(shape: Shape, setup: Setup) -> Iterator[Samples | None]:
             Path(row[:-1], targets._replace(token=row[first:], advantage=np.full(count, advantage)))
             for row, advantage in zip(ids.astype(np.int32), advantages, strict=True)
         ]
-        batch = token_mean_batch(paths, bucket_sizes(shape.row_tokens), rows_per_batch=1)
+        batch = token_mean_batch(paths, bucket_sizes(shape.row_tokens), rows_per_batch=1, form=row_form(architecture))
         return jax.block_until_ready(batch_gradient(updates["policy"], params, batch)[0])
 
     table = weight_table(architecture)
     yield {
-        table[name].hugging_face_name.format(*index): _sample(np.asarray(stack)[index])
+        table[name].hugging_face_name.format(*(table[name].layers[at] for at in index)): _sample(
+            np.asarray(stack)[index]
+        )
         for name, stack in gradient().items()
         for index in np.ndindex(stack.shape[: table[name].stacked])
     }

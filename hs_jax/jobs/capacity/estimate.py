@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from hs_jax.jobs.capacity.hardware import GIB
 from hs_jax.jobs.capacity.workload import Workload
 from hs_jax.learning.model.architecture import Architecture, with_lora
-from hs_jax.learning.model.remat import activation_bytes, layer_bytes
+from hs_jax.learning.model.remat import activation_bytes, layer_bytes, recurrence_bytes
 from hs_jax.learning.model.sharding import bytes_per_chip, rows_per_batch
 from hs_jax.learning.model.weights import weight_table
 from hs_jax.learning.sampler.engine import check_engine_devices
@@ -80,9 +80,9 @@ def _working_bytes(work: Workload, dtype: jnp.dtype, gradients: int) -> int:
     """The small factors count the copies that are alive in a backward pass."""
     a, mesh, row, itemsize = work.architecture, work.mesh.shape, work.row_tokens, dtype.itemsize
     batch = (a, work.mesh, row * rows_per_batch(work.mesh), dtype)
-    layer = sum(layer_bytes(*batch))
+    layer, recurrence = sum(layer_bytes(*batch)), recurrence_bytes(*batch[:3])
     if work.settings.model.remat == "none":
-        kept = a.layers * layer
+        kept = a.layers * layer + len(a.recurrent_layers) * recurrence * 2 // 3  # The rest are gradients.
     elif work.settings.model.remat == "keep_matmuls":
         kept, _ = activation_bytes(*batch)
     else:
@@ -93,11 +93,11 @@ def _working_bytes(work: Workload, dtype: jnp.dtype, gradients: int) -> int:
     if a.experts and work.settings.model.kernels == "portable":  # Each tile has a copy of its expert's matrices.
         layer += 5 * layer_weights
     if work.hardware.chip.platform == "tpu":
-        return int(_SLACK["tpu"] * (gradients + kept + head + 2 * layer + 3 * layer_weights))
+        return int(_SLACK["tpu"] * (gradients + kept + head + 2 * layer + recurrence + 3 * layer_weights))
 
     # The GPU compiler copies sharded weights into the layout in which it gathers them. Logits are gone by the time
     # that the layers' gradients are computed.
     copies = gradients if work.trainer_chips > 1 else 0
     activations = kept * _WITHOUT_REMAT if work.settings.model.remat == "none" else kept
-    busiest = max(head, head_gradient + 2 * layer + 2 * layer_weights)
+    busiest = max(head, head_gradient + 2 * layer + recurrence + 2 * layer_weights)
     return int(_SLACK["gpu"] * (gradients + copies + activations + busiest))

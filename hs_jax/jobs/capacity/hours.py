@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hs_jax.core.settings import split_list
 from hs_jax.jobs.capacity.estimate import parameter_count, sequence_flops
 from hs_jax.jobs.capacity.hardware import GIB
-from hs_jax.jobs.capacity.servers import cache_bytes_per_token, server_plan
+from hs_jax.jobs.capacity.servers import cache_bytes, server_plan
 from hs_jax.jobs.capacity.workload import Workload
 
 
@@ -70,7 +70,7 @@ def _sampling_seconds(work: Workload, assumed: Assumptions) -> float:
     batch = max(min(episodes, work.settings.rollout.concurrency // samplers, room), 1)
     active = parameter_count(a, active=True)
     weights = min(parameter_count(a), batch * active) * work.dtype.itemsize  # Experts that no token chose are not read.
-    caches = episodes * cache_bytes_per_token(work) * tokens / 2
+    caches = episodes * cache_bytes(work, tokens // 2)
     read = assumed.sampled_tokens_per_episode * (math.ceil(episodes / batch) * weights + caches)
     prompts = episodes * (1 - assumed.sampled_tokens_per_episode / tokens) * sequence_flops(work, tokens, 1) / 3
     return (
@@ -82,14 +82,14 @@ def _samplers(work: Workload, tokens: int) -> tuple[int, int, int]:
     """How many there are, the chips of each, and the episodes that each has room for."""
     settings = work.settings
     if work.samples_on_trainer:
-        room = int(settings.engine.cache_gb * GIB) // (cache_bytes_per_token(work) * tokens)
+        room = int(settings.engine.cache_gb * GIB) // cache_bytes(work, tokens)
         return 1, settings.engine_devices, min(room, settings.engine.max_batch)
     tensor = settings.sglang.tensor
     if servers := server_plan(work):
         return (
             work.server_chips // tensor,
             tensor,
-            servers["kv_cache"] // (cache_bytes_per_token(work, tensor) * tokens),
+            servers["kv_cache"] // cache_bytes(work, tokens, tensor),
         )
     # The user's own are taken to have the same kind of chip, and room enough.
     return len(split_list(settings.sglang.servers)) or 1, tensor, settings.rollout.concurrency

@@ -20,6 +20,7 @@ from hs_jax.core.terminal import say, warn
 from hs_jax.core.trajectory.messages import Message, ToolSpec
 from hs_jax.jobs.setup.credentials import refuse_credentials
 from hs_jax.jobs.setup.models import Model, locate_model, with_tool_syntax
+from hs_jax.learning.model.architecture import read_architecture
 from hs_jax.workdir.reader import StoredRun
 from hs_jax.workdir.writer import Workdir
 
@@ -41,6 +42,7 @@ def locate_policy(settings: Settings, workdir: StoredRun | None = None) -> tuple
             raise UserError("--endpoint needs --endpoint-model, the name under which it serves the model.")
         return settings, None
     model = with_tool_syntax(locate_model(settings.model), settings.model, workdir)
+    read_architecture(model.folder)  # It refuses what the decoder does not implement.
     # The step is recorded, so that a resume is refused by name if the training run has moved on meanwhile.
     return changed(settings, {"model.step": model.step}), model
 

@@ -22,6 +22,7 @@ from hs_jax.jobs.training.branch import locate_start, seed_of_branch
 from hs_jax.jobs.training.examples import Examples, read_examples
 from hs_jax.jobs.training.refill import check_refill
 from hs_jax.jobs.training.rules import check_rules
+from hs_jax.learning.model.architecture import read_architecture
 from hs_jax.learning.schedule.assignment import repeats_of
 from hs_jax.workdir.layout import Change, Parent, RunRecord
 from hs_jax.workdir.reader import StoredRun
@@ -115,6 +116,7 @@ def plan_sft(settings: Settings, workdir: StoredRun | None = None) -> Plan:
 
 def _with_model(settings: Settings, workdir: StoredRun | None) -> tuple[Settings, Model, Parent | None]:
     model, parent = locate_start(settings.model, workdir)
+    read_architecture(model.folder)  # It refuses what the decoder does not implement.
     return with_pinned_wording(settings, model), with_tool_syntax(model, settings.model, workdir), parent
 
 

@@ -15,6 +15,7 @@ from hs_jax.learning.model.sharding import rows_per_batch
 
 _KEPT = {"layers": ("input",), "always": ("input",), "keep_matmuls": ("input", "projection", "attention")}
 _COPIES_AT_WORK = 5  # Of a layer's activations: their gradients, and what lies between the matmuls.
+_COPIES_IN_A_RECURRENCE = 12  # Of a key and a value in float32, for each token and head. Fitted to the GPU compiler.
 
 
 def named(x: Array, name: str) -> Array:
@@ -42,16 +43,31 @@ def rematerialised(layer: Callable[..., Any], remat: str) -> Callable[..., Any]:
 
 
 def layer_bytes(a: Architecture, mesh: Mesh | AbstractMesh, tokens: int, dtype: jnp.dtype) -> tuple[int, int]:
-    """On each device, for a micro-batch of `tokens`: the results of a layer's matmuls, in attention and in the MLP."""
+    """On each device, for a micro-batch of `tokens`: a mean layer's matmuls' results, before its MLP and in it."""
     tensor, mlps = mesh.shape["tensor"], a.experts.per_token if a.experts else 1
-    attention = 2 * a.width + 2 * (a.heads + a.kv_heads) * a.head_width // tensor
+    heads = len(a.attention_layers) * ((2 + a.gated_attention) * a.heads + 2 * a.kv_heads) * a.head_width
+    if r := a.recurrence:
+        heads += len(a.recurrent_layers) * (r.key_heads * r.channels + r.value_heads * r.value_width)
+    mixing = 2 * a.width + heads // a.layers // tensor
+    if a.experts and a.experts.shared_width:  # Counted here, since it is kept as the other experts are not.
+        mixing += 2 * a.experts.shared_width // tensor + a.width
     mlp = mlps * (2 * a.mlp_width // tensor + (2 * a.width if a.experts else 0))
-    size = dtype.itemsize * tokens // (rows_per_batch(mesh) * mesh.shape["sequence"])
-    return attention * size, mlp * size
+    size = dtype.itemsize * _tokens_on_a_device(mesh, tokens)
+    return mixing * size, mlp * size
+
+
+def recurrence_bytes(a: Architecture, mesh: Mesh | AbstractMesh, tokens: int) -> int:
+    """On each device, for a micro-batch of `tokens`: what the delta rule of one layer needs while it is at work."""
+    numbers = r.value_heads * (r.key_width + r.value_width) // mesh.shape["tensor"] if (r := a.recurrence) else 0
+    return _COPIES_IN_A_RECURRENCE * 4 * numbers * _tokens_on_a_device(mesh, tokens)
 
 
 def activation_bytes(a: Architecture, mesh: Mesh | AbstractMesh, tokens: int, dtype: jnp.dtype) -> tuple[int, int]:
     """On each device, for a micro-batch of `tokens`: what `keep_matmuls` keeps, and what the layer at work needs."""
-    attention, mlp = layer_bytes(a, mesh, tokens, dtype)
-    kept = attention if a.experts else attention + mlp  # Experts are always computed again.
-    return a.layers * kept, _COPIES_AT_WORK * (attention + mlp)
+    mixing, mlp = layer_bytes(a, mesh, tokens, dtype)
+    kept = mixing if a.experts else mixing + mlp  # Experts are always computed again.
+    return a.layers * kept, _COPIES_AT_WORK * (mixing + mlp) + recurrence_bytes(a, mesh, tokens)
+
+
+def _tokens_on_a_device(mesh: Mesh | AbstractMesh, tokens: int) -> int:
+    return tokens // (rows_per_batch(mesh) * mesh.shape["sequence"])

@@ -56,7 +56,10 @@ def recur(
         out = jnp.zeros((*signals.beta.shape, states.shape[-1]), signals.channels.dtype)
         for tokens, read, write in zip(members, plan.read, plan.write, strict=True):
             rows = Signals(*(x.at[tokens].get(mode="fill", fill_value=0) for x in convolved))
-            states, outputs = _advance(states, rows, read, write, out.dtype, in_turn or tokens.shape[1] > 1)
+            # Only a CPU skips the rows of padding: a GPU would ask the host, for each row, whether to go on.
+            real = jnp.sum(write < len(states)) if mesh.devices.flat[0].platform == "cpu" else len(write)
+            turns = real if in_turn or tokens.shape[1] > 1 else None
+            states, outputs = _advance(states, rows, read, write, out.dtype, turns)
             out = out.at[tokens].set(outputs.astype(out.dtype), mode="drop")
         return out.reshape(1, len(out), -1, out.shape[-1]), Slots(states, tails)
 
@@ -69,8 +72,14 @@ def recur(
 
 
 def _advance(
-    states: State, rows: Signals, read: Int[Array, "rows"], write: Int[Array, "rows"], dtype: jnp.dtype, in_turn: bool
+    states: State,
+    rows: Signals,
+    read: Int[Array, "rows"],
+    write: Int[Array, "rows"],
+    dtype: jnp.dtype,
+    turns: Array | int | None,
 ) -> tuple[State, Float[Array, "rows span key_heads group value_width"]]:
+    """The first `turns` rows one after another, or else all at once."""
     precision = delta_rule.precision_for(dtype)
     transitions, readouts = delta_rule.chunk_terms(rows, states.shape[-2], precision)
 
@@ -87,8 +96,6 @@ def _advance(
         states, out = take(row, carried[0])
         return states, carried[1].at[row].set(out)
 
-    if not in_turn:
+    if turns is None:
         return take(slice(None), states)
-    # Only a CPU skips the rows of padding: a GPU would ask the host, for each row, whether to go on.
-    count = jnp.sum(write < len(states)) if jax.default_backend() == "cpu" else len(read)
-    return jax.lax.fori_loop(0, count, take_one, (states, jnp.zeros((*rows.beta.shape, states.shape[-1]))))
+    return jax.lax.fori_loop(0, turns, take_one, (states, jnp.zeros((*rows.beta.shape, states.shape[-1]))))

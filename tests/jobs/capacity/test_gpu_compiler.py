@@ -25,12 +25,13 @@ ATTENTION = {"tree_attention_forward", "tree_attention_dq", "tree_attention_dkv"
 EXPERTS = {"grouped_matmul_forward", "grouped_matmul_dx", "grouped_matmul_dw"}
 PLAN = ["-c", "import sys; from hs_jax.cli.main import main; sys.exit(main())", "plan"]
 OFFLOAD = {"optimizer.offload": True}
-# The topology, the overrides, and the GiB of working memory that the update needed without the Pallas kernels.
+# The topology, the overrides, and a ceiling in GiB on the working memory: for Qwen3, its need without Pallas kernels.
 LEARNERS = {
     "qwen3_4b_grpo": ("h100-8", {}, 20.3),
     "qwen3_4b_ppo": ("h100-8", {}, 20.3),
     "qwen3_30b_a3b_grpo": ("h100-20", OFFLOAD | {"mesh.sequence": 2}, 33.8),
     "qwen3_30b_a3b_ppo": ("h100-20", OFFLOAD, 33.8),
+    "bandit_six_clis": ("h100-8", {}, 30),
 }
 
 
@@ -117,7 +118,9 @@ def test_the_papers_learners_fit_h100s_with_the_kernels_float32_sums_and_no_host
     assert sums["f32"] >= parameter_count(work.architecture)
 
 
-@pytest.mark.parametrize(("config", "tokens"), [("qwen3_4b_grpo", 10_240), ("qwen3_30b_a3b_grpo", 16_384)])
+@pytest.mark.parametrize(
+    ("config", "tokens"), [("qwen3_4b_grpo", 10_240), ("qwen3_30b_a3b_grpo", 16_384), ("bandit_six_clis", 28_672)]
+)
 def test_the_longest_rows_for_which_the_default_keeps_matmuls_fit_too(compiled, config, tokens):
     topology, overrides, _ = LEARNERS[config]
     lengths = {"rollout.max_prompt_tokens": 2048, "rollout.max_response_tokens": tokens - 2048, "train.row_tokens": 0}
@@ -133,7 +136,7 @@ def test_the_longest_rows_for_which_the_default_keeps_matmuls_fit_too(compiled, 
     assert memory_parts(work)["working"] == pytest.approx(accumulate.working, rel=0.25)
 
 
-@pytest.mark.parametrize("config", ["qwen3_4b_grpo", "qwen3_30b_a3b_grpo"])
+@pytest.mark.parametrize("config", ["qwen3_4b_grpo", "qwen3_30b_a3b_grpo", "bandit_six_clis"])
 def test_the_sampler_reads_its_pages_in_place_and_never_waits_for_the_host(compiled, config):
     overrides = {"sglang.chips": 0}
     work, programs = work_of(config, "h100-4", overrides), compiled("sampler", config, "h100-4", overrides)

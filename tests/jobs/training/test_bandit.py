@@ -83,9 +83,9 @@ def test_the_configs_are_the_papers():
     assert (set(arms) < set(SETS["train18"]), len(arms), balance_of(arms).strength) == (True, 6, 1)
 
 
-@pytest.mark.parametrize("kind", ["Qwen3_5Config", "Qwen3_5MoeTextConfig", "Qwen3NextConfig"])
-def test_a_hybrid_model_is_refused_before_anything_is_written(train, tmp_path, kind):
+@pytest.mark.parametrize("kind", ["Qwen3NextConfig", "Gemma3Config"])
+def test_a_model_of_another_family_is_refused_before_anything_is_written(train, tmp_path, kind):
     (tmp_path / "config.json").write_text(json.dumps(getattr(transformers, kind)().to_dict()))
-    with pytest.raises(hs_jax.UserError, match="hybrid model with linear-attention layers"):
+    with pytest.raises(hs_jax.UserError, match=r"model_type \w+ is not supported.*--endpoint"):
         train(tmp_path / "run", BANDIT | {"model.path": str(tmp_path)})
     assert not (tmp_path / "run").exists()
