@@ -34,7 +34,7 @@ class Size(NamedTuple):
 SIZES = {
     "29m": Size(VOCABULARY, 512, 1536, 8, 8, 4, 64, "float32"),
     "1.7b": Size(151_936, 2048, 6144, 28, 16, 8, 128, "bfloat16"),
-    "qwen3.5-34m": Size(VOCABULARY, 512, 1536, 8, 4, 1, 128, "float32", recurrent_heads=8),
+    "qwen3.5-33m": Size(VOCABULARY, 512, 1536, 8, 4, 1, 128, "float32", recurrent_heads=8),
     "qwen3.5-2b": Size(248_320, 2048, 6144, 24, 8, 2, 256, "bfloat16", recurrent_heads=16),
 }
 
@@ -76,6 +76,10 @@ def write_model(folder: Path, size: Size, shrink: int, calls_tools: bool = False
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # A CPU is slow to draw 1.7B weights.
         model = transformers.AutoModelForCausalLM.from_config(config)
+    # As transformers starts them, heads forget within a token. Its own gradient of their decay is then too inexact.
+    for name, weight in model.named_parameters():
+        if name.endswith("dt_bias"):
+            torch.nn.init.uniform_(weight, -7, -2)
     if calls_tools:
         states, logits = _chain(tokenizer.convert_tokens_to_ids(["<tool_call>", _CALL, "</tool_call>", "<|im_end|>"]))
         with torch.no_grad():

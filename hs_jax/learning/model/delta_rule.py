@@ -61,13 +61,12 @@ def chunk_terms(signals: Signals, key_width: int, precision: Precision) -> tuple
     q, k = _unit(q)[..., None, :] * key_width**-0.5, _unit(k)[..., None, :]
     q, k, v, g, beta = (jnp.moveaxis(x, 1, 3) for x in (q, k, v, signals.log_decay[..., None], signals.beta[..., None]))
 
-    so_far, causal = jnp.cumsum(g, axis=-2), np.tri(g.shape[-2], dtype=bool)
-    fading = jnp.exp(jnp.where(causal, so_far - so_far.mT, -jnp.inf))  # Masked first, or exp would overflow.
+    # Each span of decays is summed by itself. A difference of running sums would lose digits where a head forgets fast.
+    causal = np.tri(g.shape[-2], dtype=np.float32)
+    fading = causal * jnp.exp(jnp.matmul(causal, g * np.tril(causal, -1), precision=Precision.HIGHEST))
     solved = _inverse_of_unit_triangle(beta * matmul(k, k.mT) * fading, precision) * beta.mT
-    total, from_start = so_far[..., -1:, :], jnp.exp(so_far)
-    transition = Transition(
-        jnp.exp(total), k * jnp.exp(total - so_far), matmul(solved, v), matmul(solved, k * from_start)
-    )
+    from_start, to_end = jnp.exp(jnp.cumsum(g, axis=-2)), fading[..., -1:, :].mT
+    transition = Transition(from_start[..., -1:, :], k * to_end, matmul(solved, v), matmul(solved, k * from_start))
     return transition, Readout(q * from_start, matmul(q, k.mT) * fading)
 
 
