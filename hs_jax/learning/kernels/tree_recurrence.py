@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from hs_jax.learning.model import delta_rule
 from hs_jax.learning.model.delta_rule import Signals, State, Transition
+from hs_jax.learning.model.remat import keepable
 from hs_jax.learning.model.sharding import sharding_for
 
 Parents = Int[Array, "chunks"]  # Each stands before its children. A root has -1.
@@ -29,13 +30,14 @@ def tree_recurrence(
 ) -> Float[Array, "rows tokens value_heads value_width"]:
     heads = sharding_for(mesh, ("rows", "tokens", "heads", None), signals.channels.shape).spec
     parts = mesh.shape["sequence"] if heads[1] else 1
+    one_row = _head_by_head if mesh.devices.flat[0].platform == "cpu" else all_heads
 
     def on_one_device(signals: Signals, filters: Array, chunk_parent: Array) -> Array:
         if parts > 1:
             signals = jax.lax.all_to_all(signals, "sequence", split_axis=2, concat_axis=1, tiled=True)
             filters = filters.reshape(parts, -1, *filters.shape[1:])[jax.lax.axis_index("sequence")]
         rows = zip(*signals, chunk_parent, strict=True)
-        out = jnp.stack([_one_row(Signals(*row), filters, parent, key_width) for *row, parent in rows])
+        out = jnp.stack([one_row(Signals(*row), filters, parent, key_width) for *row, parent in rows])
         return jax.lax.all_to_all(out, "sequence", split_axis=1, concat_axis=2, tiled=True) if parts > 1 else out
 
     specs = (heads, jax.P(heads[2]), jax.P(heads[0]))
@@ -44,7 +46,20 @@ def tree_recurrence(
     )
 
 
-def _one_row(signals: Signals, filters: Array, parent: Parents, key_width: int) -> Array:
+def _head_by_head(signals: Signals, filters: Array, parent: Parents, key_width: int) -> Array:
+    """One key head's arrays fit a CPU's cache, forward and backward. An accelerator needs them all to keep busy."""
+
+    @jax.checkpoint
+    def one_head(head: tuple[Signals, Array]) -> Array:
+        return all_heads(Signals(*(x[:, None] for x in head[0])), head[1][None], parent, key_width)
+
+    out = jax.lax.map(one_head, (Signals(*(x.swapaxes(0, 1) for x in signals)), filters)).swapaxes(0, 1)
+    return keepable(out.reshape(len(out), -1, out.shape[-1]), "attention")
+
+
+def all_heads(
+    signals: Signals, filters: Array, parent: Parents, key_width: int
+) -> Float[Array, "tokens value_heads value_width"]:
     (tokens, *_), dtype, taps = signals.channels.shape, signals.channels.dtype, filters.shape[-1]
     chunks, precision = (
         Signals(*(x.reshape(len(parent), -1, *x.shape[1:]) for x in signals)),

@@ -54,7 +54,7 @@ def convolve(
 
 
 def chunk_terms(signals: Signals, key_width: int, precision: Precision) -> tuple[Transition, Readout]:
-    """The signals are convolved, and their token axes are `chunks chunk`."""
+    """The signals are convolved, and their token axes are `chunks chunk`. A chunk's length is a power of 2."""
     matmul = functools.partial(jnp.matmul, precision=precision)
     q, k, v = jnp.split(signals.channels, [key_width, 2 * key_width], axis=-1)
     v = v.reshape(*signals.beta.shape, -1)
@@ -93,21 +93,16 @@ def _unit(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _inverse_of_unit_triangle(a: Square, precision: Precision) -> Square:
-    """(I + A)^-1, for what `a` has below its diagonal. The inverted blocks on the diagonal double in each round.
+    """(I + A)^-1, for what `a` has below its diagonal. Both halves of the diagonal are inverted at once, and joined.
 
     A power series overflows where keys are alike, and JAX's triangular solve can deadlock on several CPU devices.
     """
-    matmul, index = functools.partial(jnp.matmul, precision=precision), np.arange(a.shape[-1])
-
-    def corners(size: int) -> Square:
-        """The lower left quarter of each block on the diagonal that is twice this size."""
-        row, column = index[:, None] // size, index // size
-        return jnp.where((row % 2 == 1) & (column == row - 1), a, 0)
-
-    inverse = jnp.eye(len(index)) - corners(1)
-    for level in range(1, (len(index) - 1).bit_length()):
-        inverse -= matmul(matmul(inverse, corners(2**level)), inverse)
-    return inverse
+    if not (half := a.shape[-1] // 2):
+        return jnp.ones_like(a)
+    halves = jnp.concatenate([a[..., :half, :half], a[..., half:, half:]], axis=-3)
+    upper, lower = jnp.split(_inverse_of_unit_triangle(halves, precision), 2, axis=-3)
+    corner = -jnp.matmul(jnp.matmul(lower, a[..., half:, :half], precision=precision), upper, precision=precision)
+    return jnp.block([[upper, jnp.zeros_like(upper)], [corner, lower]])
 
 
 @_inverse_of_unit_triangle.defjvp

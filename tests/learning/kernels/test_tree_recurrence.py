@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
-from hs_jax.learning.kernels.tree_recurrence import tree_recurrence
+from hs_jax.learning.kernels.tree_recurrence import all_heads, tree_recurrence
 from hs_jax.learning.model.delta_rule import Signals
 from tests.support.models import mesh_for
 
@@ -30,3 +30,19 @@ def test_heads_that_forget_within_a_token_get_their_exact_gradient(tiny_model):
     (out * torch.tensor(weights)).sum().backward()
     errors = [np.linalg.norm(a - b.grad.numpy()) / b.grad.norm().item() for a, b in zip(ours, theirs, strict=True)]
     assert max(errors) < 1e-5, errors
+
+
+def test_all_heads_at_once_as_on_an_accelerator_give_the_same_values_and_gradients(tiny_model):
+    random, mesh, parent = np.random.default_rng(0), mesh_for(tiny_model), jnp.array([-1, 0, 0, -1, 2, 1, 3, 2])
+    channels, filters, weights = (random.normal(size=shape) for shape in ((32, 3, 24), (3, 24, 4), (32, 6, 8)))
+    signals = Signals(channels, -random.random((32, 3, 2)) / 5, random.random((32, 3, 2)))
+
+    def here(signals, filters):
+        return tree_recurrence(Signals(*(x[None] for x in signals)), filters, parent[None], 4, mesh)[0]
+
+    def results(recur):
+        out, pull_back = jax.vjp(recur, signals, filters)
+        return out, pull_back(weights.astype("f"))
+
+    both = jax.jit(lambda: (results(here), results(lambda *inputs: all_heads(*inputs, parent, 4))))()
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), *both)
