@@ -35,8 +35,8 @@ class Benchmark(NamedTuple):
     work: Callable[[Setup], rates.Work]
 
 
-# Rounding to bfloat16 grows with depth. With 28 layers of width 1,024 and short rollouts, our worst errors on a CPU were
-# 0.08 in a gradient and 0.11 in a log-probability. A wrong attention mask put the gradient off by 1.4.
+# Rounding to bfloat16 grows with depth. With 28 layers of width 1,024 and short rollouts, our worst errors on a CPU
+# were 0.08 in a gradient and 0.11 in a log-probability. A wrong attention mask put the gradient off by 1.4.
 def _update(shape: update.Shape) -> Benchmark:
     ours, theirs, work = (functools.partial(f, shape) for f in (update.ours, update.pytorch, update.work))
     return Benchmark({OURS: ours, "pytorch": theirs}, update.difference, {"float32": 1e-3, "bfloat16": 0.25}, work)

@@ -11,6 +11,7 @@ import hs_jax
 def get_config() -> ConfigDict:
     config = hs_jax.load_config("qwen3_4b_grpo")
     config.model.path = "Qwen/Qwen3.5-2B"
+    config.model.thinking = False  # The model's own default. We do not know the paper's choice.
     config.sglang.tensor = 2  # It has two KV heads.
     config.engine.tensor = 2
     config.harnesses.train = "gemini-cli,opencode,qwen-code,pi,openclaw,codex"

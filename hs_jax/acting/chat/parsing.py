@@ -50,6 +50,8 @@ def parse_reply(
             unparsed += 1
             prose.append(text[position : attempt.end()])
             position = attempt.end()
+            if syntax.quotes_a_call and syntax.quotes_a_call(text, position):
+                break  # Where the quotation ends cannot be known, and it must not run.
     return ParsedReply("".join([*prose, text[position:]]).strip(), reasoning, calls, unparsed, unfinished)
 
 

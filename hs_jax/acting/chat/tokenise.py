@@ -63,6 +63,9 @@ class Tokeniser:
             tools, end = [tool_to_wire(tool) for tool in tools_of(calls, index)], ends[call.parent]
             prompt = self._prompt_in_a_run(end, call.messages, tools)
             reply = self.reply(call.reply.message, bool(tools))
+            before = [] if call.parent is None else [HELLO, Message("assistant", STAND_IN)]
+            if self._template.needs_mending([*before, *call.messages, call.reply.message], tools):
+                self.deviations.add(Deviation.MENDED)
             ends[index] = self._end.findall(reply)[-1]
             has_end = call.parent is not None and tokens_of(done[call.parent]).sampled[-1] in self._template.stop_ids
             tokens = self._tokens(prompt, prompt + reply, has_end)

@@ -9,7 +9,7 @@ from hs_jax.analysis.report.runs import Evaluation, Run
 from hs_jax.core.config import DEFAULTS
 from hs_jax.core.effects import Effect
 from hs_jax.core.settings import keys_with, split_list
-from hs_jax.workdir.layout import SOURCE, task_digests
+from hs_jax.workdir.layout import SOURCE, TOOL_SYNTAX, task_digests
 
 _TASKS = "eval.tasks"
 _SCORING = ("tasks.grader", "tasks.score_formula", "judge.model")
@@ -141,6 +141,6 @@ def _other_settings(run: Run, other: Run) -> Iterator[str]:
 
 
 def _other_inputs(run: Run, other: Run) -> list[str]:
-    theirs = other.record.fingerprints
-    ours = {key: digest for key, digest in run.record.fingerprints.items() if not key.endswith(" in tasks.train")}
+    own, theirs = ({TOOL_SYNTAX: "hermes", **one.record.fingerprints} for one in (run, other))  # See `used_hermes`.
+    ours = {key: digest for key, digest in own.items() if not key.endswith(" in tasks.train")}
     return [key for key, digest in ours.items() if theirs.get(key, digest) != digest]

@@ -35,6 +35,7 @@ from hs_jax.learning.model.huggingface import keep_carried, load_decoder, save_m
 from hs_jax.learning.model.sharding import make_mesh
 from hs_jax.learning.model.tensor_files import carries_tensors
 from hs_jax.learning.sampler.engine import JaxEngine
+from hs_jax.learning.sampler.room import advice_on_slots, room_for
 from hs_jax.learning.update.divergence import fault_in_weights
 from hs_jax.learning.update.state import abstract_state
 from hs_jax.workdir.writer import Workdir
@@ -99,13 +100,17 @@ def make_engine(
     if settings.engine.plugin:
         plugin = call_plugin(settings.engine.plugin, model.folder, needs=("generate", "publish", "close"))
         return LimitedEngine(plugin, settings.engine.seconds)
-    template = model.template(settings.model)
+    template, architecture = model.template(settings.model), architecture_of(model)
+    dtype, longest = compute_dtype(settings.model.dtype), longest_sequence(settings.rollout, template.context_tokens)
+    room = room_for(architecture, settings.engine, dtype, longest)
+    if advice := advice_on_slots(architecture, settings.engine, room, settings.rollout.concurrency):
+        warn(advice)
     engine = JaxEngine(
-        architecture_of(model),
+        architecture,
         settings.engine,
-        dtype=compute_dtype(settings.model.dtype),
+        dtype=dtype,
         valid_ids=template.vocabulary_size,
-        max_tokens=longest_sequence(settings.rollout, template.context_tokens),
+        max_tokens=longest,
         tensor=settings.engine_devices,
         compile_ahead=compile_ahead,
         fused=settings.model.kernels == "fused",
@@ -116,9 +121,7 @@ def make_engine(
     return engine
 
 
-def _make_fleet(
-    settings: Settings, model: Model, workdir: Workdir, score: Scorer | None, routes: bool = False
-) -> Fleet:
+def _make_fleet(settings: Settings, model: Model, workdir: Workdir, score: Scorer | None, routes: bool) -> Fleet:
     sglang, template = settings.sglang, model.template(settings.model)
     urls = dict.fromkeys(url.rstrip("/") for url in split_list(sglang.servers))
     if settings.engine.plugin or not urls:

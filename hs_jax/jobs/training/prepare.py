@@ -8,7 +8,7 @@ from pathlib import Path
 from hs_jax.acting.chat.budget import longest_sequence
 from hs_jax.acting.chat.template import ChatTemplate
 from hs_jax.acting.harness.space import load_space
-from hs_jax.core.config import DEFAULTS, changed
+from hs_jax.core.config import DEFAULTS, changed, flatten
 from hs_jax.core.design.sets import differing_only_in_perturbations, parse_set
 from hs_jax.core.design.space import check_codes
 from hs_jax.core.errors import UserError
@@ -94,8 +94,14 @@ def plan_rl(settings: Settings, workdir: StoredRun | None = None) -> Plan:
         warn(
             f"bandit.warmup_steps={settings.bandit.warmup_steps} takes all of train.steps, so the bandit never chooses."
         )
+    if settings.train.replay_routes and read_architecture(model.folder).experts and _predates_replay(workdir):
+        warn("This run began without route replay, and goes on with it. For none, --change train.replay_routes.")
     _report_overlap(plan)
     return plan
+
+
+def _predates_replay(workdir: StoredRun | None) -> bool:
+    return bool(workdir and workdir.exists() and "train.replay_routes" not in flatten(workdir.read_record().config))
 
 
 def plan_sft(settings: Settings, workdir: StoredRun | None = None) -> Plan:

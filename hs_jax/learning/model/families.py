@@ -15,7 +15,7 @@ class Family(NamedTuple):
 
 
 _QWEN3_5 = Family(
-    defaults={"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4, "norm_topk_prob": True},
+    defaults={"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4},
     fixed={"attn_output_gate": True, "output_gate_type": "swish", "mamba_ssm_dtype": "float32", "norm_topk_prob": True},
     qk_norm=True,
     hybrid=True,

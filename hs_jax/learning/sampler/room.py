@@ -42,3 +42,15 @@ def room_for(a: Architecture, settings: EngineSettings, dtype: jnp.dtype, max_to
         )
     slots = min(FEWEST_SLOTS + (cache - least) // 2 // slot, 4 * settings.max_batch + 1) if slot else 0
     return Room(min((cache - slots * slot) // page, 2 * settings.max_batch * sequence_pages + 1), slots)
+
+
+def advice_on_slots(a: Architecture, settings: EngineSettings, room: Room, episodes: int) -> str:
+    """Empty if each of so many episodes can keep its state from turn to turn, or if the cache is not the limit."""
+    wanted = min(episodes * 5 // 4, 4 * settings.max_batch)
+    if not 0 < room.slots < wanted:
+        return ""
+    enough = math.ceil(settings.cache_gb + 2 * (wanted - room.slots) * slot_bytes(a) / 2**30)
+    return (
+        f"engine.cache_gb={settings.cache_gb:g} holds {room.slots} recurrent states, so with {episodes} episodes at a "
+        f"time many prompts will be read again. Raise it to {enough}, or lower rollout.concurrency."
+    )

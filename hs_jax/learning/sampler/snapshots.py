@@ -27,11 +27,12 @@ class Snapshots:
     def admit(self, job: Job, start: int, cached: int) -> bool:
         """False, with nothing changed, if there is no room. Like a partly filled page, its snapshot is taken over."""
         snapshot = [self._pool.named(name_at(job.page_names, job.tokens, start))] if start else []
-        continues = start % PAGE_TOKENS > 0
-        if not (slots := self._pool.acquire(Prefix(snapshot, start), len(snapshot) + (not continues))):
+        if not (slots := self._pool.acquire(Prefix(snapshot, start), len(snapshot) + (start % PAGE_TOKENS == 0))):
             return False
         job.source, job.slot = slots[0] if start else BLANK_PAGE, slots[-1]
-        pages = {cached // PAGE_TOKENS, 0 if continues or job.logprobs else _last_page(job)}
+        # A later turn is known by the partly filled page that it continues. Even if its snapshot is gone, it takes
+        # none on the way, since those would evict the snapshots of other episodes.
+        pages = set() if cached % PAGE_TOKENS else {cached // PAGE_TOKENS, 0 if job.logprobs else _last_page(job)}
         job.stops = {page * PAGE_TOKENS: job.page_names[page - 1] for page in pages if page * PAGE_TOKENS > start}
         return True
 

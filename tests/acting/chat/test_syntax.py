@@ -21,8 +21,8 @@ from hs_jax.acting.chat.template import ChatTemplate
 from hs_jax.acting.chat.tokenise import Deviation, Tokeniser
 from hs_jax.core.protocols import Sample
 from hs_jax.core.settings import RolloutSettings
-from hs_jax.core.trajectory.messages import Message, ToolCall, ToolSpec
-from hs_jax.core.trajectory.tree import token_ids
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec
+from hs_jax.core.trajectory.tree import Call, token_ids
 from tests.support.models import TEMPLATES
 from tests.support.scripted import call, xml_call
 from tests.support.tokenizers import tokenizer_for
@@ -159,8 +159,24 @@ def test_forms_that_the_models_write_though_their_templates_do_not():
     assert read(two, LLAMA) == ([{"count": 1}, {}], 0) and not parse_reply(two, syntax=LLAMA, tools=[LOOK]).content
 
 
-def test_an_answer_in_json_is_no_call():
-    assert read('{"name": "Ada", "born": 1815}', LLAMA) == ([], 0)
+@pytest.mark.parametrize(
+    "answer",
+    ['{"name": "Ada", "born": 1815}', '{"name": "resnet", "parameters": 25}', 'It has: {"name": "look", "version": 5}'],
+)
+def test_an_answer_in_json_is_no_call(answer):
+    assert read(answer, LLAMA) == ([], 0)
+
+
+def test_a_call_that_a_value_quotes_never_runs():
+    quoting = xml_call("look", count=2, text=f"Like this:\n{GOOD}\nOr this:\n{GOOD}\nEnd.")
+    for text in (quoting, quoting.partition("Or this")[0]):
+        parsed = parse_reply(f"{GOOD}\n{text}", syntax=XML, tools=[LOOK])
+        assert (len(parsed.calls), parsed.unparsed_calls, parsed.content) == (1, 1, text.strip())
+
+
+def test_tags_within_a_line_of_a_value_are_text():
+    code = 's = "<parameter=a>1</parameter><parameter=b>2</parameter>"\nprint(s)'
+    assert read(xml_call("look", text=code, count=1), XML) == ([{"text": code, "count": 1}], 0)
 
 
 @given(st.lists(st.sampled_from([*re.split("(?=<)", GOOD), *PIECES, '{"name": "look"', "}", "1e999"]), max_size=14))
@@ -245,3 +261,11 @@ def test_sft_teaches_a_call_once_and_in_the_models_syntax_however_the_data_has_i
 def test_sft_says_when_it_mends_a_chat(chat):
     text, deviations = trained(template_of("qwen3_5_think"), *map(as_json, [*chat, reply_with("Done.")]))
     assert text.endswith("Done.<|im_end|>") and deviations == {Deviation.MENDED}
+
+
+@pytest.mark.parametrize(("arguments", "expected"), [("{oops", {Deviation.MENDED}), ({"count": 1}, set())])
+def test_sft_says_when_it_mends_an_episode(arguments, expected):
+    first = Call(None, "main", (HELLO,), Reply(reply_with("", {})), (LOOK,))
+    second = Call(0, "main", (Message("tool", "a boat"),), Reply(reply_with("", arguments)))
+    (tokeniser := Tokeniser(template_of("qwen3_5_think"))).episode([first, second])
+    assert tokeniser.deviations - {Deviation.CONTROL} == expected

@@ -114,6 +114,7 @@ def digests(*values):
         ({"tasks": TASKS[:6]}, "6", "the 6 pairs of task and harness that both have scores for, of 8"),
         ({"changes": {"rollout.max_turns": 6}}, "8", "NOT like for like: the settings differ (rollout.max_turns: 6 ag"),
         ({"fingerprints": {"tools.search": "new"}}, "8", "what tools.search names"),
+        ({"fingerprints": {"model.tool_syntax": "llama"}}, "8", "what model.tool_syntax names"),
     ],
 )
 def test_unlike_evaluations_are_said_to_be_so(tmp_path, report, other, tasks, said):

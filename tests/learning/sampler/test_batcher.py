@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from hs_jax.core.protocols import SampleRequest
 from hs_jax.core.settings import EngineSettings
+from hs_jax.learning.model.architecture import read_architecture
 from hs_jax.learning.sampler.batcher import Batcher
 from hs_jax.learning.sampler.job import Job
 from hs_jax.learning.sampler.pages import PAGE_TOKENS
+from hs_jax.learning.sampler.room import advice_on_slots, room_for
 from hs_jax.learning.sampler.shapes import step_shapes
 
 FLOAT32 = np.dtype("float32")
@@ -81,6 +83,30 @@ def test_every_request_goes_on_from_the_state_of_exactly_its_own_prefix(episodes
             states[job.slot] = job.tokens[:end]
         drawn += sum(span.draws for span in spans)
     assert drawn == sum(new for episode in episodes for _, new in episode)
+
+
+def test_a_turn_whose_snapshot_was_evicted_takes_none_of_its_prompt():
+    batcher = Batcher(40, 4, step_shapes(EngineSettings(), "cpu", FLOAT32, recurrent=True), slots=3)
+    first, other = ([token] * (2 * PAGE_TOKENS + 8) for token in (1, 2))
+    for prompt in (first, other):
+        list(play(batcher, [[(prompt, 1)]]))
+    _, (span,), *_ = play(batcher, [[(first + [3] * 3 * PAGE_TOKENS, 1)]])
+    assert span.start == 0 and span.end > 2 * PAGE_TOKENS  # It does not stop where the cached pages end.
+
+
+def test_the_advice_on_too_few_slots_names_a_cache_that_is_enough():
+    a, dtype = (
+        read_architecture(Path(__file__).parents[3] / "hs_jax/jobs/capacity/shapes/Qwen/Qwen3.5-2B"),
+        np.dtype("float16"),
+    )
+
+    def advice(settings, episodes=64):
+        return advice_on_slots(a, settings, room_for(a, settings, dtype, 40_960), episodes)
+
+    assert "holds 42 recurrent states" in advice(EngineSettings()) and "Raise it to 4," in advice(EngineSettings())
+    assert (
+        advice(EngineSettings(cache_gb=4)) == advice(EngineSettings(), 32) == advice(EngineSettings(max_batch=2)) == ""
+    )
 
 
 def test_only_one_request_takes_over_a_partly_filled_page():

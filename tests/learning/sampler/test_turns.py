@@ -68,7 +68,7 @@ async def test_a_prompt_that_leaves_the_cached_pages_leaves_a_snapshot_there(hyb
 
 
 @ci
-async def test_a_small_cache_evicts_states_and_pages_without_changing_a_sample(hybrid):
+async def test_a_small_cache_evicts_states_and_pages_and_the_trainer_still_agrees(hybrid):
     a, turns = read_architecture(hybrid), [(100, 40), (80, 0)]
     least = (17 * PAGE_TOKENS * token_bytes(a, FLOAT32) + 3 * slot_bytes(a)) / 2**30
     with running(hybrid, cache_gb=least + 3 * slot_bytes(a) / 2**30, routes=True) as engine:

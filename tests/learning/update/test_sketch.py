@@ -41,7 +41,7 @@ def cosine(a, b):
     return a @ b / np.linalg.norm(a) / np.linalg.norm(b)
 
 
-@pytest.mark.parametrize("model", ["Qwen3-4B-Instruct-2507", "Qwen3-30B-A3B-Instruct-2507"])
+@pytest.mark.parametrize("model", ["Qwen3-4B-Instruct-2507", "Qwen3-30B-A3B-Instruct-2507", "Qwen3.5-2B"])
 @pytest.mark.parametrize("rank", [0, 8])
 def test_coordinates_are_distinct_in_the_last_layers_and_in_proportion_to_size(model, rank):
     architecture = with_lora(read_architecture(SHAPES / model), LoraSettings(rank=rank))
@@ -52,7 +52,8 @@ def test_coordinates_are_distinct_in_the_last_layers_and_in_proportion_to_size(m
     for name, points in coordinates.items():
         assert abs(points.shape[1] - 65_536 * sizes[name] / sum(sizes.values())) < 2
         assert len(set(np.ravel_multi_index(points, table[name].shape))) == points.shape[1]  # It checks the bounds too.
-    assert {layer for points in coordinates.values() for layer in points[0]} == set(range(architecture.layers)[-4:])
+    layers = {table[name].layers[at] for name, points in coordinates.items() for at in points[0]}
+    assert layers == set(range(architecture.layers)[-4:])
 
 
 def test_a_small_model_is_sketched_whole():

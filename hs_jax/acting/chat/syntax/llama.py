@@ -11,13 +11,14 @@ _SEPARATOR = re.compile(r"(\s*;)?")
 
 
 def _opener(tools: Sequence[ToolSpec]) -> re.Pattern[str]:
-    """An answer may be JSON too, so an object counts only if it names a tool or goes on to arguments.
+    """An answer may be JSON too, so an object counts only if it names a tool or goes on to arguments, and stands
+    at the start of a line or after another call.
 
     `<function=` opens another form that these models know, which is reported as malformed.
     """
     known = "|".join(re.escape(tool.name) for tool in tools) or "(?!)"
-    head = r'\{\s*("type"\s*:\s*"function"\s*,\s*)?"(name|function)"\s*:\s*'
-    call = rf'{head}("({known})"|"[\w.-]*"\s*,\s*"(parameters|arguments)")|^\{{\s*"parameters"\s*:'
+    head = r'(^|(?<=[;}]))[ \t]*\{\s*("type"\s*:\s*"function"\s*,\s*)?"(name|function)"\s*:\s*'
+    call = rf'{head}("({known})"|"[\w.-]*"\s*,\s*"(parameters|arguments)"\s*:(?!\s*\d))|^\{{\s*"parameters"\s*:'
     return re.compile(rf"{re.escape(_TAG)}(\s*\{{)?|^<function=|" + call.replace('"', "[\"']"), re.MULTILINE)
 
 

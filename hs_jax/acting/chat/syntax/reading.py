@@ -30,6 +30,8 @@ class ToolSyntax:
     read: Callable[[str, int, Sequence[ToolSpec]], Block | None]  # From the start of an attempt. None if malformed.
     sign: str = ""  # A template of this syntax writes it for a call of `probe`, and no other template does.
     end_of_call: str = ""  # A stop token that models write in place of the template's end of turn.
+    # From just inside a malformed call: whether the next attempt may be part of one of its values.
+    quotes_a_call: Callable[[str, int], bool] | None = None
 
 
 def read_json_call(text: str, start: int) -> Block | None:

@@ -16,6 +16,8 @@ _OPENER = re.compile(rf"{OPEN}(\s*<function=)?|^<function=", re.MULTILINE)
 _FUNCTION = re.compile(rf"(?:{OPEN}\s*)?<function=([^<>\n]+)>")
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>")
 _END_OF_VALUE = re.compile(r"</parameter>(?=\s*(<parameter=|</function>))")
+# In a value on lines of its own, two tags in the middle of a line are text.
+_END_OF_LINES = re.compile(r"^</parameter>(?=\s*<parameter=)|</parameter>(?= *\n\s*<parameter=|\s*</function>)", re.M)
 _END_OF_FUNCTION = re.compile(r"\s*</function>")
 # A value that holds one of these has lost its closing tag, and would swallow what follows it.
 _OVERRUN = re.compile(rf"^<parameter=|</function>\s*{CLOSE}|{OPEN}\s*<function=", re.MULTILINE)
@@ -26,7 +28,8 @@ def _read(text: str, start: int, tools: Sequence[ToolSpec]) -> Block | None:
         return None
     name, written, position = function[1].strip(), dict[str, str](), function.end()
     while parameter := _PARAMETER.match(text, position):
-        end = _END_OF_VALUE.search(text, parameter.end())
+        ending = _END_OF_LINES if text.startswith("\n", parameter.end()) else _END_OF_VALUE
+        end = ending.search(text, parameter.end())
         if not end or _OVERRUN.search(text, parameter.end(), end.start()):
             return None
         # Only the template's own two newlines go: a file's indentation and last newline are part of it.
@@ -38,4 +41,11 @@ def _read(text: str, start: int, tools: Sequence[ToolSpec]) -> Block | None:
     return closed(text, Block(name, typed_arguments(written, schema), end.end()))
 
 
-XML = ToolSyntax("xml", lambda tools: _OPENER, _read, sign="<function=probe>")
+def _quotes_a_call(text: str, position: int) -> bool:
+    if not (following := _OPENER.search(text, position)):
+        return False
+    before = text[position : following.start()]
+    return "<parameter=" in before and not before.rstrip().endswith(("</function>", CLOSE))
+
+
+XML = ToolSyntax("xml", lambda tools: _OPENER, _read, sign="<function=probe>", quotes_a_call=_quotes_a_call)
