@@ -1,11 +1,13 @@
 """A model's shape, read from its `config.json`. What the decoder does not implement is refused, not ignored."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hs_jax.core.errors import UserError
+from pydantic import TypeAdapter
+
+from hs_jax.core.errors import UserError, validated
 from hs_jax.core.files.models import text_config
 from hs_jax.core.files.text import read_json
 from hs_jax.core.settings import LoraSettings, split_list
@@ -104,6 +106,9 @@ class Architecture:
         return [layer for layer in range(self.layers) if layer not in self.attention_layers]
 
 
+_FIELDS = TypeAdapter(Architecture)
+
+
 def with_lora(architecture: Architecture, lora: LoraSettings) -> Architecture:
     adapters = Adapters(lora.rank, lora.alpha, tuple(split_list(lora.targets))) if lora.rank else None
     return replace(architecture, adapters=adapters)
@@ -122,7 +127,7 @@ def read_architecture(folder: Path) -> Architecture:
         _refuse_other_layers(config, family, path)
         heads = config["num_attention_heads"]
         theta, scaling, rotated_share = _read_rope(config, family, path)
-        return Architecture(
+        read = Architecture(
             vocabulary=config["vocab_size"],
             width=config["hidden_size"],
             mlp_width=config["moe_intermediate_size" if family.sparse else "intermediate_size"],
@@ -145,6 +150,9 @@ def read_architecture(folder: Path) -> Architecture:
         )
     except KeyError as error:
         raise UserError(f"{path} lacks {error}.") from error
+    except TypeError as error:
+        raise UserError(f"{path} has a value of the wrong type, such as a number in quotes: {error}.") from error
+    return validated(_FIELDS.validate_python, asdict(read), f"{path} describes no model.")
 
 
 def _refuse_other_layers(config: Mapping[str, Any], family: Family, path: Path) -> None:

@@ -152,7 +152,8 @@ def test_the_sampler_reads_its_pages_in_place_and_never_waits_for_the_host(compi
 
     assert memory_parts(work)["sampler"] + working <= work.hardware.chip.hbm_bytes
     # A copy of the cache would be as large in the smallest step as in any other.
-    keys_of_a_layer = work.settings.engine.cache_gb * GIB / work.settings.engine_devices / work.architecture.layers / 2
+    cache = work.settings.engine.cache_gb * GIB / work.settings.engine_devices
+    keys_of_a_layer = cache / len(work.architecture.attention_layers) / 2
     assert min(program.working for program in layers) < keys_of_a_layer / 4
 
 

@@ -129,6 +129,8 @@ def test_the_nested_config_gives_the_context_and_the_stop_token(described):
         ("qwen3_5", {"layer_types": None}, "layer_types"),  # Six layers are no whole periods of four.
         ("qwen3_5", {"linear_num_value_heads": 6}, "linear_num_value_heads"),
         ("qwen3_5", {"linear_key_head_dim": None}, "linear_key_head_dim"),
+        ("qwen3_5", {"linear_num_key_heads": "4"}, "wrong type"),
+        ("qwen3_5", {"linear_key_head_dim": 8.5}, "key_width"),
         ("qwen3_5", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
     ],
 )
