@@ -19,6 +19,7 @@ from hs_jax.jobs.training.supervised import SftStream
 from hs_jax.jobs.viewing.screen import Mark, as_tokens
 from hs_jax.learning.update.batch import grpo_batch
 from hs_jax.learning.update.ppo import ppo_batches
+from hs_jax.learning.update.rows import PLAIN
 from hs_jax.workdir.layout import Change
 from hs_jax.workdir.writer import Workdir
 from tests.support.episodes import token_call, token_episode
@@ -272,7 +273,7 @@ def test_sft_rows_are_marked_as_the_first_batch_trains_them(episodes, chats, tin
     changes |= {"rollout.max_prompt_tokens": 100, "rollout.max_response_tokens": 28}
     plan = plan_sft(settings_with(changes))
     (batch,) = next(
-        SftStream(plan, plan.source, SimpleNamespace(buckets=[1024], rows_per_batch=1)).batches(1, 1)
+        SftStream(plan, plan.source, SimpleNamespace(buckets=[1024], rows_per_batch=1, row_form=PLAIN)).batches(1, 1)
     ).batches
     whole, cut = (episodes(*flags(changes), f"--show={row}") for row in (1, 2))
     assert ["".join(marked(whole)), "".join(marked(cut))] == [template.decode(in_the_loss(batch, i)) for i in (0, 1)]
