@@ -123,7 +123,7 @@ class StandIn:
             return web.json_response({"error": f"unknown {unknown}"}, status=400 if self.kind == "torch" else 500)
         if len(prompt) + sampling["max_new_tokens"] >= self.context:
             return _error(400, "Requested token count exceeds the model's maximum context length")
-        records, wants_routes = self.info["enable_return_routed_experts"], body.get("return_routed_experts")
+        records, wants_routes = self.info.get("enable_return_routed_experts"), body.get("return_routed_experts")
         if wants_routes and not records and self.kind == "jax":
             return _error(500, "Without our launcher, the scheduler would have crashed")
         stops, group = frozenset(sampling.get("stop_token_ids", ())), body.get("routing_key", "")

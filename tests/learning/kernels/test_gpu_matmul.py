@@ -91,7 +91,7 @@ def test_experts_on_a_mesh_get_the_gradients_of_one_device():
 
     def gradients(matmul, mesh):
         def loss(x, weights):
-            return jnp.square(mixture_of_experts(x, weights, experts, mesh, matmul)).sum()
+            return jnp.square(mixture_of_experts(x, weights, experts, mesh, matmul)[0]).sum()
 
         return jax.tree.leaves(jax.jit(jax.grad(jax.checkpoint(loss), argnums=(0, 1)))(x, weights))
 
