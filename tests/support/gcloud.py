@@ -44,7 +44,7 @@ def cloud_state(folder):
 def processes_in(folder):
     """The processes of the VMs under a folder, known by a mark in their environment."""
     found = []
-    for path in Path("/proc").glob("[0-9]*/environ"):
+    for path in (process / "environ" for process in Path("/proc").glob("[0-9]*")):  # A glob of the files can raise.
         with suppress(OSError):
             if f"\0FAKE_VM={folder}/".encode() in b"\0" + path.read_bytes():
                 found.append(int(path.parent.name))
