@@ -1,0 +1,1 @@
+"""Episodes to and from ATIF, Harbor's Agent Trajectory Interchange Format."""
