@@ -123,12 +123,16 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, default=8000, metavar="N", help="on 127.0.0.1; default: 8000; 0 is any")
 
     report = add(top, "report", results.report, configurable=False)
-    report.add_argument("workdirs", nargs="+", metavar="DIR", help="of train, sft, eval or serve; also a live one")
+    report.add_argument("workdirs", nargs="+", metavar="DIR", help="a workdir, also a live one; or ATIF")
     report.add_argument("--out", metavar="FILE", help=".html or .csv; default: report.html, in DIR if there is one")
 
     episodes = add(top, "episodes", results.episodes, without_config="none; with a config, DIR is read as SFT data")
-    episodes.add_argument("source", nargs="?", metavar="DIR|FILE", help="a workdir, or SFT data; default: sft.data")
-    episodes.add_argument("--show", nargs="?", const="", metavar="ID", help="print this one, or the first that matches")
+    episodes.add_argument(
+        "source", nargs="?", metavar="DIR|FILE", help="a workdir, ATIF, or SFT data; default: sft.data"
+    )
+    action = episodes.add_mutually_exclusive_group()
+    action.add_argument("--show", nargs="?", const="", metavar="ID", help="print this one, or the first that matches")
+    action.add_argument("--atif", metavar="OUT", help="write each that matches as ATIF, into a new or empty folder")
     episodes.add_argument("--eval", action="store_true", help="a training run's held-out episodes")
     episodes.add_argument("--step", default="", metavar="N|A..B|last")
     episodes.add_argument("--task", default="", metavar="NAME[,NAME]", help="a task or a task set; * matches any text")

@@ -17,5 +17,6 @@ def episodes(arguments: Namespace) -> int:
     from hs_jax.jobs.viewing.run import view
 
     filters = Filters.parse(arguments.step, arguments.task, arguments.harness, arguments.status, arguments.reward)
-    view(arguments.source or "", arguments.config, arguments.overrides, filters, arguments.eval, arguments.show)
+    source = arguments.source or ""
+    view(source, arguments.config, arguments.overrides, filters, arguments.eval, arguments.show, arguments.atif)
     return 0

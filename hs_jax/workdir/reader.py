@@ -12,6 +12,7 @@ from hs_jax.core.files.bucket import BucketPath, is_url, names_in
 from hs_jax.core.files.logs import whole_lines
 from hs_jax.core.files.text import read_json, user_path
 from hs_jax.core.settings import keys_free_on_resume
+from hs_jax.core.trajectory.atif.load import holds_atif
 from hs_jax.workdir import layout
 from hs_jax.workdir.folder import Folder
 from hs_jax.workdir.layout import RunRecord
@@ -120,3 +121,8 @@ class StoredRun:
         before, now = (DEFAULTS | flatten(record.config) for record in (stored, run))
         keys = [key for key in DEFAULTS if now[key] != before[key] and (key in also or key not in free)]
         return {key: (before[key], now[key]) for key in keys}
+
+
+def is_imported(location: str) -> bool:
+    """Whether it names ATIF trajectories. A workdir stays one, whatever has been exported into it."""
+    return holds_atif(location) and not StoredRun(location).exists()

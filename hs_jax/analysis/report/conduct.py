@@ -52,9 +52,10 @@ _ERROR = re.compile(
 )
 
 
-def count_conduct(episode: Episode) -> Counts:
+def count_conduct(episode: Episode, may_omit_tools: bool = False) -> Counts:
+    """With `may_omit_tools`, as in ATIF, a record that defines no tool does not make every call invalid."""
     levels = level_names(episode.harness)
-    counts = _count_calls(episode)
+    counts = _count_calls(episode, may_omit_tools)
     if {"T1", "T2"}.intersection(levels):
         counts["calls_among_distractors"] = counts["attempts"]
     for complied in _workflow_duties(episode, plans="W1" in levels or "W2" in levels, checks="W2" in levels):
@@ -77,7 +78,7 @@ def ratio(counts: Counts, part: str, among: str) -> float | None:
     return counts.get(part, 0) / counts[among] if counts.get(among) else None
 
 
-def _count_calls(episode: Episode) -> Counter[str]:
+def _count_calls(episode: Episode, may_omit_tools: bool) -> Counter[str]:
     _, levels, perturbations = parts_of(episode.harness)
     tools = {tool.name: tool for call in episode.calls for tool in call.tools}
     unparsed = sum(call.reply.unparsed_calls for call in episode.calls if call.role == "main" and not call.dead)
@@ -87,6 +88,7 @@ def _count_calls(episode: Episode) -> Counter[str]:
         new_errors = 0
         for call, result in turn:
             valid = _is_valid(call, tools.get(call.name), is_enclosed="schemas" in perturbations)
+            valid |= may_omit_tools and not tools
             distractor = bool(levels) and call.name in tools and call.canonical_name is None
             real, error = valid and not distractor, not valid or bool(_ERROR.search(result or ""))
             counts.update(attempts=1, invalid=not valid, distractor=distractor, real_calls=real, errors=error)

@@ -19,7 +19,7 @@ from hs_jax.analysis.trained import config_at, groups_without_signal, why_untrai
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.core.trajectory.store import EPISODE
-from hs_jax.workdir.layout import EPISODE_LOG, EPISODES, MODEL
+from hs_jax.workdir.layout import EPISODES, MODEL
 
 MOST_STEPS = 12
 
@@ -37,10 +37,10 @@ def read_evaluated(evaluation: Evaluation, featured: Collection[str], sample: Sa
     """Each `featured` task has its own share of the sample, as the page links to it."""
     episodes = Episodes(evaluation.name, sample)
     graded = defaultdict[str, list[Episode]](list, {"": []})
-    for episode in evaluation.folder.rows(EPISODE_LOG, EPISODE):
+    for episode in evaluation.episodes():
         for suite in {"", suite_of(episode.task)}:
             graded[suite].append(replace(episode, messages=(), calls=()))
-        counts = count_conduct(episode)
+        counts = count_conduct(episode, may_omit_tools=bool(evaluation.imported))
         episodes.conduct[episode.harness] = total([episodes.conduct.get(episode.harness, {}), counts])
         about = {"category": evaluation.category_of(episode.task), "untrained": ""}
         entry = functools.partial(_entry, episode, evaluation.trained_under, about, counts, {}, None)

@@ -80,7 +80,8 @@ def _against_another(run: Run, other: Run) -> Pair | Unpaired:
 
 def _checked(run: Run, evaluation: Evaluation, other: Run, reference: Evaluation, *notes: str) -> Pair | Unpaired:
     """Another rule for scoring makes a difference meaningless. Another setting may be what is being tried."""
-    if rules := list(_other_scoring(run, other)):
+    is_known = not (run.imported or other.imported)
+    if is_known and (rules := list(_other_scoring(run, other))):
         return Unpaired(run, other, f"They are scored differently ({'; '.join(rules)}).")
     ours, theirs = (task_digests(_TASKS, side.record.fingerprints) for side in (run, other))
     shared = evaluation.rewards.keys() & reference.rewards.keys()
@@ -88,8 +89,10 @@ def _checked(run: Run, evaluation: Evaluation, other: Run, reference: Evaluation
     if not (paired := sum(task not in edited for task, _ in shared)):
         reason = "Their tasks are the same only in name." if edited else "They share no task under the same harness."
         return Unpaired(run, other, reason)
-    settings, whole = "; ".join(_other_settings(run, other)), max(len(evaluation.rewards), len(reference.rewards))
+    settings = "; ".join(_other_settings(run, other)) if is_known else ""
+    whole = max(len(evaluation.rewards), len(reference.rewards))
     caveats = {
+        "ATIF records neither graders nor limits, so these may differ.": not is_known,
         f"NOT like for like: the settings differ ({settings}).": settings,
         f"{len(edited):,} task(s) are left out, as they are the same only in name.": edited,
         "The two task sets are not the same, and an older run does not record which tasks differ.": (

@@ -10,23 +10,33 @@ from hs_jax.analysis.report.harnesses import FAMILIAR, HELD_OUT, WHITE_BOX, adde
 from hs_jax.analysis.scores import Scores
 from hs_jax.core.config import flatten
 from hs_jax.core.redaction import without_url_secrets
+from hs_jax.core.trajectory.atif.load import Imported, load_atif
+from hs_jax.core.trajectory.episode import Episode
+from hs_jax.core.trajectory.store import EPISODE
 from hs_jax.workdir import layout
 from hs_jax.workdir.folder import Folder
-from hs_jax.workdir.layout import RunRecord
-from hs_jax.workdir.reader import StoredRun
+from hs_jax.workdir.layout import Result, RunRecord
+from hs_jax.workdir.reader import StoredRun, is_imported
 
 
 class Evaluation(Scores):
     """The scores of one model, with what a report says beside them."""
 
-    def __init__(self, name: str, step: int, folder: Folder, record: RunRecord) -> None:
+    def __init__(
+        self, name: str, step: int, folder: Folder, record: RunRecord, imported: Imported | None = None
+    ) -> None:
         served = record.command == "serve"
         log, form = (layout.EPISODE_LOG, layout.RESULT_OF_EPISODE) if served else (layout.RESULTS, layout.RESULT)
-        self.notes = folder.record(layout.TASKS, layout.TASK_NOTES) or layout.TaskNotes()
-        super().__init__(folder.rows(log, form), tasks=self.notes.order or self.notes.categories)
+        self.imported = imported
+        self.notes = (None if imported else folder.record(layout.TASKS, layout.TASK_NOTES)) or layout.TaskNotes()
+        results = map(_result, imported.episodes) if imported else folder.rows(log, form)
+        super().__init__(results, tasks=self.notes.order or self.notes.categories)
         self.name, self.step, self.folder, self.trained_under = name, step, folder, record.trained_under
         self.added_levels = added_levels(record.fingerprints)
-        self.is_finished = served or folder.has(layout.SUMMARY)
+        self.is_finished = served or bool(imported) or folder.has(layout.SUMMARY)
+
+    def episodes(self) -> Iterable[Episode]:
+        return self.imported.episodes if self.imported else self.folder.rows(layout.EPISODE_LOG, EPISODE)
 
     def category_of(self, task: str) -> str:
         return self.notes.categories.get(task) or suite_of(task)
@@ -41,8 +51,12 @@ class Evaluation(Scores):
 
 class Run:
     def __init__(self, name: str, stored: StoredRun) -> None:
+        """ATIF trajectories count as one evaluation, of whose config only the model is known."""
         self.name, self.folder = name, stored.folder
-        self.record, self.metrics = stored.read_record(), stored.read_metrics()
+        self.imported = imported = load_atif(str(stored)) if is_imported(str(stored)) else None
+        self.record = _record_of(imported) if imported else stored.read_record()
+        self.metrics = [] if imported else stored.read_metrics()
+        self.warnings = [*imported.warnings, *_pooled(imported)] if imported else []
         self.config = without_url_secrets(flatten(self.record.config))
         self.model = self.config.get("endpoint.model" if self.config.get("endpoint.url") else "model.path", "")
         self.is_training = self.record.command in ("train", "sft")
@@ -53,7 +67,8 @@ class Run:
         if self.is_training:
             folder = self.folder / layout.EVALUATIONS
             parts = [(f"{name}, step {step}", step, folder / part) for step, part in folder.steps().items()]
-        self.evaluations = [one for one in (Evaluation(*part, self.record) for part in parts) if one.results]
+        evaluations = (Evaluation(*part, self.record, imported) for part in parts)
+        self.evaluations = [one for one in evaluations if one.results]
 
     @property
     def ends(self) -> list[Evaluation]:
@@ -75,6 +90,20 @@ class Run:
         is_local = not self.config.get("endpoint.url") and self.model != "nano"
         is_it = bool(parts) and PurePath(str(other.folder.path)).parts[-len(parts) :] == parts
         return is_it and is_local and other.is_training and other is not self and other.model != self.model
+
+
+def _result(episode: Episode) -> Result:
+    return Result(episode.task, episode.harness, episode.rollout, str(episode.status), episode.reward)
+
+
+def _record_of(imported: Imported) -> RunRecord:
+    models = ", ".join(sorted({item.model for item in imported.items if item.model}))
+    return RunRecord("eval", {"model": {"path": models or "an unnamed model"}})
+
+
+def _pooled(imported: Imported) -> list[str]:
+    steps = {episode.step for episode in imported.episodes}
+    return [f"The scores pool {len(steps):,} training steps. Export one with --step."] * (len(steps) > 1)
 
 
 def suite_of(task: str) -> str:

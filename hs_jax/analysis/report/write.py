@@ -23,7 +23,7 @@ def write_report(workdirs: Sequence[str], out: str | None = None, *, aloud: bool
 
     With `aloud`, it also prints how several runs compare.
     """
-    home = workdirs[0] if len(workdirs) == 1 and not is_url(workdirs[0]) else "."
+    home = workdirs[0] if len(workdirs) == 1 and not is_url(workdirs[0]) and user_path(workdirs[0]).is_dir() else "."
     path = user_path(home) / REPORT if out is None else user_path(out)
     if is_url(out or "") or path.suffix.lower() not in _FORMATS:
         raise UserError(f"--out={out} must name a local file that ends in .html or .csv.")

@@ -1,21 +1,28 @@
-"""What SFT learns from: JSONL chats, and stored episodes as trees of calls."""
+"""What SFT learns from: JSONL chats, and stored episodes and ATIF trajectories as trees of calls."""
 
 import dataclasses
 import hashlib
 import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jinja2
 
 from hs_jax.acting.chat.chat_files import Chat, read_chat, read_tools
+from hs_jax.acting.chat.openai_format import Json
 from hs_jax.acting.chat.template import ChatTemplate
 from hs_jax.acting.chat.tokenise import Deviation, Tokeniser
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import read_rows, user_path
 from hs_jax.core.settings import SftSettings, split_list
 from hs_jax.core.terminal import warn
+from hs_jax.core.trajectory.atif.load import load_atif
+from hs_jax.core.trajectory.episode import Episode
+from hs_jax.core.trajectory.messages import ToolSpec
 from hs_jax.core.trajectory.store import EPISODE, episode_files_at
 from hs_jax.core.trajectory.tree import Call
+from hs_jax.workdir.reader import is_imported
 
 
 @dataclass
@@ -36,32 +43,35 @@ class Examples:
         return calls, sorted(tokeniser.deviations)
 
 
+class _Record(NamedTuple):
+    where: str
+    value: Chat | Episode
+    content: object  # What a resume must find unchanged.
+    needs_reward: bool
+
+
 def read_examples(settings: SftSettings) -> Examples:
-    """A chat without a reward is always kept. An episode without one is unfinished, and never is."""
+    """A chat or a bare trajectory without a reward is kept. An episode or a trial without one is unfinished."""
     if not (sources := split_list(settings.data)):
         raise UserError("sft.data is not set. Add --config.sft.data=WORKDIR or FILE.jsonl.")
     tools, specs = read_tools(user_path(settings.tools)) if settings.tools else ((), ())
     examples, digest, unused_keys = Examples(), hashlib.sha256(), set[str]()
     for source in sources:
-        if not (files := episode_files_at(source)):
-            raise UserError(f"sft.data: {source} holds no .jsonl file.")
-        for where, row in itertools.chain.from_iterable(map(read_rows, files)):
+        for where, value, content, needs_reward in _records(source, tools, specs):
             example: Chat | tuple[Call, ...]
-            if isinstance(row, dict) and "format_version" in row:
-                episode = EPISODE.parse(row, where)
-                example = tuple(dataclasses.replace(call, tokens=None) for call in episode.calls)
-                good = episode.reward is not None and episode.reward >= settings.min_reward
-                if keep := good and bool(example) and not episode.dropped:
-                    examples.tasks.add(episode.task)
-                    examples.harnesses.add(episode.harness)
+            keep = not needs_reward if value.reward is None else value.reward >= settings.min_reward
+            if isinstance(value, Episode):
+                example = tuple(dataclasses.replace(call, tokens=None) for call in value.calls)
+                if keep := keep and bool(example) and not value.dropped:
+                    examples.tasks.add(value.task)
+                    examples.harnesses.add(value.harness)
             else:
-                example = read_chat(row, where, tools)
-                keep = example.reward is None or example.reward >= settings.min_reward
+                example = value
                 unused_keys |= example.unused_keys
             if keep:
                 examples.items.append(example)
                 examples.sources.append(where)
-                digest.update(ascii(row).encode())
+                digest.update(ascii(content).encode())
             else:
                 examples.left_out += 1
     if not examples.items:
@@ -82,3 +92,28 @@ def read_examples(settings: SftSettings) -> Examples:
         "sft.tools": hashlib.sha256(ascii(specs).encode()).hexdigest(),
     }
     return examples
+
+
+def _records(source: str, tools: tuple[Json, ...], specs: Sequence[ToolSpec]) -> Iterator[_Record]:
+    files = episode_files_at(source)
+    if is_imported(source):
+        if not (files and user_path(source).is_dir()):
+            yield from _imported(source, specs)
+            return
+        warn(f"sft.data: only the .jsonl files of {source} are read. Move its ATIF trajectories to another folder.")
+    if not files:
+        raise UserError(f"sft.data: {source} holds no .jsonl file and no ATIF trajectory.")
+    for where, row in itertools.chain.from_iterable(map(read_rows, files)):
+        if isinstance(row, dict) and "format_version" in row:
+            yield _Record(where, EPISODE.parse(row, where), row, needs_reward=True)
+        else:
+            yield _Record(where, read_chat(row, where, tools), row, needs_reward=False)
+
+
+def _imported(source: str, specs: Sequence[ToolSpec]) -> Iterator[_Record]:
+    """Most of Harbor's agents do not record their tools, so `sft.tools` stands in."""
+    for item in load_atif(source).items:
+        episode, calls = item.episode, item.episode.calls
+        if not (item.is_ours or any(call.tools for call in calls)):
+            calls = tuple(dataclasses.replace(c, tools=tuple(specs)) if c.parent is None else c for c in calls)
+        yield _Record(item.where, dataclasses.replace(episode, calls=calls), item.digest, item.was_judged)

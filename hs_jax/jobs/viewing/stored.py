@@ -3,10 +3,12 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
+
+from rich.segment import Segment
 
 from hs_jax.acting.chat.template import load_template
 from hs_jax.analysis.outlines import Outline, read_outlines
@@ -28,6 +30,7 @@ from hs_jax.workdir.folder import Folder
 from hs_jax.workdir.reader import StoredRun
 
 HELD_OUT = "eval"  # Begins the id of an episode of a training run's evaluation.
+COLUMNS = ("id", "step", "task", "harness", "status", "reward", "sub-scores, or error")
 _MOST_SCORES, _MOST_CHARACTERS = 4, 80  # In a line of the list.
 
 
@@ -46,10 +49,10 @@ def stored_settings(run: StoredRun, step: float = math.inf) -> Settings:
 
 
 def list_episodes(run: StoredRun, filters: Filters, held_out: bool) -> None:
-    table = Table("id", "step", "task", "harness", "status", "reward", "sub-scores, or error")
+    table = Table(*COLUMNS)
     for log in _logs(run, filters, held_out):
         kept = (one for one in log.outlines() if filters.keep(one.episode))
-        table.print([_row(f"{log.prefix}{one.number}", one.episode) for one in kept])
+        table.print([row_of(f"{log.prefix}{one.number}", one.episode) for one in kept])
     has_others = not held_out and (run.folder / layout.EVALUATIONS).steps()
     hints = ["--show=ID prints one."] * bool(table.count) + ["--eval lists the held-out ones."] * bool(has_others)
     say(" ".join([f"{table.count:,} episode(s).", *hints]))
@@ -66,6 +69,15 @@ def show_episode(run: StoredRun, filters: Filters, held_out: bool, wanted: str) 
     raise UserError(f"No episode {f'{wanted} ' * bool(wanted)}matches. `hs-jax episodes {run}` lists all.")
 
 
+def whole_episodes(run: StoredRun, filters: Filters, held_out: bool) -> Iterator[tuple[str, Episode, str]]:
+    """Those that pass the filters, each with its id and the name of the run's model."""
+    settings = stored_settings(run)
+    model = settings.endpoint.model if settings.endpoint.url else settings.model.path
+    for log in _logs(run, filters, held_out):
+        kept = (one for one in log.outlines() if filters.keep(one.episode))
+        yield from ((f"{log.prefix}{one.number}", one.whole(), model) for one in kept)
+
+
 def _logs(run: StoredRun, filters: Filters, held_out: bool) -> list[_Log]:
     if run.read_record().command not in ("train", "sft"):
         return [_Log("", run.folder, layout.EPISODE_LOG)]
@@ -77,7 +89,7 @@ def _logs(run: StoredRun, filters: Filters, held_out: bool) -> list[_Log]:
     return [_Log(f"{step}:", folder, names[step]) for step in steps]
 
 
-def _row(name: str, episode: Episode) -> list[str]:
+def row_of(name: str, episode: Episode) -> list[str]:
     scores = episode.grade.scores if episode.grade else {}
     more = f" and {len(scores) - _MOST_SCORES} more" * (len(scores) > _MOST_SCORES)
     said = _listed(dict(list(scores.items())[:_MOST_SCORES]), " ") if episode.grade else " ".join(episode.error.split())
@@ -96,7 +108,15 @@ def _show(run: StoredRun, log: _Log, name: str, episode: Episode) -> None:
     verdict, marks = "no: " + ("it is held out" if log.prefix else "this run trains nothing"), list[Mark]()
     if is_training:
         verdict, marks = _in_the_update(run, episode, [one.episode for one in log.outlines()])
-    decode, grade = _decoder(run) if has_ids else None, episode.grade
+    decode = _decoder(run) if has_ids else None
+    shown = "" if decode else "as messages, " + ("for want of a tokenizer" if has_ids else "without token ids")
+    calls, marks = episode.calls, marks or [Mark()] * len(episode.calls)
+    body = as_tokens(calls, marks, decode) if decode else as_messages(calls, episode.messages)
+    print_with_facts(name, episode, {"trained": verdict, "shown": shown}, body)
+
+
+def print_with_facts(name: str, episode: Episode, more: Mapping[str, str], body: Iterable[Segment]) -> None:
+    grade = episode.grade
     facts = {
         "episode": f"{name}, rollout {episode.rollout} of step {episode.step}",
         "task": episode.task,
@@ -105,12 +125,9 @@ def _show(run: StoredRun, log: _Log, name: str, episode: Episode) -> None:
         "error": episode.error.strip(),
         "reward": f"{grade.reward:g}{', as the grader crashed' * grade.crashed}" if grade else "none",
         "scores": _listed(grade.scores, ", ") if grade else "",
-        "trained": verdict,
-        "shown": "" if decode else "as messages, " + ("for want of a tokenizer" if has_ids else "without token ids"),
+        **more,
     }
-    calls, marks = episode.calls, marks or [Mark()] * len(episode.calls)
     files = "\n".join(f"{change}: {path}" for path, change in episode.changed_files.items())
-    body = as_tokens(calls, marks, decode) if decode else as_messages(calls, episode.messages)
     print_episode(facts, body, {"the grader's output": grade.output if grade else "", "changed files": files})
 
 
