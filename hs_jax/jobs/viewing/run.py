@@ -60,6 +60,7 @@ def view(
 def _workdir(source: str) -> StoredRun:
     if not source or (not is_url(source) and user_path(source).is_file()):
         raise UserError(
-            "Name a workdir or ATIF. To see SFT data, add the run's --config, or --config.model.path=MODEL."
+            f"{source} is no ATIF trajectory. " * bool(source)
+            + "Name a workdir or ATIF. To see SFT data, add the run's --config, or --config.model.path=MODEL."
         )
     return StoredRun(source, damaged={})
