@@ -1,4 +1,4 @@
-"""Runs the stages of launch/accelerator.sh. docs/performance.md#accelerator-checks explains them.
+"""Runs the stages of launch/accelerator.sh, whose --help explains them.
 
 A borrowed machine may be taken back at any time. So a result is stored as soon as it is printed, and each stage has a
 time limit and a process of its own, whose crash or hang costs nothing that came before or comes after.

@@ -1,6 +1,12 @@
-"""Runs hs_jax and its peers in turn, on the same machine, weights, dtype and work. docs/performance.md explains it.
+"""Runs hs_jax and its peers in turn, on the same machine, weights, dtype and work. docs/performance.md has the results.
 
 python benchmarks/run.py [NAME ...] [--json]
+
+After a check that the two sides agree, they take turns for three rounds. Memory is the whole process's peak. The peer
+gets one row for each rollout, fused attention and no recomputation, and keeps its KV cache between turns.
+
+In float32, gradients must agree to 1e-3, and log-probabilities to 1e-2. For `step`, only the tool calls must agree,
+and the number of sampled tokens to within 15 in 100.
 """
 
 import argparse

@@ -19,6 +19,11 @@ launch/gpu_node.sh train OPTIONS [--config=NAME|FILE] --workdir=DIR [--config.a.
   --sglang-flag=FLAG        a further flag for the servers; may be repeated
   --skip-check              do not load the config and its tasks first
   --dry-run                 check, print the commands, and start nothing
+
+The servers get the last visible GPUs. The trainer takes 90% of the others' memory, unless you set
+XLA_CLIENT_MEM_FRACTION. CUDA 13 needs driver 580 or later.
+
+Ctrl-C saves a checkpoint and stops everything. A second kills the trainer. Run the command again to resume.
 END
 }
 

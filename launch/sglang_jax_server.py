@@ -2,6 +2,8 @@
 
     python sglang_jax_server.py --model-path MODEL --port 30000 [any flag of sgl_jax.launch_server]
 
+It also adds authentication, and mends a race that corrupts samples.
+
 Run it with SGLang-JAX's own Python; it needs nothing of hs_jax. It reaches into private names, so install the commit
 that it was tested with: cddbf6f1cc33cbdd453bd8f36ff7051cf46ca176 of github.com/sgl-project/sglang-jax.
 """

@@ -3,6 +3,7 @@
 #   sbatch --nodes=4 launch/slurm.sbatch train --config=qwen3_4b_grpo --config.sglang.chips=0 \
 #     --config.tasks.train=TASKS --workdir=/shared/run
 # First run the same line with `bash` in place of `sbatch --nodes=4`. That checks the config and tasks, and queues nothing.
+# A failed job restarts up to three times. Five minutes before its time limit, a job requeues itself.
 #
 # The trainer takes every GPU of the job, and samples with the embedded engine. For SGLang, run servers in another job
 # (docs/scaling.md#sglang), export HS_JAX_TOKEN, and give --config.sglang.servers=URL,URL in place of sglang.chips=0.

@@ -5,6 +5,7 @@
 # --extra is for a machine without JAX. The wheels go to .wheels in the checkout, in place of those that it held.
 # That machine needs glibc 2.28 and Python 3.11 or later, and keeps its own JAX and PyTorch. The stages tests and step,
 # and the Parquet reader, are left out. Delete .wheels to return to a normal installation.
+# Run this where there is a network. Then copy the checkout to that machine, and run launch/accelerator.sh there.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 wheels=$root/.wheels
@@ -19,7 +20,7 @@ for argument; do
     --python=*) version=${argument#*=} ;;
     --arch=*) arch=${argument#*=} ;;
     --extra=*) options+=("$argument") ;;
-    -h | --help) sed -n '2,7s/^# //p' "$0"; exit ;;
+    -h | --help) sed -n '2,8s/^# //p' "$0"; exit ;;
     -*) fail "$argument is not an option. See $0 --help." ;;
     *) packages=$argument ;;
   esac

@@ -106,7 +106,12 @@ def _parser() -> argparse.ArgumentParser:
     study.add_argument("--seeds", metavar="N[,N]", help="default: those of the config")
     idle = study.add_mutually_exclusive_group()
     idle.add_argument("--dry-run", action="store_true", help="print each run's commands, and start nothing")
-    idle.add_argument("--redraw", action="store_true", help="write the tables and figure of the results so far")
+    idle.add_argument(
+        "--redraw",
+        action="store_true",
+        help="write the tables and figure of the results so far. A copied ARM/seed_N/result.json stands for a run "
+        "without a workdir, and is refused if its settings, paths included, are not the config's",
+    )
 
     # Each of these flags is short for the config key that it stores to.
     for command in (evaluate, serve):
@@ -124,7 +129,14 @@ def _parser() -> argparse.ArgumentParser:
 
     report = add(top, "report", results.report, configurable=False)
     report.add_argument("workdirs", nargs="+", metavar="DIR", help="a workdir, also a live one; or ATIF")
-    report.add_argument("--out", metavar="FILE", help=".html or .csv; default: report.html, in DIR if there is one")
+    report.add_argument(
+        "--out",
+        metavar="FILE",
+        help=".html or .csv; default: report.html, in DIR if there is one. The CSV has the columns source, table, row, "
+        "column, value, low, high and tasks. A table is a part of the page, such as harnesses, effects, or conduct for "
+        "the behaviour counts. Scores run from 0 to 1. Text that looks like a formula, such as +timeouts, gets a "
+        "leading apostrophe",
+    )
 
     episodes = add(top, "episodes", results.episodes, without_config="none; with a config, DIR is read as SFT data")
     episodes.add_argument(
@@ -144,17 +156,42 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("workdir", metavar="WORKDIR")
     export.add_argument("out", metavar="OUT")
     export.add_argument("--step", type=int, metavar="N", help="default: the last")
-    export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    export.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        default="float32",
+        help="default: float32, because bfloat16 would round away most of a short run's change",
+    )
 
     plan = add(top, "plan", commands.plan)
-    plan.add_argument("--topology", required=True, metavar="NAME", help="such as v5p-32, v6e-64 or h100-8")
-    plan.add_argument("--json", action="store_true")
+    plan.add_argument(
+        "--topology", required=True, metavar="NAME", help="v5p-N, v6e-N, a100-N (80 GB), h100-N, h200-N or b200-N"
+    )
+    plan.add_argument(
+        "--json",
+        action="store_true",
+        help="give fits, bytes_per_chip, hbm_bytes (the chip's limit), hardware, total_chips, chips (those that "
+        "train), checkpoints, chip_hours, suggestions and method (compiled or estimate)",
+    )
 
     design = add(top, "design", commands.design)
     which = design.add_mutually_exclusive_group()
     which.add_argument("--harnesses", metavar="SET", help="default: harnesses.train, which is train18")
-    which.add_argument("--budget", type=int, metavar="N", help="generate up to N to train on, and a held-out set")
-    design.add_argument("--json", action="store_true")
+    which.add_argument(
+        "--budget",
+        type=int,
+        metavar="N",
+        help="generate up to N to train on, and a held-out set. N may be up to 256. It takes the smallest known set in "
+        "which all pairs of levels occur equally often. If that exceeds N, it searches for a nearly balanced one by "
+        "simulated annealing",
+    )
+    design.add_argument(
+        "--json",
+        action="store_true",
+        help="give harnesses, strength, level_counts, min_pair_count, max_pair_count, missing_pairs, imbalance, the "
+        "expected shares as exposure, and with a budget heldout. The strength is 2 if pairs of levels are balanced, 1 "
+        "if only single levels are, and otherwise 0",
+    )
 
     tasks = group("tasks", "Work with task suites.")
     check = add(tasks, "check", commands.check_tasks)

@@ -23,6 +23,19 @@ launch/tpu.sh logs|stop|down OPTIONS        print the output | end the job | end
   --delete-when-done        delete the TPUs when train or sft has ended for good
   --skip-check              do not load the config and its tasks here first
   --dry-run                 check, print the gcloud commands, and run none
+
+The checkout is copied with links followed, and without runs, dist and hidden top-level names.
+
+`run` restarts only after a pre-emption. A stopping worker has two minutes to save.
+
+The values of variables appear in no command line or log. A server's Docker image gets only HF_TOKEN and SGLANG_*.
+JAX_PLATFORMS and the variables for compiling without a TPU are refused.
+
+With --delete-when-done, the TPUs are deleted after success, a mistake, a failed set-up or the last allowed crash, but
+not after a pre-emption or `stop`. Attaching without the flag calls it off. If this script is no longer running,
+worker 0 deletes them ten minutes after a success or a mistake, and saves its output as the workdir's launch.log. Its
+service account must be allowed to delete TPUs. After a crash they then stay billed, as do the servers if the trainer
+is pre-empted.
 END
 }
 
