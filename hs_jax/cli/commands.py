@@ -153,7 +153,9 @@ def check_tasks(arguments: Namespace) -> int:
     for problem in problems:
         say(f"{problem.suite}/{problem.id}: {problem.status}\n{problem.detail.strip()[-1000:]}")
     if arguments.json:
-        print(json.dumps({"tasks": [dataclasses.asdict(result) for result in results], "suites": suites}))
+        asking = ({"asks_for_network": True} if catalog.asks_for_network(key) else {} for key in catalog.entries)
+        rows = [dataclasses.asdict(result) | asks for result, asks in zip(results, asking, strict=True)]
+        print(json.dumps({"tasks": rows, "suites": suites}))
     else:
         counts = Counter(result.status for result in results)
         print(f"{len(results)} tasks: {', '.join(f'{count} {status}' for status, count in counts.most_common())}.")

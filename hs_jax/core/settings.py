@@ -112,6 +112,7 @@ class TaskSettings:
     grader: Annotated[str, _EPISODES] = ""
     grader_seconds: Annotated[PositiveFloat, _EPISODES | _STEER] = 120.0
     user: Annotated[str, _EPISODES] = ""
+    variables: Annotated[str, _EPISODES | Effect.ACCESS] = ""
 
 
 @_section(_EPISODES)
@@ -177,7 +178,7 @@ class RolloutSettings:
 
 @_section(_EPISODES)
 class SandboxSettings:
-    kind: Literal["bubblewrap", "podman", "docker"] = "bubblewrap"
+    kind: Literal["bubblewrap", "podman", "docker", "kubernetes"] = "bubblewrap"
     image: str = ""
     runtime: str = ""
     network: Annotated[bool, Effect.ACCESS] = False
@@ -186,6 +187,9 @@ class SandboxSettings:
     processes: Annotated[int, Field(ge=8), _STEER] = 128
     mounts: Annotated[str, Effect.ACCESS] = ""
     plugin: str = ""
+    namespace: Annotated[str, Field(pattern="^[a-z0-9-]*$"), _FREE] = ""
+    pod: Annotated[str, _FREE | Effect.ACCESS] = ""
+    registry: Annotated[str, _FREE | Effect.ACCESS] = ""
 
 
 @_section(_EPISODES)

@@ -9,9 +9,9 @@ from typing import Any
 import jinja2
 import pydantic
 
-from hs_jax.acting.harness.toml_tables import MAX_BYTES, Table, read_toml
 from hs_jax.core.errors import UserError, did_you_mean, validated
 from hs_jax.core.files.text import read_text, user_path
+from hs_jax.core.files.toml_tables import MAX_BYTES, Table, read_toml
 
 _BUILT_IN = Path(__file__).with_name("templates")
 _PACKS = ("terse",)  # Folders of replacements that ship with the package.

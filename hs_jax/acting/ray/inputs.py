@@ -42,6 +42,8 @@ def environment_inputs(environment: Environment) -> Iterator[Path]:
     )
     for reference in (*plugins, *split_list(",".join(lists))):
         yield from _plugin_inputs(reference)
+    if environment.sandbox.pod:
+        yield user_path(environment.sandbox.pod)
     if environment.harnesses.wording:
         wording = user_path(environment.harnesses.wording)
         yield from (*wording.glob("*.jinja"), *wording.glob("*.toml"))

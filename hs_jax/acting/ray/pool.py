@@ -21,6 +21,7 @@ from hs_jax.acting.ray.parcels import Packer
 from hs_jax.acting.ray.relay import Relay
 from hs_jax.acting.ray.worker import Driver, input_digests
 from hs_jax.acting.rollout.episode import Environment, EpisodeSpec
+from hs_jax.acting.sandbox.kubernetes.manifests import run_name
 from hs_jax.acting.tasks.judge import Judge
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import cache_folder, user_path
@@ -36,7 +37,9 @@ class RayPool:
     def __init__(self, relay: Relay, concurrency: int, judge: Judge | None = None) -> None:
         python_path = [os.path.realpath(entry) for entry in sys.path]
         home, run = str(user_path("~")), secrets.token_hex(8)
-        self._nodes = Nodes(Driver(run, relay, concurrency, Path.cwd(), home, cache_folder(), python_path, judge))
+        self._nodes = Nodes(
+            Driver(run, relay, concurrency, Path.cwd(), home, cache_folder(), python_path, judge, run_name())
+        )
         self._numbers = itertools.count()
         self._packer, self._packing = Packer(), threading.Lock()
         self._parcels: list[list[ray.ObjectRef]] = []

@@ -24,6 +24,7 @@ from hs_jax.acting.rollout.episode import Environment, EpisodeSpec, run_episode
 from hs_jax.acting.rollout.pool import warning_if_blocked
 from hs_jax.acting.sandbox.doctor import require_sandbox
 from hs_jax.acting.sandbox.factory import image_digest, with_task_image
+from hs_jax.acting.sandbox.kubernetes.manifests import name_run
 from hs_jax.acting.sglang.client import ServerError
 from hs_jax.acting.tasks.attempt import preview_attempt
 from hs_jax.acting.tasks.catalog import open_catalog
@@ -49,6 +50,7 @@ class Driver(NamedTuple):
     cache: Path
     python_path: list[str]
     judge: Judge | None = None
+    label: str = ""  # Of its pods.
 
 
 @functools.cache
@@ -85,6 +87,7 @@ class Worker:
         if digest != code_digest():
             raise UserError(f"Its hs_jax, in {_PACKAGE}, differs from the driver's.")
         self._relay, self._judge = driver.relay, driver.judge
+        name_run(driver.label)
         self._depot = self._cleanup.enter_context(contextlib.closing(Depot(cache_folder() / "ray" / driver.run)))
         self._cleanup.enter_context(warning_if_blocked())
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * driver.concurrency + 1))
@@ -111,7 +114,9 @@ class Worker:
                 self._checked.add(environment)
 
     async def check(self, environment: Environment) -> None:
-        await require_sandbox(environment.sandbox)
+        await require_sandbox(
+            environment.sandbox, open_catalog(environment.suites, environment.tasks).uses_sandbox_image
+        )
         try:
             await self._relay.call("/health", seconds=_HEALTH_SECONDS)
         except ServerError as error:

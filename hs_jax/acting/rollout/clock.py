@@ -21,10 +21,14 @@ class ClockedEngine:
     def __init__(self, engine: Any, max_seconds: float) -> None:
         self.seconds = 0.0
         self._engine = engine
-        self._max_seconds = max_seconds
+        self._max_seconds = self._in_all = max_seconds
         self._timeout: asyncio.Timeout | None = None
         self._waiting = 0
         self._since = time.monotonic()
+
+    def allow(self, seconds: float) -> None:
+        """From now on, and within the episode's limit."""
+        self._max_seconds = min(self.seconds + seconds, self._in_all)
 
     @contextlib.asynccontextmanager
     async def time_limit(self) -> AsyncIterator[None]:

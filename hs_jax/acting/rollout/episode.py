@@ -1,7 +1,6 @@
 """One episode, from its spec to its record. It writes nothing, and can run in any process."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,12 @@ from hs_jax.acting.harness.tools.catalog import discreet
 from hs_jax.acting.rollout.clock import ClockedEngine
 from hs_jax.acting.rollout.failures import WENT_ON
 from hs_jax.acting.rollout.proxied import EpisodeProxy, make_toolbox
+from hs_jax.acting.rollout.upcoming import prepare_images
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.tasks.attempt import begin_attempt
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.catalog import open_catalog
+from hs_jax.acting.tasks.harbor.trial import machine_of, trial_of
 from hs_jax.acting.tasks.judge import Judge
 from hs_jax.acting.tasks.workspace import grade_workspace, prepare_workspace
 from hs_jax.core.errors import (
@@ -32,7 +33,7 @@ from hs_jax.core.errors import (
 )
 from hs_jax.core.files.text import user_path
 from hs_jax.core.plugins import users_traceback
-from hs_jax.core.protocols import Chat, Engine, FollowUp, Harness, LimitReachedError, Session, Task, TextEngine
+from hs_jax.core.protocols import Chat, Engine, Harness, LimitReachedError, Session, Task, TextEngine
 from hs_jax.core.redaction import redact
 from hs_jax.core.settings import HarnessSettings, RolloutSettings, SandboxSettings, TaskSettings, ToolSettings
 from hs_jax.core.trajectory.episode import UNSCORED, Episode, Status
@@ -76,6 +77,7 @@ class EpisodeSpec:
     seed: int
     environment: Environment
     task_seed: int = 0  # For its environment and its user. A group shares it.
+    upcoming: tuple[str, ...] = ()  # Tasks whose images will soon be needed.
 
     def ended(self, status: Status, **record: Any) -> Episode:
         return Episode(
@@ -99,6 +101,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
     grade, changed = None, dict[str, str]()
     try:
         catalog = open_catalog(environment.suites, environment.tasks)
+        prepare_images(catalog, (spec.task, *spec.upcoming), environment.sandbox)
         backstage = Backstage(environment.sandbox, judge)
         attempt = await begin_attempt(catalog, spec.task, backstage, environment.tools, spec.task_seed)
         task = attempt.task
@@ -110,11 +113,13 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
         budget = make_budget(environment.template, environment.rollout)
         chat = make_chat(clock, environment.template, budget, spec.seed, f"{spec.task} {spec.harness} {spec.step}")
         limits = catalog.sandbox_for(spec.task, task, environment.sandbox)
-        async with backstage, make_sandbox(agent.with_mounts(limits) if agent else limits, task.workspace) as sandbox:
+        limits = agent.with_mounts(limits) if agent else limits
+        is_exposed = limits.network or limits.kind == "kubernetes"
+        async with backstage, make_sandbox(limits, task.workspace, machine_of(task)) as sandbox:
             before = await prepare_workspace(task, sandbox)
             tools = discreet(task.tools)
             toolbox = make_toolbox(tools, sandbox, environment.tools.max_output_chars)
-            async with (proxy := EpisodeProxy(harness, chat, budget, sandbox, toolbox, limits.network)):
+            async with (proxy := EpisodeProxy(harness, chat, budget, sandbox, toolbox, is_exposed)):
                 turns = environment.rollout.max_turns
                 session = Session(
                     prompt=task.prompt if isinstance(harness, WhiteBoxHarness) else _as_one_prompt(task),
@@ -126,7 +131,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
                     tools=tools,
                     transcript=transcript,
                 )
-                status, error = await _converse(harness, session, task.follow_ups, proxy, clock)
+                status, error = await _converse(harness, session, task, proxy, clock)
             if not transcript:  # The harness kept no record of its own.
                 told = main_transcript(prune(chat.calls))
                 transcript += map(agent.with_canonical_calls, told) if agent else told
@@ -162,17 +167,26 @@ def _as_one_prompt(task: Task) -> str:
 
 
 async def _converse(
-    harness: Harness, session: Session, follow_ups: Sequence[FollowUp], proxy: EpisodeProxy, clock: ClockedEngine
+    harness: Harness, session: Session, task: Task, proxy: EpisodeProxy, clock: ClockedEngine
 ) -> tuple[Status, str]:
     """A harness takes one prompt, so it is started again for each follow-up. All share the episode's limits."""
+    if trial := trial_of(task):
+        clock.allow(trial.stage.seconds)
     status, error = await _act(harness, session, proxy, clock)
     asked, said = session.prompt, list[str]()
-    for follow_up in follow_ups:
+    for follow_up in task.follow_ups:
         if status is not Status.COMPLETED:
             break
         replies = [call.reply.message.content for call in session.chat.calls if call.role == "main"]
         if (turns := session.max_turns - len(replies)) <= 0:
             return Status.TURN_LIMIT, ""
+        if trial:
+            try:
+                if not await trial.advance():
+                    break
+            except LimitReachedError as limit:
+                return limit.status, ""
+            clock.allow(trial.stage.seconds)
         said = [] if follow_up.new_conversation else [*said, f"I said:\n{asked}", f"You said:\n{''.join(replies[-1:])}"]
         asked = follow_up.prompt
         prompt = "\n\n".join(["Our conversation so far:", *said, f"Now I say:\n{asked}"]) if said else asked

@@ -7,6 +7,7 @@ from hs_jax.core.errors import EngineError, UserError
 from hs_jax.core.trajectory.episode import Episode, Status
 
 WENT_ON = "The episode was scored despite an exception in your code. "  # In its `error`.
+RAN_AGAIN = "The episode ran again "
 
 
 def describe_failure(episode: Episode) -> str:

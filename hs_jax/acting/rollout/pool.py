@@ -7,17 +7,20 @@ import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeVar
 
 from hs_jax.acting.rollout.episode import Environment, EpisodeSpec, run_episode
-from hs_jax.acting.rollout.failures import WENT_ON
+from hs_jax.acting.rollout.failures import RAN_AGAIN, WENT_ON
+from hs_jax.acting.sandbox.images import IMAGE_FAILED
 from hs_jax.acting.tasks.judge import Judge
 from hs_jax.core.protocols import Assignment, Engine, TextEngine
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.terminal import warn
-from hs_jax.core.trajectory.episode import Episode
+from hs_jax.core.trajectory.episode import Episode, Status
 
 BLOCKED_SECONDS = 30.0
+RETRY_PAUSES = (1.0, 5.0, 20.0)
 _MOST_TOLD = 20
 _BLOCKED = (
     "All episodes stand still, because something blocks their event loop. In a plugin, use an async client such as "
@@ -56,6 +59,27 @@ class TellingPool:
             self._told.add(place)
             warn(f"{episode.task}: {WENT_ON}{raised}")
         return episode
+
+
+class RetryingPool:
+    """Runs an episode again if its sandbox failed, as pods do. It keeps its seed."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._told = pool, set[str]()
+
+    async def run(self, spec: EpisodeSpec) -> Episode:
+        episode, causes = await self._pool.run(spec), list[str]()
+        while episode.status is Status.SANDBOX_ERROR and len(causes) < len(RETRY_PAUSES):
+            if episode.error.startswith(IMAGE_FAILED):  # That is remembered, and would only be told again.
+                break
+            if (kind := episode.error[:20]) not in self._told and len(self._told) < _MOST_TOLD:
+                self._told.add(kind)
+                warn(f"{episode.task} runs again, as will each episode that fails like this: {episode.error}")
+            await asyncio.sleep(RETRY_PAUSES[len(causes)])
+            causes.append(episode.error)
+            episode = await self._pool.run(spec)
+        note = f"{RAN_AGAIN}{len(causes)} time(s), first because: {causes[0]}" if causes else ""
+        return replace(episode, error="\n".join(filter(None, [note, episode.error])))
 
 
 def plan_episodes(

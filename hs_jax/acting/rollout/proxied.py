@@ -21,20 +21,20 @@ from hs_jax.core.errors import ContextOverflowError
 from hs_jax.core.protocols import Chat, Endpoint, Harness, Sandbox, ShownTool, Tool
 from hs_jax.core.trajectory.episode import Status
 
-# Without `sandbox.network` nothing else can reach a sandbox, so these are the same in all and no two prompts differ.
+# Nothing else can reach a local sandbox without a network, so these are the same in all and no two prompts differ.
 _SANDBOX_PORT, _SANDBOX_KEY = 47801, "sandbox"
 
 
 class EpisodeProxy(contextlib.AsyncExitStack):
     def __init__(
-        self, harness: Harness, chat: Chat, budget: TokenBudget, sandbox: Sandbox, toolbox: Toolbox, network: bool
+        self, harness: Harness, chat: Chat, budget: TokenBudget, sandbox: Sandbox, toolbox: Toolbox, is_exposed: bool
     ) -> None:
         super().__init__()
         agent = harness if isinstance(harness, ExternalHarness) else None
         patterns = agent.definition.role_patterns if agent else {}
         self._channel = Channel(chat, budget.window, budget.settings.max_turns, patterns, toolbox)
         self._budget, self._sandbox = budget, sandbox if agent else None
-        self._key = _SANDBOX_KEY if agent and not network else secrets.token_urlsafe(24)
+        self._key = _SANDBOX_KEY if agent and not is_exposed else secrets.token_urlsafe(24)
         self._starting = asyncio.Lock()
         self.url = ""  # Empty until it has started.
 

@@ -38,7 +38,7 @@ _HOST_CERTIFICATES = ("/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust
 _NOT_FROM_AN_IMAGE = ("/dev", "/proc", "/sys", "/root", "/tmp", "/etc/hosts", "/etc/resolv.conf")
 
 
-class BubblewrapSandbox(SupervisedSandbox):
+class BubblewrapSandbox(SupervisedSandbox[subprocess.Popen[bytes]]):
     def _launch(self, stdin: int, stdout: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
         self._shares_ports = self._settings.network
         inherited: list[int] = []

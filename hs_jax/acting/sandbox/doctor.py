@@ -4,12 +4,16 @@ import os
 import platform
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from hs_jax.acting.sandbox.bubblewrap import PYTHON, counts_processes_per_sandbox
-from hs_jax.acting.sandbox.container import ask_engine, find_image
+from hs_jax.acting.sandbox.container import portable_python
+from hs_jax.acting.sandbox.engine import ask_engine, find_image
 from hs_jax.acting.sandbox.factory import make_sandbox
+from hs_jax.acting.sandbox.finding import Finding
+from hs_jax.acting.sandbox.kubernetes.checks import cluster_findings, network_finding
+from hs_jax.acting.sandbox.kubernetes.manifests import PYTHON_IMAGE
+from hs_jax.acting.sandbox.kubernetes.pod import PodSandbox
 from hs_jax.core.errors import SandboxError, UserError
 from hs_jax.core.protocols import Sandbox
 from hs_jax.core.settings import SandboxSettings
@@ -26,38 +30,40 @@ _OPTIONAL = {
 }
 
 
-@dataclass(frozen=True)
-class Finding:
-    subject: str
-    detail: str
-    fix: str = ""  # Empty if all is well.
-    required: bool = True
-
-
-async def examine(settings: SandboxSettings) -> list[Finding]:
-    host_findings = _bubblewrap_findings if settings.kind == "bubblewrap" else _engine_findings
-    findings = [] if settings.plugin else host_findings(settings)
+async def examine(settings: SandboxSettings, uses_image: bool = True) -> list[Finding]:
+    """Tasks that all bring their own images have no use for `sandbox.image`."""
+    in_pods = settings.kind == "kubernetes" and not settings.plugin
+    findings = await cluster_findings(settings) if in_pods else _host_findings(settings, uses_image)
     if settings.network:
-        advice = "Leave sandbox.network off unless the tasks need it."
-        findings.append(Finding("network", "what the model runs can reach all that this host can", advice, False))
-    if any(finding.fix and finding.required for finding in findings):
+        advice, reach = "Leave sandbox.network off unless the tasks need it.", "a pod" if in_pods else "this host"
+        findings.append(Finding("network", f"what the model runs can reach all that {reach} can", advice, False))
+    if any(finding.fix and finding.required for finding in findings) or not (uses_image or in_pods):
         return findings
     try:
         async with make_sandbox(settings, "/root/workspace") as sandbox:
-            return findings + await _sandbox_findings(sandbox, _add_to_image if settings.image else _install)
+            if isinstance(sandbox, PodSandbox) and not settings.network:
+                findings.append(await network_finding(sandbox))
+            install = _add_to_image if settings.image or in_pods else _install
+            return findings + (await _sandbox_findings(sandbox, install) if uses_image else [])
     except SandboxError as error:
         return [*findings, Finding("sandbox", f"does not start: {error}", _fix_for_start(settings, str(error)))]
 
 
-async def require_sandbox(settings: SandboxSettings) -> list[Finding]:
+async def require_sandbox(settings: SandboxSettings, uses_image: bool = True) -> list[Finding]:
     """Raises unless sandboxes work; there is no falling back to the host. Returns what is merely advised."""
-    problems = [finding for finding in await examine(settings) if finding.fix]
+    problems = [finding for finding in await examine(settings, uses_image) if finding.fix]
     if fatal := [f"{p.subject}: {p.detail}\n{p.fix}" for p in problems if p.required]:
         raise UserError("\n".join(["This machine cannot run sandboxes.", *fatal]))
     return problems
 
 
-def _engine_findings(settings: SandboxSettings) -> list[Finding]:
+def _host_findings(settings: SandboxSettings, uses_image: bool) -> list[Finding]:
+    if settings.plugin:
+        return []
+    return _bubblewrap_findings(settings) if settings.kind == "bubblewrap" else _engine_findings(settings, uses_image)
+
+
+def _engine_findings(settings: SandboxSettings, uses_image: bool) -> list[Finding]:
     engine = settings.kind
     if not (path := shutil.which(engine)):
         return [Finding(engine, "not found", _install("podman" if engine == "podman" else "docker.io"))]
@@ -67,6 +73,9 @@ def _engine_findings(settings: SandboxSettings) -> list[Finding]:
         start = "podman machine start, on macOS" if engine == "podman" else "the Docker daemon, or Docker Desktop"
         return [Finding(engine, f"does not answer: {error}", f"Start it ({start}), and check that you may use it.")]
     find_image.cache_clear()  # A new run takes what the name stands for now.
+    if not uses_image:
+        portable_python(engine, settings.image)
+        return [Finding(engine, path)]
     try:
         image = find_image(engine, settings.image)
     except SandboxError as error:
@@ -106,6 +115,11 @@ async def _sandbox_findings(sandbox: Sandbox, install: Callable[[str], str]) -> 
 
 
 def _fix_for_start(settings: SandboxSettings, error: str) -> str:
+    if settings.kind == "kubernetes":
+        return (
+            f"The nodes must be able to pull sandbox.image, and {PYTHON_IMAGE}. In place of that one, sandbox.pod can "
+            "give the init container `supervisor` any image with Python. See launch/pod.yaml."
+        )
     if settings.image and ("python3" in error or "Traceback" in error):
         return f"{settings.image} needs python3, 3.8 or later, with its whole standard library."
     if settings.kind != "bubblewrap":

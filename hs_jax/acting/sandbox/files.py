@@ -100,7 +100,9 @@ async def make_readable(sandbox: Sandbox) -> None:
 
 async def snapshot(sandbox: Sandbox) -> dict[str, str]:
     """A stamp for each file in the workspace, which changes when the file does."""
-    result = await sandbox.run(["find", ".", "!", "-type", "d", "-printf", r"%s:%m:%T@ %P\0"], seconds=_SECONDS)
+    result = await sandbox.run(
+        ["find", ".", "-xdev", "!", "-type", "d", "-printf", r"%s:%m:%T@ %P\0"], seconds=_SECONDS
+    )
     entries = (entry.partition(" ") for entry in result.stdout.decode(errors="replace").split("\0") if entry)
     return {path: stamp for stamp, _, path in entries}
 

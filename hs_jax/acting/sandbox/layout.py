@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from hs_jax.acting.sandbox.supervisor import RESERVE_BYTES
@@ -21,7 +22,9 @@ ENVIRONMENT = {
 }
 SHARED_MEMORY_BYTES = 64 << 20
 SUPERVISOR_SOURCE = Path(__file__).with_name("supervisor.py").read_bytes()
+PORTABLE_SOURCE = Path(__file__).with_name("portable.py").read_text()
 
+_HEADROOM_BYTES = 256 << 20  # For the supervisor and the runtime, and so that the poll names a limit first.
 _MOUNT = re.compile(r"[^,\s].*?(?::/[^,]*|$)")  # A host path may hold commas.
 
 
@@ -47,16 +50,23 @@ def disk_bytes(settings: SandboxSettings) -> int:
     return (settings.disk_mb << 20) + RESERVE_BYTES
 
 
+def memory_bytes(settings: SandboxSettings, disks: Sequence[str]) -> int:
+    """What the kernel enforces on a container, whose disks count as memory."""
+    return (settings.memory_mb << 20) + len(disks) * disk_bytes(settings) + SHARED_MEMORY_BYTES + _HEADROOM_BYTES
+
+
 def thread_limit(settings: SandboxSettings) -> int:
     """What the kernel enforces between two polls. It counts threads as processes."""
     return 4 * settings.processes
 
 
-def supervisor_arguments(settings: SandboxSettings, workspace: str, threads: int = 0) -> list[str]:
+def supervisor_arguments(
+    settings: SandboxSettings, workspace: str, threads: int = 0, writable_root: bool = False
+) -> list[str]:
     """For the sandbox's Python, which reads the program from its input: no file of the host need be in reach."""
     start = f"import sys; exec(sys.stdin.buffer.read({len(SUPERVISOR_SOURCE)}))"
-    limits = map(str, (settings.memory_mb << 20, settings.processes, threads))
-    return ["-I", "-S", "-X", "utf8", "-c", start, *limits, workspace, *disks_for(workspace)]
+    limits = map(str, (settings.memory_mb << 20, settings.processes, threads, (settings.disk_mb << 20) * writable_root))
+    return ["-I", "-S", "-X", "utf8", "-c", start, *limits, workspace, *([] if writable_root else disks_for(workspace))]
 
 
 def program(name: str) -> str:

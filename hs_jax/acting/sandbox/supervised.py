@@ -10,15 +10,17 @@ import contextlib
 import functools
 import itertools
 import marshal
+import re
 import resource
 import socket
-import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from typing import IO, Self
+from typing import IO, Generic, Self, TypeVar
 
 from hs_jax.acting.sandbox import supervisor as wire
+from hs_jax.acting.sandbox.engine import Image
 from hs_jax.acting.sandbox.layout import ENVIRONMENT, SUPERVISOR_SOURCE
+from hs_jax.acting.sandbox.spec import Machine
 from hs_jax.acting.sandbox.streams import RelayedListener, Stream
 from hs_jax.core.errors import SandboxError, UserError
 from hs_jax.core.protocols import CommandResult, LimitReachedError
@@ -28,16 +30,22 @@ from hs_jax.core.trajectory.episode import Status
 MAX_CONNECTIONS = 64  # Each takes two descriptors of ours, and all episodes draw on one limit.
 _PATIENCE_SECONDS = 60  # For the supervisor to answer, on however loaded a host.
 _DESCRIPTORS = 10_240  # The most that macOS grants.
+# What an engine or a cluster adds to an image's variables, and what would make two episodes differ.
+_NOT_OF_THE_IMAGE = re.compile(r"KUBERNETES_\w+=.*|HOSTNAME=.*|HOME=/root|HOME=/|=")
+
+Process = TypeVar("Process")
 
 
-class SupervisedSandbox(abc.ABC):
-    _start_seconds = _PATIENCE_SECONDS
+class SupervisedSandbox(abc.ABC, Generic[Process]):
+    image_user = "0"  # For an image that could not be inspected beforehand.
+    _start_seconds: float = _PATIENCE_SECONDS
     _shares_ports = False  # With the host, and so with other sandboxes.
 
-    def __init__(self, settings: SandboxSettings, workspace: str) -> None:
-        self.workspace = workspace
-        self._settings = settings
-        self._environment = ENVIRONMENT
+    def __init__(
+        self, settings: SandboxSettings, workspace: str, machine: Machine | None = None, image: Image | None = None
+    ) -> None:
+        self.workspace, self.environment = workspace, ENVIRONMENT
+        self._settings, self._machine, self._own_image = settings, machine, image
         self._numbers = itertools.count(1)
         self._answers: dict[int, asyncio.Future[bytes]] = {}
         self._listeners: dict[int, RelayedListener] = {}
@@ -46,12 +54,16 @@ class SupervisedSandbox(abc.ABC):
         self._limit: Status | None = None
 
     @abc.abstractmethod
-    def _launch(self, stdin: int, stdout: int, log: IO[bytes]) -> subprocess.Popen[bytes]:
+    def _launch(self, stdin: int, stdout: int, log: IO[bytes]) -> Process:
         """Starts a Python with `supervisor_arguments` and these streams."""
 
     @abc.abstractmethod
-    def _wait_for_exit(self, process: subprocess.Popen[bytes]) -> None:
+    def _wait_for_exit(self, process: Process) -> None:
         """Called in a thread once the streams are closed. Returns when nothing of the sandbox is left."""
+
+    def _loss(self) -> Exception:
+        """What it means that the supervisor is gone. On this machine the policy is the likely cause."""
+        return LimitReachedError(Status.SANDBOX_LOST)
 
     async def __aenter__(self) -> Self:
         _raise_descriptor_limit()
@@ -70,7 +82,7 @@ class SupervisedSandbox(abc.ABC):
             self._replies = Stream(socket.socket(fileno=replies.detach()), self._receive)
             try:
                 self._requests.send(SUPERVISOR_SOURCE)
-                await self._answer(self._expect(0), self._start_seconds)
+                greeting = await self._answer(self._expect(0), self._start_seconds)
             except BaseException:
                 await self.__aexit__()
                 raise
@@ -79,6 +91,10 @@ class SupervisedSandbox(abc.ABC):
                 log.seek(0)
                 reason = log.read()[-2000:].decode(errors="replace").strip()
                 raise SandboxError(reason or "The sandbox did not start in time.")
+        workspace, *entries = greeting.decode(errors="replace").split("\0")
+        self.first_variables = {name: value for entry in entries for name, _, value in [entry.partition("=")]}
+        if self._machine:  # Its tests were written for the image's variables alone.
+            self.workspace, self.environment = workspace, {"PATH": ENVIRONMENT["PATH"], **self._image_variables()}
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -95,14 +111,15 @@ class SupervisedSandbox(abc.ABC):
         stdin: bytes = b"",
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
+        ids: Sequence[int] = (),
     ) -> CommandResult:
         if isinstance(argv, str):  # Its first letter would be run, and a grader would blame the model.
             raise UserError(f'sandbox.run takes a list of words, such as ["sh", "-c", {argv!r}], and not a string.')
         self._raise_at_limit()
-        environment = self._environment | dict(env or {})
+        environment = self.environment | dict(env or {})
         if env and "PATH" in env:  # Whoever extends the usual PATH means that of the image.
-            environment["PATH"] = env["PATH"].replace(ENVIRONMENT["PATH"], self._environment["PATH"])
-        request = marshal.dumps((list(argv), cwd or self.workspace, environment), 4)
+            environment["PATH"] = env["PATH"].replace(ENVIRONMENT["PATH"], self.environment["PATH"])
+        request = marshal.dumps((list(argv), cwd or self.workspace, environment, list(ids)), 4)
         if len(request) > wire.KEPT_BYTES:
             return CommandResult(126, b"", b"cannot start the command: Argument list too long\n")
         for start in range(0, len(stdin), wire.CHUNK):
@@ -129,8 +146,11 @@ class SupervisedSandbox(abc.ABC):
     async def stop_processes(self) -> None:
         await self._answer(self._ask(wire.STOP)[1])
         if self._limit is Status.SANDBOX_LOST:
-            raise LimitReachedError(self._limit)
+            raise self._loss()
         self._limit = None
+
+    def _image_variables(self) -> dict[str, str]:
+        return {k: v for k, v in self.first_variables.items() if not _NOT_OF_THE_IMAGE.fullmatch(f"{k}={v}")}
 
     def _send(self, verb: int, number: int, body: bytes = b"") -> None:
         self._requests.send(wire.frame(verb, number, body))
@@ -200,7 +220,7 @@ class SupervisedSandbox(abc.ABC):
 
     def _raise_at_limit(self) -> None:
         if self._limit:
-            raise LimitReachedError(self._limit)
+            raise self._loss() if self._limit is Status.SANDBOX_LOST else LimitReachedError(self._limit)
 
 
 def _raise_descriptor_limit() -> None:

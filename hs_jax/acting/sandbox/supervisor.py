@@ -1,7 +1,7 @@
 """Process 1 of a sandbox: runs commands, relays connections to the host, and enforces the limits.
 
-It runs on the sandbox's own Python (3.8 or later), so it uses the standard library alone, and only modules
-that import in no time: `signal` and `ctypes` would add half to a start, their C parts nothing.
+It runs on the sandbox's own Python (3.8 or later) or on the portable one, so it uses the standard library alone, and
+only modules that import in no time: `signal` and `ctypes` would add half to a start, their C parts nothing.
 
 It talks to the host in frames over standard input and output, which is all that crosses into a container engine's
 virtual machine. When its input ends it exits, and the kernel kills everything else.
@@ -19,6 +19,7 @@ import sys
 import time
 
 POLL_SECONDS = 0.05
+RECOUNT_SECONDS = 2.0
 MAX_FILES = 100_000  # Empty files take no room on a tmpfs, only kernel memory.
 RESERVE_BYTES = 4 << 20
 KEPT_BYTES = 4 << 20  # At each end of an output.
@@ -151,11 +152,45 @@ class Relay:
         self.outbox += frame(CLOSE, number)
 
 
+class WritableRoot:
+    """It shares its disk with other sandboxes, and counting its files is slow.
+
+    So they are counted only once the disk has lost more room than this sandbox may still take.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.taken_at_most, self.free = limit, 0, free_bytes()
+        self.started, self.counted = time.time() - 0.02, 0.0  # Files are stamped by a coarser clock.
+
+    def is_full(self) -> bool:
+        before, self.free = self.free, free_bytes()
+        self.taken_at_most += max(before - self.free, 0)
+        if self.taken_at_most <= self.limit or time.monotonic() - self.counted < RECOUNT_SECONDS:
+            return False
+        self.taken_at_most, self.counted = self.count(), time.monotonic()
+        return self.taken_at_most > self.limit
+
+    def count(self) -> int:
+        sizes, folders, device = {}, ["/"], device_of("/")
+        while folders:
+            try:
+                for entry in list(os.scandir(folders.pop())):
+                    status = entry.stat(follow_symlinks=False)
+                    if entry.is_dir(follow_symlinks=False) and status.st_dev == device:
+                        folders.append(entry.path)
+                    if status.st_ctime >= self.started:
+                        sizes[status.st_ino] = 512 * status.st_blocks
+            except OSError:  # It changed meanwhile.
+                pass
+        return sum(sizes.values())
+
+
 class Supervisor:
-    def __init__(self, memory_bytes: int, processes: int, threads: int, workspace: str, disks: "list[str]") -> None:
-        self.memory_bytes, self.processes, self.threads = memory_bytes, processes, threads
+    def __init__(self, limits: "list[int]", workspace: str, disks: "list[str]", greeting: bytes) -> None:
+        self.memory_bytes, self.processes, self.threads, root_bytes = limits
+        self.root = WritableRoot(root_bytes) if root_bytes else None
         self.workspace, self.devices = workspace, set(map(device_of, disks))
-        self.inbox, self.outbox = bytearray(), bytearray(frame(ANSWER, 0))
+        self.inbox, self.outbox = bytearray(), bytearray(frame(ANSWER, 0, greeting))
         self.relay = Relay(self.outbox)
         self.next_input = os.memfd_create("stdin")
         self.commands: "dict[int, tuple[int, Output, Output]]" = {}  # By process id, with the request's number.
@@ -217,6 +252,7 @@ class Supervisor:
                     kill(-pid)
             elif verb == STOP:
                 self.kill_everything()
+                self.root = None
                 while self.reserves:
                     os.close(self.reserves.pop())
                 self.outbox += frame(ANSWER, number)
@@ -228,25 +264,28 @@ class Supervisor:
 
     def mend_workspace(self) -> None:
         """Commands start in it, also after one has removed it, closed it or put something else in its place."""
-        if device_of(f"{self.workspace}/.") in self.devices:
+        device = device_of(f"{self.workspace}/.")
+        if device in self.devices or (device is not None and not self.devices):
             return
         path = ""
         for name in self.workspace.strip("/").split("/"):
             path += f"/{name}"
+            if not self.devices and os.path.isdir(path):  # The image's own links and modes stay.
+                continue
             for repair in (os.unlink, os.mkdir, lambda folder: os.chmod(folder, 0o755)):
                 try:
                     repair(path)
                 except OSError:  # That one was not needed.
                     pass
 
-    def start(self, number: int, argv: "list[str]", cwd: str, environment: "dict[str, str]") -> None:
+    def start(self, number: int, argv: "list[str]", cwd: str, environment: "dict[str, str]", ids: "list[int]") -> None:
         stdin, self.next_input = self.next_input, os.memfd_create("stdin")
         os.lseek(stdin, 0, os.SEEK_SET)
         stdout, stderr = Output(), Output()
         self.outputs += [stdout, stderr]
         files = stdin, stdout.writer, stderr.writer
         try:
-            pid = os.fork() or self.become_command(argv, cwd, environment, files)
+            pid = os.fork() or self.become_command(argv, cwd, environment, ids, files)
             self.commands[pid] = number, stdout, stderr
             self.has_children = True
         except BlockingIOError:  # A container's limit on threads binds this process too.
@@ -255,7 +294,9 @@ class Supervisor:
         for file in files:
             os.close(file)
 
-    def become_command(self, argv: "list[str]", cwd: str, env: "dict[str, str]", files: "tuple[int, ...]") -> int:
+    def become_command(
+        self, argv: "list[str]", cwd: str, env: "dict[str, str]", ids: "list[int]", files: "tuple[int, ...]"
+    ) -> int:
         try:
             for target, file in enumerate(files):
                 os.dup2(file, target)
@@ -263,10 +304,17 @@ class Supervisor:
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored_by_python, signal.SIG_DFL)
             lower_limit(resource.RLIMIT_CORE, 0)
-            lower_limit(resource.RLIMIT_DATA, self.memory_bytes)
+            if self.devices:  # A task's own image may hold programs that reserve far more than they use.
+                lower_limit(resource.RLIMIT_DATA, self.memory_bytes)
             if self.threads:
                 lower_limit(resource.RLIMIT_NPROC, self.threads)
             os.chdir(cwd)
+            if ids:
+                for target in range(len(files)):  # So that it can open /dev/stdout.
+                    os.fchown(target, ids[0], ids[1])
+                os.setgroups(ids[1:])
+                os.setgid(ids[1])
+                os.setuid(ids[0])
             os.execvpe(argv[0], argv, env)
         except (OSError, ValueError) as error:
             os.write(2, f"cannot start the command: {error}\n".encode(errors="replace"))
@@ -311,7 +359,7 @@ class Supervisor:
         for disk in map(os.fstatvfs, self.reserves):
             if disk.f_bavail == 0 or disk.f_files - disk.f_ffree > MAX_FILES:
                 return b"disk_limit"
-        return b""
+        return b"disk_limit" if self.root and self.root.is_full() else b""
 
 
 class CFunction(_ctypes.CFuncPtr):
@@ -343,6 +391,11 @@ def reserve_room(disk: str) -> int:
     os.unlink(f"{disk}/.reserve")
     os.posix_fallocate(file, 0, RESERVE_BYTES)
     return file
+
+
+def free_bytes() -> int:
+    disk = os.statvfs("/")
+    return disk.f_bfree * disk.f_frsize
 
 
 def device_of(path: str) -> "int | None":
@@ -377,6 +430,8 @@ def kill(target: int) -> None:
 if __name__ == "__main__":
     if os.getpid() != 1:  # Anywhere else, kill(-1) would reach every process of the user.
         sys.exit("The supervisor runs only as process 1 of a sandbox.")
+    with open("/proc/1/environ", "rb") as own:
+        variables = own.read()
     # Commands run as the same user. This closes ptrace and /proc/1/fd to them, and the kernel drops their
     # signals to a process 1 that has no handler. gVisor does not, so a careless `pkill python` needs one.
     this_program = _ctypes.dlopen(None)  # type: ignore[arg-type]
@@ -384,7 +439,7 @@ if __name__ == "__main__":
     for usual in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(usual, lambda *_: None)
     os.umask(0o022)
-    memory_bytes, processes, threads, workspace, *disks = sys.argv[1:]
+    workspace, *disks = map(os.path.abspath, sys.argv[5:])
     os.makedirs(workspace, exist_ok=True)
-    Supervisor(int(memory_bytes), int(processes), int(threads), workspace, disks).serve()
+    Supervisor(list(map(int, sys.argv[1:5])), workspace, disks, os.fsencode(workspace) + b"\0" + variables).serve()
     os._exit(0)

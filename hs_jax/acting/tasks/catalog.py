@@ -52,12 +52,20 @@ class Catalog:
             if not (ids := (suite := self.suites[spec]).ids()):
                 raise UserError(f"{spec} holds no tasks. docs/tasks.md describes the formats.")
             if unread := suite.unread:
-                named = ", ".join(map(str, unread[:3])) + f" and {len(unread) - 3} more" * (len(unread) > 3)
+                named = needs.first_few(unread)
                 warn(f"Not read, as neither a task nor a part of one: {named}. docs/tasks.md describes the formats.")
             for task_id in ids:
                 if (key := f"{suite.name}/{task_id}") in self.entries:
                     raise UserError(f"{specs} names the task {key} twice. Give the suites different names.")
                 self.entries[key], self._spec_of[key] = (suite, task_id), spec
+
+    @property
+    def uses_sandbox_image(self) -> bool:
+        return not all(suite.has_own_images for suite in self.suites.values())
+
+    def asks_for_network(self, key: str) -> bool:
+        suite, task_id = self.entries[key]
+        return suite.asks_for_network(task_id)
 
     def set_of(self, key: str) -> TaskSet:
         return self.sets[self._spec_of[key]]

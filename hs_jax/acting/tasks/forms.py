@@ -7,6 +7,7 @@ from hs_jax.acting.plain.rewards import is_plain
 from hs_jax.acting.tasks.builtin.suite import BuiltinSuite
 from hs_jax.acting.tasks.clawgym_folder import ENTRY, ClawGymFolder, task_folders
 from hs_jax.acting.tasks.clawgym_jsonl import ClawGymJsonl
+from hs_jax.acting.tasks.harbor.suite import CONFIG, HarborSuite
 from hs_jax.acting.tasks.hub import locate
 from hs_jax.acting.tasks.spreadsheet import column_names
 from hs_jax.acting.tasks.suite import PluginSuite, TaskSuite
@@ -24,12 +25,13 @@ from hs_jax.core.protocols import Grader
 from hs_jax.core.settings import TaskSettings
 
 # In the order in which a bare path is tried.
-_BENCHMARKS: dict[str, type[ClawGymBench | ClawEval | OfficeQA | PinchBench | JobBench]] = {
+_BENCHMARKS: dict[str, type[ClawGymBench | ClawEval | OfficeQA | PinchBench | JobBench | HarborSuite]] = {
     "clawgym-bench": ClawGymBench,
     "claw-eval": ClawEval,
     "officeqa": OfficeQA,
     "pinchbench": PinchBench,
     "jobbench": JobBench,
+    "harbor": HarborSuite,
 }
 FORMATS = ("", "table", "clawgym", *_BENCHMARKS)  # Those that lie at a path. The empty one is detected.
 _WORKSPACE_FIELDS = {"input_files", "hook_code", "origin_template", "sandbox_image"}
@@ -86,7 +88,7 @@ def _is_table(path: Path, grader: Grader | None) -> bool:
     if suffix in SPREADSHEETS:
         is_officeqa = path.name.startswith("officeqa") or (not by_name and "uid" in column_names(path, ["uid"]))
         return not is_officeqa
-    if suffix in (*PARQUET, ".py") or path.name == ENTRY or ClawGymBench.is_at(path):
+    if suffix in (*PARQUET, ".py") or path.name in (ENTRY, CONFIG) or ClawGymBench.is_at(path):
         return suffix in PARQUET
     all_have_text, columns = True, set[str]()
     for _, row in read_rows(path):

@@ -1,12 +1,13 @@
 """What a task may need. One that lacks something is skipped with the reason, and never scored 0."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.core.settings import SandboxSettings, Settings
 
 NETWORK, JUDGE, JUDGE_IMAGES, IMAGES = "network", "judge", "judge images", "images"
+REGISTRY = "registry"  # Its image is built here, so a cluster has to be given it.
 YAML, PYTEST, GIT, DOCUMENTS, SERVICES = "PyYAML", "pytest", "git", "document readers", "mock services"
 
 _EXTRA = "pip install '.[suites]' in a clone of hs_jax, or for a container use sandboxes/Containerfile"
@@ -15,6 +16,7 @@ _DESCRIPTIONS = {
     JUDGE: "a judge (set judge.url and judge.model)",
     JUDGE_IMAGES: "a judge that reads images (set judge.images)",
     IMAGES: "a model that sees images, and episodes are text only",
+    REGISTRY: "a registry from which the cluster can pull its image (set sandbox.registry)",
     YAML: "PyYAML in the sandbox's Python",
     PYTEST: "pytest in the sandbox's Python",
     GIT: "git in the sandbox",
@@ -46,12 +48,17 @@ def by_reason(skipped: Mapping[str, str]) -> list[str]:
     lines = []
     for reason in dict.fromkeys(skipped.values()):
         keys = [key for key in skipped if skipped[key] == reason]
-        more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
-        lines.append(f"Skipped, as it {reason}: {', '.join(keys[:3])}{more}")
+        lines.append(f"Skipped, as it {reason}: {first_few(keys)}")
     return lines
 
 
+def first_few(names: Sequence[object]) -> str:
+    return ", ".join(map(str, names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
 async def _is_met(need: str, settings: Settings) -> bool:
+    if need == REGISTRY:
+        return settings.sandbox.kind != "kubernetes" or bool(settings.sandbox.registry)
     if need not in _COMMANDS | _MODULES:
         offered = {NETWORK: settings.sandbox.network, JUDGE: settings.judge.url, JUDGE_IMAGES: settings.judge.images}
         return bool(offered.get(need))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hs_jax.acting.plain.tools import as_tool
 from hs_jax.acting.sandbox.files import is_folder
+from hs_jax.acting.sandbox.spec import Recipe
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.grader_limit import with_grader_time_limit
 from hs_jax.core.errors import UserError
@@ -23,6 +24,7 @@ class TaskSuite(abc.ABC):
     size = 0  # How many tasks its owners publish. 0 if that is not known.
     mounts: Sequence[str] = ()  # For the agent's sandbox, as in `sandbox.mounts`.
     needs_extras = True  # Its tasks may use more of the sandbox than a shell and a bare Python.
+    has_own_images = False  # Each of its tasks does, so none uses `sandbox.image`.
     unread: Sequence[Path] = ()  # What looks as if it was meant to be a task, or a part of one, and is not.
 
     @abc.abstractmethod
@@ -43,6 +45,14 @@ class TaskSuite(abc.ABC):
     def later_metadata(self, task_id: str) -> Collection[str]:
         """The keys of a task's metadata that stored fingerprints leave out."""
         return ()
+
+    def image_of(self, task_id: str) -> Recipe | None:
+        """If it has to be built or pulled."""
+        return None
+
+    def asks_for_network(self, task_id: str) -> bool:
+        """Such a task runs without it too. One that cannot has it among its `needs`."""
+        return False
 
     def inputs(self) -> Iterable[Path]:
         """What a worker needs a copy of."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hs_jax.acting.sandbox.files import changes, make_readable, put_files, snapshot
+from hs_jax.acting.tasks.harbor.trial import trial_of
 from hs_jax.acting.tasks.scores import SCORE_RULE
 from hs_jax.core.errors import SandboxError, ToolError
 from hs_jax.core.protocols import LimitReachedError, Sandbox, Task
@@ -17,7 +18,7 @@ async def prepare_workspace(task: Task, sandbox: Sandbox) -> dict[str, str]:
     if not task.workspace:
         return {}
     try:
-        await put_files(sandbox, task.files)
+        await (trial.begin(sandbox) if (trial := trial_of(task)) else put_files(sandbox, task.files))
         return await snapshot(sandbox)
     except (ToolError, LimitReachedError) as error:
         raise SandboxError(f"The files of {task.id} could not be copied in: {error}") from error
@@ -31,7 +32,8 @@ async def grade_workspace(
     try:
         await sandbox.stop_processes()
         if task.workspace:
-            await make_readable(sandbox)
+            if not trial_of(task):  # There root can read all, and modes and links may be what is tested.
+                await make_readable(sandbox)
             changed = changes(before, await snapshot(sandbox))
         grade = await task.grader(task, sandbox, transcript)
     except (LimitReachedError, ToolError) as error:

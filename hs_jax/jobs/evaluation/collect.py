@@ -19,6 +19,7 @@ from hs_jax.workdir.results import ResultLog, is_worth_retrying
 
 MAX_FAILURES, AMONG_THE_LAST = 25, 40
 _LOG_SECONDS = 60
+_TASKS_AHEAD = 16  # Whose images are prepared meanwhile.
 
 
 def collect(
@@ -35,6 +36,8 @@ def collect(
     log = ResultLog(folder, cells)
     # Those that failed before may always fail, so they come last and do not count towards a stop.
     missing = sorted((cell for cell in cells if cell not in log.results), key=log.failed_before.__contains__)
+    tasks = list(dict.fromkeys(cell.task for cell in missing))
+    following = {task: tuple(tasks[index + 1 : index + 1 + _TASKS_AHEAD]) for index, task in enumerate(tasks)}
     failures, crashes = list[Episode](), list[str]()
     latest = deque[Episode | None](maxlen=AMONG_THE_LAST)  # None for each that counts as no failure.
     done, logged = len(cells) - len(missing), time.monotonic()
@@ -42,7 +45,9 @@ def collect(
     async def run(cell: Cell) -> None:
         nonlocal done, logged
         own_seed, task_seed = derive_seed(seed, "eval", *cell), derive_seed(seed, "eval", cell.task, cell.run)
-        spec = EpisodeSpec(cell.task, cell.harness, step, cell.run, own_seed, environment, task_seed)
+        spec = EpisodeSpec(
+            cell.task, cell.harness, step, cell.run, own_seed, environment, task_seed, following[cell.task]
+        )
         episode = await _with_retries(spec, pool, retries)
         log.add(episode)
         done += 1

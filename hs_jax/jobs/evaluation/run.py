@@ -41,7 +41,7 @@ def evaluate(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, A
         with (
             telling_what_is_saved(lambda: _what_is_saved(evaluator, folder)),
             open_engine(settings, model, folder) as engine,
-            open_pool(settings, engine) as pool,
+            open_pool(settings, engine, folder) as pool,
         ):
             folder.write_record(run, settings.model.dtype)
             about = {

@@ -11,6 +11,7 @@ from hs_jax.acting.harness.external.agent import ExternalHarness
 from hs_jax.acting.harness.external.install import is_installed
 from hs_jax.acting.rollout.episode import Environment, EpisodeSpec, run_episode
 from hs_jax.acting.rollout.pool import map_concurrently
+from hs_jax.acting.sandbox.images import IMAGE_FAILED
 from hs_jax.core.errors import EngineError, UserError
 from hs_jax.core.protocols import ReplyRequest, Sample, SampleRequest
 from hs_jax.core.terminal import say, warn
@@ -18,6 +19,7 @@ from hs_jax.core.trajectory.episode import Status
 from hs_jax.core.trajectory.messages import Reply
 
 _START_SECONDS = 180.0
+_TRIED = 10  # Tasks, until one has an image that works.
 _BYTES_PER_AGENT = 1 << 30
 _LIMITS = "rollout.max_prompt_tokens + rollout.max_response_tokens"
 
@@ -36,23 +38,27 @@ class _Measure:
         raise EngineError
 
 
-def check_agents(agents: Sequence[ExternalHarness], environment: Environment, task: str, at_once: int) -> None:
+def check_agents(
+    agents: Sequence[ExternalHarness], environment: Environment, tasks: Sequence[str], at_once: int
+) -> None:
     if missing := " ".join(agent.name for agent in agents if not is_installed(agent.definition.install)):
         raise UserError(f"Not installed: {missing}. Run: hs-jax harness install {missing}")
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     large_and_here = any(agent.definition.install.npm for agent in agents) and not environment.rollout.ray
-    if large_and_here and at_once * _BYTES_PER_AGENT > memory:
+    if large_and_here and environment.sandbox.kind != "kubernetes" and at_once * _BYTES_PER_AGENT > memory:
         fitting = max(memory // _BYTES_PER_AGENT, 1)
         warn(f"{at_once} agent CLIs at once may not fit in memory. Try --config.rollout.concurrency={fitting}.")
     rollout = dataclasses.replace(environment.rollout, max_seconds=_START_SECONDS, chat="")
     environment = dataclasses.replace(environment, rollout=rollout)
-    specs = [EpisodeSpec(task, agent.name, 0, 0, 0, environment) for agent in agents]
+    specs = [[EpisodeSpec(task, agent.name, 0, 0, 0, environment) for task in tasks[:_TRIED]] for agent in agents]
     asyncio.run(map_concurrently(_check, specs, os.cpu_count() or 1))
 
 
-async def _check(spec: EpisodeSpec) -> None:
-    measure, template = _Measure(), spec.environment.template
-    episode = await run_episode(spec, measure)
+async def _check(specs: Sequence[EpisodeSpec]) -> None:
+    measure, template = _Measure(), specs[0].environment.template
+    for spec in specs:
+        if not (episode := await run_episode(spec, measure)).error.startswith(IMAGE_FAILED):
+            break
     window = make_budget(template, spec.environment.rollout).window
     if episode.status is Status.PROMPT_TOO_LONG:
         is_the_models = template and window == template.context_tokens

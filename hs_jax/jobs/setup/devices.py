@@ -6,7 +6,7 @@ import shutil
 
 import jax
 
-from hs_jax.acting.sandbox.doctor import Finding
+from hs_jax.acting.sandbox.finding import Finding
 from hs_jax.core.errors import EngineError, UserError
 
 _CUDA = 'CUDA 13 needs NVIDIA driver 580 or later (see nvidia-smi), and the extra: pip install -e ".[cuda]"'

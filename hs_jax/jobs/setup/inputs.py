@@ -6,6 +6,9 @@ from hs_jax.acting.harness.factory import shared_harness
 from hs_jax.acting.harness.tools.corpus import open_corpus
 from hs_jax.acting.harness.wording import load_wording
 from hs_jax.acting.plain.tools import declared_tools
+from hs_jax.acting.sandbox.images import forget_images
+from hs_jax.acting.sandbox.kubernetes.manifests import read_template
+from hs_jax.acting.sandbox.kubernetes.parcels import parcel_of
 from hs_jax.acting.tasks.catalog import open_catalog
 from hs_jax.core.plugins import forget_edited_files
 
@@ -13,6 +16,7 @@ from hs_jax.core.plugins import forget_edited_files
 def forget_inputs() -> None:
     """In a notebook, a run would otherwise use the tasks as they were before an edit, and pass their fingerprint."""
     forget_edited_files()
+    forget_images()
     for cached in (
         open_catalog,
         load_wording,
@@ -21,5 +25,7 @@ def forget_inputs() -> None:
         declared_tools,
         shared_harness,
         load_template,
+        read_template,
+        parcel_of,
     ):
         cached.cache_clear()

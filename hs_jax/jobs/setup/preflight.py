@@ -13,10 +13,10 @@ from hs_jax.acting.harness.wording import load_wording
 from hs_jax.acting.ray.connection import check_address
 from hs_jax.acting.rollout.episode import Environment
 from hs_jax.acting.sandbox.doctor import require_sandbox
-from hs_jax.acting.sandbox.factory import image_digest, with_task_image
+from hs_jax.acting.sandbox.factory import image_digest, require_images, with_task_image
 from hs_jax.acting.tasks.catalog import Catalog, open_catalog
 from hs_jax.acting.tasks.judge import judge_of
-from hs_jax.acting.tasks.needs import JUDGE, by_reason, skip_reason
+from hs_jax.acting.tasks.needs import JUDGE, by_reason, first_few, skip_reason
 from hs_jax.core.design.sets import parse_set
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import user_path
@@ -41,14 +41,21 @@ class Arena:
     fingerprints: dict[str, str]  # Of what the config only points at, by config key.
     skipped: dict[str, str] = field(default_factory=dict)  # The tasks that cannot run here, and why.
     mix: Mix = ()  # Each task set with its weight, if any has one.
-    has_sandbox: bool = True
+    has_sandbox: bool = True  # One that is the same for all its tasks.
 
 
 def check_sandbox(settings: Settings, catalog: Catalog, has_agents: bool = False) -> bool:
     """Whether episodes need one. Those that do not can run on a machine that has none."""
     if not (has_agents or needs_sandbox(catalog, settings.tools)):
         return False
-    advice = asyncio.run(require_sandbox(settings.sandbox))
+    if any(suite.has_own_images for suite in catalog.suites.values()):
+        require_images(settings.sandbox)
+    advice = asyncio.run(require_sandbox(settings.sandbox, catalog.uses_sandbox_image))
+    if not settings.sandbox.network and (asking := list(filter(catalog.asks_for_network, catalog.entries))):
+        warn(
+            f"{len(asking)} task(s) ask for the network, which stays closed: {first_few(asking)}. Tests that install "
+            "packages then give 0. `hs-jax tasks check --json` marks all, and sandbox.network opens it."
+        )
     needs_extras = any(suite.needs_extras for suite in catalog.suites.values())
     for finding in advice:
         if needs_extras or finding.subject == "network":
@@ -128,7 +135,7 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         fingerprints["tools.search"] = corpus.digest
     agents = [harness for harness in made if isinstance(harness, ExternalHarness)]
     fingerprints |= {agent.name: agent.definition.digest for agent in agents}
-    has_sandbox = check_sandbox(settings, catalog, bool(agents))
+    has_sandbox = check_sandbox(settings, catalog, bool(agents)) and catalog.uses_sandbox_image
     fingerprints |= _check_images(settings, catalog)
     skipped = asyncio.run(_skipped(catalog, settings))
     tasks = [key for key in catalog.entries if key not in skipped]
@@ -151,5 +158,5 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         _with_absolute_image(settings.sandbox),
         model.own_syntax if model else False,
     )
-    check_agents(agents, environment, tasks[0], _agents_at_once(settings, tasks_key, len(tasks), len(agents)))
+    check_agents(agents, environment, tasks, _agents_at_once(settings, tasks_key, len(tasks), len(agents)))
     return Arena(environment, tasks, harnesses, fingerprints, skipped, _mix(catalog, tasks, tasks_key), has_sandbox)

@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from hs_jax.acting.rollout.episode import EpisodeSpec
@@ -111,13 +112,22 @@ class RolloutStream:
     def _start(self, step: int, state: Any, background: BackgroundLoop) -> _Started:
         if not (assignments := tuple(self._scheduler.assign(step, state))):
             raise UserError(f"schedule.plugin assigned nothing to step {step}.")
-        sample, rounds = functools.partial(self._sample, step), self._settings.train.refill
+        sample = functools.partial(self._sample, step, self._likely_tasks(step + 1))
+        rounds = self._settings.train.refill
         return assignments, background.submit(sample_with_refills(sample, assignments, self._further(step), rounds))
 
-    async def _sample(self, step: int, assignments: Sequence[Assignment]) -> list[Episode]:
-        specs = plan_episodes(assignments, step, self._settings.seed, self._environment)
+    async def _sample(self, step: int, following: Sequence[str], assignments: Sequence[Assignment]) -> list[Episode]:
+        upcoming = tuple(dict.fromkeys([*(pair.task for pair in assignments), *following]))
+        planned = plan_episodes(assignments, step, self._settings.seed, self._environment)
+        specs = [replace(spec, upcoming=upcoming) for spec in planned]
         self._episodes_left[step] = len(specs)
         return await map_concurrently(self._run, specs, self._settings.rollout.concurrency, self._slots)
+
+    def _likely_tasks(self, step: int) -> list[str]:
+        """Our own schedules choose tasks without regard to feedback. A plugin's cannot be known ahead."""
+        if self._settings.schedule.plugin or step > self._settings.train.steps:
+            return []
+        return [pair.task for pair in self._scheduler.assign(step, self._states[-1])]
 
     def _further(self, step: int) -> Callable[[str], Iterator[str]]:
         """In an order of this step's own, so that a refill moves no later step's tasks."""

@@ -146,7 +146,7 @@ def open_trainer(plan: Plan, workdir: Workdir, trained: int) -> Iterator[Trainer
             ahead, routes = _compiles_ahead(plan, trained), learner.row_form.experts is not None
             engine = make_engine(settings, plan.model, workdir, learner.score_sequence, ahead, routes)
             stack.callback(engine.close)
-            pool = stack.enter_context(open_pool(settings, engine))
+            pool = stack.enter_context(open_pool(settings, engine, workdir))
 
         _prepare_workdir(plan, workdir, trained, settings.model.dtype)
         log = stack.enter_context(contextlib.closing(MetricsLog(workdir.metrics, workdir.tensorboard, trained)))

@@ -9,8 +9,8 @@ import pytest
 from hs_jax.acting.tasks.catalog import Catalog
 from hs_jax.acting.tasks.scores import bench_score
 from hs_jax.acting.tasks.suites.officeqa import is_correct
-from hs_jax.acting.tasks.yaml_text import parse_yaml
 from hs_jax.core.errors import UserError
+from hs_jax.core.files.yaml_text import parse_yaml
 from hs_jax.core.settings import TaskSettings
 from tests.support import suites
 from tests.support.suites import write_files

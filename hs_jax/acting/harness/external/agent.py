@@ -11,6 +11,7 @@ from hs_jax.acting.harness.external.definition import INSTALL_PATH, Definition, 
 from hs_jax.acting.harness.external.install import folder_of
 from hs_jax.acting.sandbox.files import write_file
 from hs_jax.acting.sandbox.layout import ENVIRONMENT
+from hs_jax.acting.sandbox.machine import MachineSandbox
 from hs_jax.core.errors import AgentCrashError, SandboxError, ToolError, UserError
 from hs_jax.core.protocols import Endpoint, Session
 from hs_jax.core.settings import SandboxSettings
@@ -34,6 +35,14 @@ class Launch(NamedTuple):
     stdin: str
     environment: dict[str, str]
     files: dict[str, str]
+
+    def at_home(self, home: str) -> "Launch":
+        """Definitions are written for root, and a task may name another user."""
+        moved = {path: posixpath.join(home, path[6:]) if path.startswith("/root/") else path for path in self.files}
+        command = self.command
+        for old, new in moved.items():
+            command = [word.replace(old, new) for word in command]
+        return self._replace(command=command, files={moved[path]: content for path, content in self.files.items()})
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,8 @@ class ExternalHarness:
         launch = self._launch(
             session.prompt, sandbox.workspace, await session.endpoint(), bool(session.tools), len(session.chat.calls)
         )
+        if isinstance(sandbox, MachineSandbox):
+            launch = launch.at_home(sandbox.home)
         try:
             for path, content in launch.files.items():
                 await write_file(sandbox, path, content.encode())

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import jinja2
 import pydantic
 
-from hs_jax.acting.harness.toml_tables import Table, read_toml
 from hs_jax.core.design.sets import shipped_agents
 from hs_jax.core.errors import UserError, validated
 from hs_jax.core.files.text import shipped_folder, user_path
+from hs_jax.core.files.toml_tables import Table, read_toml
 from hs_jax.core.trajectory.tree import CallRole
 
 INSTALL_PATH = "/opt/agent"  # Where the sandbox sees the installation.

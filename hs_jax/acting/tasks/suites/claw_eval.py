@@ -21,9 +21,9 @@ from hs_jax.acting.tasks.judge import Question, number_from, object_of
 from hs_jax.acting.tasks.suite import OWN_CLOCK, TaskSuite, own_judge
 from hs_jax.acting.tasks.suites.claw_eval_verify import verify
 from hs_jax.acting.tasks.transcripts import canonical
-from hs_jax.acting.tasks.yaml_text import parse_yaml
 from hs_jax.core.errors import JudgeError, SandboxError, UserError
 from hs_jax.core.files.text import read_text
+from hs_jax.core.files.yaml_text import parse_yaml
 from hs_jax.core.protocols import File, LimitReachedError, Sandbox, Task, ToolResult
 from hs_jax.core.settings import Settings, TaskSettings
 from hs_jax.core.trajectory.episode import Grade

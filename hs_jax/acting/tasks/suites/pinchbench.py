@@ -20,9 +20,9 @@ from hs_jax.acting.tasks.judge import Question, number_from, object_of
 from hs_jax.acting.tasks.scores import SCORE_RULE, wrapper_score
 from hs_jax.acting.tasks.suite import OWN_CLOCK, TaskSuite, own_judge
 from hs_jax.acting.tasks.transcripts import as_in_openclaw, call_as_text, openclaw_events
-from hs_jax.acting.tasks.yaml_text import parse_yaml
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import read_text
+from hs_jax.core.files.yaml_text import parse_yaml
 from hs_jax.core.protocols import File, FollowUp, Sandbox, Task
 from hs_jax.core.settings import Settings, TaskSettings
 from hs_jax.core.trajectory.episode import MAX_SCORE, Grade

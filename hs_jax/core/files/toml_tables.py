@@ -1,4 +1,4 @@
-"""The TOML files that users write: agents' definitions and the wording of tools."""
+"""The TOML files that users write: agents' definitions, the wording of tools, and Harbor's tasks."""
 
 import tomllib
 from pathlib import Path
