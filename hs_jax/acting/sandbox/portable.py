@@ -11,7 +11,7 @@ import shutil
 import sys
 from pathlib import Path
 
-MODULES = "_socket encodings.ascii encodings.latin_1 json marshal resource select shutil stat struct time warnings"
+MODULES = "__future__ _socket encodings.ascii encodings.latin_1 json resource select shutil struct warnings"
 
 
 class LoadedFile(ctypes.Structure):

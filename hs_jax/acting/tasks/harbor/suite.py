@@ -91,7 +91,7 @@ class HarborSuite(TaskSuite):
         has_inputs = not refused and not (folder / "environment/Dockerfile").exists()
         inputs = read_tree(folder / "environment", "") if has_inputs else []
         trial = Trial(machine, stages, inputs, environment.healthcheck, config.multi_step_reward_strategy, host.lacking)
-        wanted = [f"{need}, which hs_jax does not support" for need in refused]
+        wanted = [f"{' and '.join(refused)}, which hs_jax does not support"] if refused else []
         wanted = wanted or [f"the variable {name} (set it, and add it to tasks.variables)" for name in host.lacking]
         return HarborTask(
             task_id,
