@@ -22,6 +22,7 @@ shellcheck --check-sourced launch/*.sh launch/host/*.sh launch/*.sbatch .ci/run 
 mypy
 lint-imports
 [[ $tier == default ]] || tests/acting/sandbox/make_image.sh
+[[ $tier == default || $EUID != 0 ]] || tests/acting/sandbox/install_cluster.sh
 # The agents' dependencies are not pinned, and a mirror may have a new one before it has what that one needs.
 export npm_config_before=${npm_config_before:-2026-12-24}
 [[ $tier == default ]] || hs-jax harness install claude-code codex pi

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 from tests.support.compiler import quick_compiler
 
@@ -24,8 +25,11 @@ from xdist.scheduler import LoadFileScheduling
 
 from hs_jax.acting.chat.template import load_template
 from hs_jax.acting.sandbox.bubblewrap import BubblewrapSandbox
+from hs_jax.acting.sandbox.kubernetes.cluster import close_clusters
 from hs_jax.core.files.models import find_model
 from hs_jax.core.settings import SandboxSettings
+from tests.support.containers import IMAGE, podman
+from tests.support.kube import programs, running_cluster
 from tests.support.models import SMOLLM2, write_model
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -141,6 +145,22 @@ def clawgym():
 def bubblewrap():
     if not shutil.which("bwrap"):
         pytest.skip("bubblewrap is not installed")
+
+
+@pytest.fixture(scope="session")
+def container():
+    if not shutil.which("podman") or not podman("images", "--quiet", IMAGE):
+        pytest.skip("run: tests/acting/sandbox/make_image.sh")
+    return SandboxSettings(kind="podman", image=IMAGE, runtime=os.environ.get("HS_JAX_TEST_RUNTIME", "runc"))
+
+
+@pytest.fixture(scope="module")
+def cluster(container, tmp_path_factory):
+    if os.geteuid() != 0 or not (programs() / ".complete").exists():
+        pytest.skip("as root, run: tests/acting/sandbox/install_cluster.sh")
+    with running_cluster(tmp_path_factory.mktemp("cluster")) as running, mock.patch.dict(os.environ, running.variables):
+        yield running
+        close_clusters()
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ import sys
 import time
 from pathlib import Path
 
+from hs_jax.core.files.text import cache_folder
+from hs_jax.core.settings import SandboxSettings
 from tests.support.containers import IMAGE, podman
 
 ROOT = Path(__file__).parents[2]
@@ -24,8 +26,6 @@ KUBELET_WOULD_SET |= {"kernel/keys/root_maxkeys": 1000000, "kernel/keys/root_max
 
 
 def programs():
-    from hs_jax.core.files.text import cache_folder
-
     return cache_folder() / "test-cluster"
 
 
@@ -44,6 +44,7 @@ class Cluster:
         self.image = f"{self.registry}/test"
         self.certificate = folder / "certificates" / "apiserver.crt"
         self.pod_file = folder / "pod.yaml"
+        self.settings = SandboxSettings(kind="kubernetes", pod=str(self.pod_file), registry=self.registry)
         # The user's rights are just those of the manifest that we ship.
         self.variables = {"KUBECONFIG": str(folder / "user"), "CONTAINERS_REGISTRIES_CONF": str(folder / "registries")}
 

@@ -1,7 +1,6 @@
 """The kinds of sandbox. Each test that takes `settings` or `sandbox` runs on all of them."""
 
 import dataclasses
-import os
 import shutil
 import subprocess
 
@@ -10,13 +9,6 @@ import pytest
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.core.settings import SandboxSettings
 from tests.support.containers import IMAGE, podman
-
-
-@pytest.fixture(scope="session")
-def container():
-    if not shutil.which("podman") or not podman("images", "--quiet", IMAGE):
-        pytest.skip("run: tests/acting/sandbox/make_image.sh")
-    return SandboxSettings(kind="podman", image=IMAGE, runtime=os.environ.get("HS_JAX_TEST_RUNTIME", "runc"))
 
 
 @pytest.fixture(scope="session")

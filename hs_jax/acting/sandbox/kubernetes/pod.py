@@ -65,6 +65,8 @@ class Pod:
                 self.loss = await self._api.wait_for_pod(self._name, cause_of_loss)
         except (aiohttp.ClientError, OSError) as error:
             self.loss = SandboxError(f"The connection to the pod was lost. {error}")
+        except ApiError as error:  # An episode's status follows the exact type.
+            self.loss = SandboxError(str(error))
         except Exception as error:
             self.loss = error
 

@@ -48,13 +48,13 @@ class HarborSuite(TaskSuite):
 
     def __init__(self, path: Path, settings: TaskSettings) -> None:
         root = path.parent if path.name == CONFIG else path
-        self.name, self._settings = root.resolve().name, settings
-        found = list(_task_folders(root, _DEPTH))
+        found, named = list(_task_folders(root, _DEPTH)), root.resolve()
+        self.name, self._settings = (named.parent if found == [root] else named).name, settings
         sizes = Counter(folder.relative_to(root).parts[:1] for folder in found)
         if len(sizes) > 1 and (splits := [str(root / name) for (name,), size in sizes.items() if size > 1]):
             # Not opened together: that would quietly train on the evaluation split.
             raise UserError(f"{root} holds splits, not tasks. Name one or more of them: {','.join(splits)}")
-        self._folders = {self.name if folder == root else str(folder.relative_to(root)): folder for folder in found}
+        self._folders = {named.name if folder == root else str(folder.relative_to(root)): folder for folder in found}
         others = () if found == [root] else sorted(root.glob("[!.]*/instruction.md"))
         self.unread = [path.parent for path in others if not path.with_name(CONFIG).is_file()]
         self._describe = functools.cache(self._read)
