@@ -58,6 +58,9 @@ class Cluster:
     def list(self, kind):
         return json.loads(self.kubectl("get", kind, "--output=json"))["items"]
 
+    def living_pods(self):
+        return [pod for pod in self.list("pods") if "deletionTimestamp" not in pod["metadata"]]
+
     def push(self, image, name):
         podman("push", "--quiet", "--tls-verify=false", image, f"{self.registry}/{name}")
         return f"{self.registry}/{name}"

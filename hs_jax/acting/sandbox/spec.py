@@ -15,6 +15,7 @@ ROOT_CAPABILITIES = (
     *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
     *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
 )
+_LEAST_MEMORY_MB = 64  # As for sandbox.memory_mb.
 _USUAL_STORAGE_MB = 10_240  # sandbox.disk_mb is sized for memory, and would not hold one installed compiler.
 
 
@@ -42,7 +43,7 @@ class Machine:
     def applied_to(self, settings: SandboxSettings) -> SandboxSettings:
         return dataclasses.replace(
             settings,
-            memory_mb=self.memory_mb or settings.memory_mb,
+            memory_mb=max(self.memory_mb or settings.memory_mb, _LEAST_MEMORY_MB),
             disk_mb=self.storage_mb or max(settings.disk_mb, _USUAL_STORAGE_MB),
             network=self.network and settings.network,
         )
