@@ -20,4 +20,5 @@ def test_a_section_that_extends_another_does_not_mark_it():
 
 
 def test_the_keys_that_open_the_host_are_marked():
-    assert sorted(keys_with(Effect.ACCESS)) == ["sandbox.mounts", "sandbox.network", "tools.fetch"]
+    of_sandboxes = [f"sandbox.{key}" for key in ("mounts", "network", "pod", "registry")]
+    assert sorted(keys_with(Effect.ACCESS)) == [*of_sandboxes, "tasks.variables", "tools.fetch"]
