@@ -27,7 +27,7 @@ rules:
   # Each trainer keeps one empty Job alive, which owns its pods. When the Job expires, the cluster deletes them.
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [create, patch, delete]
+    verbs: [create, get, patch, delete]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [create, get]

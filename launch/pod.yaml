@@ -9,7 +9,8 @@ spec:
   containers:
     - name: sandbox
       resources:
-        requests: {cpu: 250m, memory: 512Mi} # Otherwise a pod reserves all the memory that it may use.
+        # A pod reserves all the memory that it may use. If you request less, a full node can cost a policy its reward.
+        requests: {cpu: 100m}
   volumes:
     # An agent CLI and sandbox.mounts are sent to each pod that lacks them. A shared volume receives them once.
     - name: cache

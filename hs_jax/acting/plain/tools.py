@@ -1,6 +1,5 @@
 """Tools from what a user names: a function, an environment whose methods are tools, or a maker of a `Tool`."""
 
-import asyncio
 import functools
 import inspect
 import math
@@ -13,6 +12,7 @@ import pydantic_core
 
 from hs_jax.acting.plain.calling import Function, arguments_for, call, parameters_of
 from hs_jax.acting.plain.schema import SANDBOX, Parameters, describe
+from hs_jax.acting.sandbox.stopwatch import Stopwatch
 from hs_jax.core.errors import SandboxError, ToolError, UserError
 from hs_jax.core.plugins import call_plugin, describe_failure, load_plugin
 from hs_jax.core.protocols import LimitReachedError, Sandbox, Tool, ToolResult
@@ -35,7 +35,7 @@ class FunctionTool:
         """The model chose the arguments, so it is told of an exception, and the episode goes on to its score."""
         given = self.parameters.read(arguments) | ({SANDBOX: sandbox} if self.parameters.has_sandbox else {})
         try:
-            async with asyncio.timeout(self.seconds) as timeout:
+            async with Stopwatch(self.seconds).running() as timeout:
                 return _as_result(await call(self.function, given))
         except (ToolError, UserError, SandboxError, LimitReachedError):
             raise

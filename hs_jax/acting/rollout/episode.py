@@ -175,7 +175,8 @@ async def _converse(
     status, error = await _act(harness, session, proxy, clock)
     asked, said = session.prompt, list[str]()
     for follow_up in task.follow_ups:
-        if status is not Status.COMPLETED:
+        step_timed_out = trial and status is Status.TIME_LIMIT and clock.has_time_left
+        if status is not Status.COMPLETED and not step_timed_out:
             break
         replies = [call.reply.message.content for call in session.chat.calls if call.role == "main"]
         if (turns := session.max_turns - len(replies)) <= 0:

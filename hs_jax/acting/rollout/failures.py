@@ -3,11 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from hs_jax.acting.sandbox.images import IMAGE_FAILED
 from hs_jax.core.errors import EngineError, UserError
 from hs_jax.core.trajectory.episode import Episode, Status
 
 WENT_ON = "The episode was scored despite an exception in your code. "  # In its `error`.
 RAN_AGAIN = "The episode ran again "
+
+
+def lacks_its_image(episode: Episode) -> bool:
+    """That belongs to its task, and is remembered for a while."""
+    return episode.error.startswith(IMAGE_FAILED)
 
 
 def describe_failure(episode: Episode) -> str:

@@ -11,8 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeVar
 
 from hs_jax.acting.rollout.episode import Environment, EpisodeSpec, run_episode
-from hs_jax.acting.rollout.failures import RAN_AGAIN, WENT_ON
-from hs_jax.acting.sandbox.images import IMAGE_FAILED
+from hs_jax.acting.rollout.failures import RAN_AGAIN, WENT_ON, lacks_its_image
 from hs_jax.acting.tasks.judge import Judge
 from hs_jax.core.protocols import Assignment, Engine, TextEngine
 from hs_jax.core.seeds import derive_seed
@@ -69,9 +68,9 @@ class RetryingPool:
 
     async def run(self, spec: EpisodeSpec) -> Episode:
         episode, causes = await self._pool.run(spec), list[str]()
-        while episode.status is Status.SANDBOX_ERROR and len(causes) < len(RETRY_PAUSES):
-            if episode.error.startswith(IMAGE_FAILED):  # That is remembered, and would only be told again.
-                break
+        while (
+            episode.status is Status.SANDBOX_ERROR and len(causes) < len(RETRY_PAUSES) and not lacks_its_image(episode)
+        ):
             if (kind := episode.error[:20]) not in self._told and len(self._told) < _MOST_TOLD:
                 self._told.add(kind)
                 warn(f"{episode.task} runs again, as will each episode that fails like this: {episode.error}")

@@ -115,6 +115,8 @@ async def _sandbox_findings(sandbox: Sandbox, install: Callable[[str], str]) -> 
 
 
 def _fix_for_start(settings: SandboxSettings, error: str) -> str:
+    if settings.kind == "kubernetes" and "Image" not in error and "supervisor" not in error:
+        return "Check sandbox.namespace, sandbox.pod and the kubeconfig's context. See docs/security.md#kubernetes."
     if settings.kind == "kubernetes":
         return (
             f"The nodes must be able to pull sandbox.image, and {PYTHON_IMAGE}. In place of that one, sandbox.pod can "

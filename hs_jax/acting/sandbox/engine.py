@@ -19,6 +19,7 @@ class Image(NamedTuple):
     environment: dict[str, str]
     user: str = ""
     entrypoint: tuple[str, ...] = ()
+    folder: str = "/"
 
 
 @functools.cache
@@ -32,8 +33,8 @@ def find_image(engine: str, name: str) -> Image:
         raise SandboxError(f"{error}\nIt is never pulled for you. Build it, or run: {engine} pull {name}") from error
     config = found.get("Config") or {}
     variables = {name: value for entry in config.get("Env") or [] for name, _, value in [entry.partition("=")]}
-    entrypoint = tuple(config.get("Entrypoint") or ())
-    return Image(found["Id"].removeprefix("sha256:"), variables, config.get("User") or "0", entrypoint)
+    entrypoint, folder = tuple(config.get("Entrypoint") or ()), config.get("WorkingDir") or "/"
+    return Image(found["Id"].removeprefix("sha256:"), variables, config.get("User") or "0", entrypoint, folder)
 
 
 def ask_engine(engine: str, *arguments: str) -> str:

@@ -102,7 +102,9 @@ def _prepare(job: _Job) -> Image:
     if not _exists(engine, name):
         with _alone_with(name), _SLOTS:
             if not _exists(engine, name):
-                _run(engine, ["pull", "--", name] if recipe.name else _build(job, engine, name), recipe.seconds)
+                _run(
+                    engine, ["pull", "--", in_full(name)] if recipe.name else _build(job, engine, name), recipe.seconds
+                )
     if not in_pods:
         return find_image(engine, name)
     pushed = f"{job.registry.rstrip('/')}/{REPOSITORY}:{recipe.digest}"
@@ -110,6 +112,12 @@ def _prepare(job: _Job) -> Image:
         _run(engine, ["tag", "--", name, pushed], recipe.seconds)
         _run(engine, ["push", "--", pushed], recipe.seconds)
     return find_image(engine, name)._replace(id=pushed)
+
+
+def in_full(name: str) -> str:
+    """Tasks are written for Docker, where a name without a registry is Docker Hub's. Podman would refuse it."""
+    first, slash, _ = name.partition("/")
+    return name if slash and (first == "localhost" or {".", ":"} & set(first)) else f"docker.io/{name}"
 
 
 def _exists(engine: str, name: str) -> bool:

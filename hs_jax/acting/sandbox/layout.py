@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from hs_jax.acting.sandbox.supervisor import RESERVE_BYTES
+from hs_jax.acting.sandbox.supervisor import RESERVE_BYTES, THREADS_PER_PROCESS
 from hs_jax.core.errors import SandboxError, UserError
 from hs_jax.core.files.text import user_path
 from hs_jax.core.settings import SandboxSettings
@@ -57,7 +57,7 @@ def memory_bytes(settings: SandboxSettings, disks: Sequence[str]) -> int:
 
 def thread_limit(settings: SandboxSettings) -> int:
     """What the kernel enforces between two polls. It counts threads as processes."""
-    return 4 * settings.processes
+    return THREADS_PER_PROCESS * settings.processes
 
 
 def supervisor_arguments(

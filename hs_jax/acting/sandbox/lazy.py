@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from hs_jax.acting.sandbox.stopwatch import all_stopped
 from hs_jax.core.protocols import CommandResult, Sandbox
 
 
@@ -19,8 +20,8 @@ class LazySandbox:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self._stack.aclose()
+    async def __aexit__(self, *exception: Any) -> None:
+        await self._stack.__aexit__(*exception)
 
     async def run(self, argv: Sequence[str], **options: Any) -> CommandResult:
         return await (await self._real()).run(argv, **options)
@@ -33,6 +34,7 @@ class LazySandbox:
             await self._started.stop_processes()
 
     async def _real(self) -> Sandbox:
-        async with self._starting:
-            self._started = self._started or await self._stack.enter_async_context(self._make(self.workspace))
+        with all_stopped():  # Also for a caller that waits for another to start it.
+            async with self._starting:
+                self._started = self._started or await self._stack.enter_async_context(self._make(self.workspace))
         return self._started

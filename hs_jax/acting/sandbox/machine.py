@@ -19,6 +19,7 @@ from hs_jax.core.settings import SandboxSettings
 
 _STEWARD = Path(__file__).with_name("steward.py").read_text()
 _STEWARD_SECONDS = 120.0
+_SPARE_HOME = "/tmp/agent-home"
 _IDLE = ["sleep", "infinity"]
 _ENTRYPOINT_SECONDS = 30.0  # One that has not begun to idle by then is taken to be a server that never will.
 _SETTLE_SECONDS = 1.0  # For what it has started in the background.
@@ -49,7 +50,7 @@ class MachineSandbox:
             try:
                 self.user = self._image_user = await self.account(image.user or inner.image_user)
                 if image.entrypoint:
-                    await self._start_entrypoint(image.entrypoint, stack)
+                    await self._start_entrypoint(image, stack)
             except (ToolError, LimitReachedError) as error:
                 raise SandboxError(f"The task's image did not start: {error}") from error
             self._stack = stack.pop_all()
@@ -61,6 +62,13 @@ class MachineSandbox:
     @property
     def home(self) -> str:
         return self._inner.environment.get("HOME", self.user.home)
+
+    async def writable_home(self) -> str:
+        """For an agent CLI's own files. Users such as `nobody` have none."""
+        result = await self.run(
+            ["sh", "-c", '[ -w "$HOME" ] || ! mkdir -p "$0"', _SPARE_HOME], seconds=_STEWARD_SECONDS
+        )
+        return self.home if result.exit_code == 0 else _SPARE_HOME
 
     async def run(
         self,
@@ -105,8 +113,9 @@ class MachineSandbox:
             reason = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise ToolError(reason or f"{function} ended with {result.exit_code}.") from error
 
-    async def _start_entrypoint(self, entrypoint: Sequence[str], stack: contextlib.AsyncExitStack) -> None:
-        running = asyncio.create_task(self.run([*entrypoint, "sh", "-c", " ".join(_IDLE)], seconds=None))
+    async def _start_entrypoint(self, image: Image, stack: contextlib.AsyncExitStack) -> None:
+        command = [*image.entrypoint, "sh", "-c", " ".join(_IDLE)]
+        running = asyncio.create_task(self.run(command, seconds=None, cwd=image.folder))
         running.add_done_callback(lambda done: done.cancelled() or done.exception())  # Any other command tells of it.
         stack.callback(running.cancel)
         deadline = asyncio.get_running_loop().time() + _ENTRYPOINT_SECONDS

@@ -16,6 +16,7 @@ ROOT_CAPABILITIES = (
     *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
 )
 _LEAST_MEMORY_MB = 64  # As for sandbox.memory_mb.
+_USUAL_PROCESSES = 1024  # Harbor sets no limit, and a build may start hundreds.
 _USUAL_STORAGE_MB = 10_240  # sandbox.disk_mb is sized for memory, and would not hold one installed compiler.
 
 
@@ -45,5 +46,6 @@ class Machine:
             settings,
             memory_mb=max(self.memory_mb or settings.memory_mb, _LEAST_MEMORY_MB),
             disk_mb=self.storage_mb or max(settings.disk_mb, _USUAL_STORAGE_MB),
+            processes=max(settings.processes, _USUAL_PROCESSES),
             network=self.network and settings.network,
         )

@@ -31,13 +31,14 @@ def account(user: str) -> tuple[list[int], str]:
 
 
 def place(folder: str, files: list[tuple[str, bytes, bool]], owner: list[int]) -> None:
-    """A path that ends in / is a folder. Whatever else is in the way goes, so that no link is followed."""
+    """A path that ends in / is a folder. What else is in the way goes. Only root's links are followed."""
     os.makedirs(folder, exist_ok=True)
     for name, content, executable in files:
         path = folder
         *parents, last = name.split("/")
         for parent in parents:
-            if _make_folder(path := os.path.join(path, parent)):
+            is_roots = os.path.isdir(path := os.path.join(path, parent)) and os.lstat(path).st_uid == 0
+            if not is_roots and _make_folder(path):
                 os.chown(path, *owner[:2])
         if last:
             _remove(path := os.path.join(path, last))
@@ -87,10 +88,11 @@ def is_running(command: list[str]) -> bool:
 
 
 def stop_all_but_servers(services: list[int]) -> None:
-    """Spares the sessions in `services`, each process that listens on a socket, and the descendants of both."""
+    """Spares the sessions in `services`, those in which a process listens on a socket, and their descendants."""
     _signal_to(-1, signal.SIGSTOP)  # At one stroke, so that none can fork away.
     processes, sockets = _processes(), _listening_sockets()
-    spared = {pid for pid, (_, session) in processes.items() if session in services or _holds(pid, sockets)}
+    serving = {*services, *(session for pid, (_, session) in processes.items() if _holds(pid, sockets))}
+    spared = {pid for pid, (_, session) in processes.items() if session in serving}  # A server may write to a `tee`.
     while children := {pid for pid, (parent, _) in processes.items() if parent in spared} - spared:
         spared |= children
     for pid in processes.keys() - spared:

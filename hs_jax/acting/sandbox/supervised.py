@@ -21,6 +21,7 @@ from hs_jax.acting.sandbox import supervisor as wire
 from hs_jax.acting.sandbox.engine import Image
 from hs_jax.acting.sandbox.layout import ENVIRONMENT, SUPERVISOR_SOURCE
 from hs_jax.acting.sandbox.spec import Machine
+from hs_jax.acting.sandbox.stopwatch import all_stopped
 from hs_jax.acting.sandbox.streams import RelayedListener, Stream
 from hs_jax.core.errors import SandboxError, UserError
 from hs_jax.core.protocols import CommandResult, LimitReachedError
@@ -82,7 +83,8 @@ class SupervisedSandbox(abc.ABC, Generic[Process]):
             self._replies = Stream(socket.socket(fileno=replies.detach()), self._receive)
             try:
                 self._requests.send(SUPERVISOR_SOURCE)
-                greeting = await self._answer(self._expect(0), self._start_seconds)
+                with all_stopped():
+                    greeting = await self._answer(self._expect(0), self._start_seconds)
             except BaseException:
                 await self.__aexit__()
                 raise

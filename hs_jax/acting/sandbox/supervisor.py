@@ -20,6 +20,7 @@ import time
 
 POLL_SECONDS = 0.05
 RECOUNT_SECONDS = 2.0
+THREADS_PER_PROCESS = 4
 MAX_FILES = 100_000  # Empty files take no room on a tmpfs, only kernel memory.
 RESERVE_BYTES = 4 << 20
 KEPT_BYTES = 4 << 20  # At each end of an output.
@@ -352,9 +353,9 @@ class Supervisor:
 
     def limit_passed(self) -> bytes:
         pids = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
-        if len(pids) > self.processes:
+        if len(pids) > self.processes or sum(map(count_threads, pids)) > THREADS_PER_PROCESS * self.processes:
             return b"process_limit"
-        if sum(map(private_memory, pids)) > self.memory_bytes:
+        if all(sum(map(measure, pids)) > self.memory_bytes for measure in (private_memory, own_share_of_memory)):
             return b"memory_limit"
         for disk in map(os.fstatvfs, self.reserves):
             if disk.f_bavail == 0 or disk.f_files - disk.f_ffree > MAX_FILES:
@@ -405,6 +406,14 @@ def device_of(path: str) -> "int | None":
         return None
 
 
+def count_threads(pid: str) -> int:
+    """Only a pod can pass this limit. Elsewhere the kernel holds to it."""
+    try:
+        return os.stat(f"/proc/{pid}/task").st_nlink - 2
+    except OSError:
+        return 0
+
+
 def private_memory(pid: str) -> int:
     try:
         with open(f"/proc/{pid}/statm", "rb") as file:
@@ -412,6 +421,15 @@ def private_memory(pid: str) -> int:
     except (OSError, ValueError):
         return 0
     return (resident - shared) * resource.getpagesize()
+
+
+def own_share_of_memory(pid: str) -> int:
+    """Slower to find, but a page that forked processes share counts once. Another user's process does not tell."""
+    try:
+        with open(f"/proc/{pid}/smaps_rollup", "rb") as file:
+            return int(file.read().split(b"Pss_Anon:")[1].split()[0]) << 10
+    except (OSError, IndexError):
+        return private_memory(pid)
 
 
 def lower_limit(kind: int, value: int) -> None:

@@ -1,6 +1,5 @@
 """A time limit for graders that are the user's own Python."""
 
-import asyncio
 import dataclasses
 import inspect
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 from hs_jax.acting.plain.calling import Function
 from hs_jax.acting.plain.rewards import PlainReward, is_plain
+from hs_jax.acting.sandbox.stopwatch import Stopwatch
 from hs_jax.acting.tasks.checker import CheckerGrader
 from hs_jax.core.errors import UserError
 from hs_jax.core.protocols import Grader, Sandbox, Task
@@ -27,7 +27,7 @@ class TimedGrader:
 
     async def __call__(self, task: Task, sandbox: Sandbox, transcript: Sequence[Message]) -> Grade:
         try:
-            async with asyncio.timeout(self.seconds) as timeout:
+            async with Stopwatch(self.seconds).running() as timeout:
                 grade: Any = self.own(task, sandbox, transcript)
                 grade = await grade if (is_async := inspect.isawaitable(grade)) else grade
                 if is_async and hasattr(grade, "reward"):

@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.progress import TimeRemainingColumn
 
 from hs_jax.acting.rollout.episode import Environment, EpisodeSpec
-from hs_jax.acting.rollout.failures import describe_failures, stop_because_of
+from hs_jax.acting.rollout.failures import describe_failures, lacks_its_image, stop_because_of
 from hs_jax.acting.rollout.pool import Pool, map_concurrently
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.terminal import progress_bar, say, warn
@@ -38,7 +38,7 @@ def collect(
     missing = sorted((cell for cell in cells if cell not in log.results), key=log.failed_before.__contains__)
     tasks = list(dict.fromkeys(cell.task for cell in missing))
     following = {task: tuple(tasks[index + 1 : index + 1 + _TASKS_AHEAD]) for index, task in enumerate(tasks)}
-    failures, crashes = list[Episode](), list[str]()
+    failures, crashes, imageless = list[Episode](), list[str](), set[str]()
     latest = deque[Episode | None](maxlen=AMONG_THE_LAST)  # None for each that counts as no failure.
     done, logged = len(cells) - len(missing), time.monotonic()
 
@@ -59,6 +59,10 @@ def collect(
             failures.append(episode)
         elif episode.grade.crashed:
             crashes.append(f"{episode.task}: {episode.grade.output.strip()[-300:]}")
+        if lacks_its_image(episode):  # Each such task counts once.
+            if cell.task in imageless:
+                return
+            imageless.add(cell.task)
         latest.append(episode if is_worth_retrying(episode) and cell not in log.failed_before else None)
         if len(failed := [one for one in latest if one]) >= MAX_FAILURES:
             raise stop_because_of(failed, f"{len(failed)} of the last {len(latest)} episodes failed")

@@ -10,8 +10,8 @@ from hs_jax.acting.chat.text import count_characters
 from hs_jax.acting.harness.external.agent import ExternalHarness
 from hs_jax.acting.harness.external.install import is_installed
 from hs_jax.acting.rollout.episode import Environment, EpisodeSpec, run_episode
+from hs_jax.acting.rollout.failures import lacks_its_image
 from hs_jax.acting.rollout.pool import map_concurrently
-from hs_jax.acting.sandbox.images import IMAGE_FAILED
 from hs_jax.core.errors import EngineError, UserError
 from hs_jax.core.protocols import ReplyRequest, Sample, SampleRequest
 from hs_jax.core.terminal import say, warn
@@ -57,7 +57,7 @@ def check_agents(
 async def _check(specs: Sequence[EpisodeSpec]) -> None:
     measure, template = _Measure(), specs[0].environment.template
     for spec in specs:
-        if not (episode := await run_episode(spec, measure)).error.startswith(IMAGE_FAILED):
+        if not lacks_its_image(episode := await run_episode(spec, measure)):
             break
     window = make_budget(template, spec.environment.rollout).window
     if episode.status is Status.PROMPT_TOO_LONG:

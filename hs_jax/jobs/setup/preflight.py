@@ -17,6 +17,7 @@ from hs_jax.acting.sandbox.factory import image_digest, require_images, with_tas
 from hs_jax.acting.tasks.catalog import Catalog, open_catalog
 from hs_jax.acting.tasks.judge import judge_of
 from hs_jax.acting.tasks.needs import JUDGE, by_reason, first_few, skip_reason
+from hs_jax.core.design.perturbations import split_name
 from hs_jax.core.design.sets import parse_set
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import user_path
@@ -123,6 +124,9 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
     for reference in filter(None, (settings.engine.plugin, settings.rollout.chat)):
         load_plugin(reference)
     catalog = open_catalog(suites, settings.tasks)
+    moving = [name for name in harnesses if "moved" in split_name(name)[1]]
+    if moving and any(suite.has_own_images for suite in catalog.suites.values()):
+        raise UserError(f"Harbor tasks name their files by full paths, so they cannot run under {moving[0]}.")
     fingerprints = {tasks_key: catalog.fingerprint(), **task_fingerprints(tasks_key, catalog.digests)}
     fingerprints |= grader_sources(catalog)
     for spec, own in catalog.sets.items():  # So that a refusal can name the option.

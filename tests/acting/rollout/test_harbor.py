@@ -1,17 +1,21 @@
 """Harbor tasks in real containers."""
 
 import json
+from unittest import mock
 
 import pytest
 
+from hs_jax import read_episodes
 from hs_jax.acting.rollout.pool import map_concurrently
 from hs_jax.acting.sandbox import images
 from hs_jax.cli.main import main
 from hs_jax.core.design.sets import SETS
 from hs_jax.core.trajectory.episode import Status
+from hs_jax.jobs.evaluation import collect
 from tests.acting.harness.test_space import run_bash
 from tests.support import agents
-from tests.support.containers import podman
+from tests.support.containers import IMAGE, podman
+from tests.support.endpoint import completion, serving
 from tests.support.harbor import passes_if, write_harbor_task
 from tests.support.models import write_model
 from tests.support.processes import unique_seconds
@@ -78,10 +82,13 @@ async def test_what_the_agent_prepares_for_the_tests_counts_for_nothing(act, tas
 
 async def test_the_tasks_service_and_the_agents_server_last_until_the_tests(act, task):
     entry = '#!/bin/sh\n(while sleep 0.05; do touch /beat; done) &\nexec "$@"\n'
-    files = passes_if("rm /beat; sleep 0.5; [ -e /beat ] && echo >/dev/tcp/127.0.0.1/8000")
-    dockerfile, check = 'COPY entry /\nENTRYPOINT ["sh", "/entry"]', 'healthcheck = { command = "[ -e /beat ]" }'
+    files = passes_if("rm /beat; sleep 0.5; [ -e /beat ] && pidof tee && echo >/dev/tcp/127.0.0.1/8000")
+    dockerfile, check = (
+        'COPY entry /\nENTRYPOINT ["sh", "entry"]',
+        'workdir = "/app"\nhealthcheck = { command = "[ -e /beat ]" }',
+    )
     write_harbor_task(task, check, files | {"environment/entry": entry}, dockerfile)
-    serve = "python3 -m http.server >/log 2>&1 & until echo >/dev/tcp/127.0.0.1/8000; do sleep 0.1; done"
+    serve = "python3 -m http.server 2>&1 | tee log >/dev/null & until echo >/dev/tcp/127.0.0.1/8000; do sleep 0.1; done"
     assert (await act(task, serve)).reward == 1
 
 
@@ -125,6 +132,35 @@ async def test_steps_share_a_container_and_a_gate_ends_them(act, task, first, re
     assert ("Second." in str(episode.messages)) == bool(reward)
 
 
+async def test_the_next_step_follows_one_that_ran_out_of_time(tiny_model, engine, task):
+    files = {"steps/one/instruction.md": "First.", "steps/two/instruction.md": "Second."}
+    write_harbor_task(task, '[[steps]]\nname = "one"\nagent.timeout_sec = 1\n[[steps]]\nname = "two"', files)
+    episode = await play(tiny_model, task, [bash("sleep 60"), bash("echo 42 > answer.txt"), "Done."], overrides=engine)
+    assert episode.grade.scores == {"one": 0, "two": 1}
+
+
+async def test_tests_may_start_many_processes_and_share_their_memory(act, task):
+    fork = "python3 -c 'import os, time; x = b\"x\" * (70 << 20); os.fork(); os.fork(); time.sleep(0.5)'"
+    files = passes_if(f"for i in $(seq 140); do sleep 1 & done; {fork}")
+    assert (await act(write_harbor_task(task, "memory_mb = 256", files))).reward == 1
+
+
+async def test_inputs_keep_the_images_links_and_an_absent_user_is_unscored(act, task):
+    files = {"environment/bin/tool": "true", "task.toml": f'[environment]\ndocker_image = "{IMAGE}"\nworkdir = "/"'}
+    assert (await act(write_harbor_task(task, files=files | passes_if("[ -e /usr/bin/tool ]")))).reward == 1
+    episode = await act(write_harbor_task(task.with_name("other"), '[verifier]\nuser = "absent"'))
+    assert (episode.reward, "no user absent" in episode.error) == (None, True)
+
+
+def test_one_broken_image_does_not_stop_an_evaluation(engine, tmp_path):
+    write_harbor_task(tmp_path / "suite/bad", dockerfile="COPY absent /")
+    write_harbor_task(tmp_path / "suite/good")
+    given = [f"--tasks={tmp_path / 'suite'}", "--harnesses=S0T0O0C0W0", f"--workdir={tmp_path / 'run'}", "--runs=3"]
+    with serving(lambda body: completion("Done.")) as (url, _), mock.patch.object(collect, "MAX_FAILURES", 2):
+        main(["eval", f"--endpoint={url}", "--endpoint-model=m", *given, *flags(engine)])
+    assert [episode.reward for episode in read_episodes(tmp_path / "run") if episode.task == "suite/good"] == [0] * 3
+
+
 def test_check_runs_the_solution_and_doing_nothing(engine, tmp_path, capsys):
     write_harbor_task(tmp_path / "easy", files=passes_if("true"))
     write_harbor_task(tmp_path / "good", 'network_mode = "no-network"')
@@ -150,14 +186,13 @@ async def test_white_box_harnesses_solve_a_task(tiny_model, engine, task, harnes
 
 
 @pytest.mark.parametrize("agent", agents.real_agents())
-@pytest.mark.parametrize("user", ["root", pytest.param("daemon", marks=pytest.mark.full)])
+@pytest.mark.parametrize("user", ["root", pytest.param("nobody", marks=pytest.mark.full)])
 async def test_an_agent_cli_solves_a_task(tmp_path, engine, task, agent, user):
     def solve(prompt):
         return "Done." if "SAVED 2" in prompt else agents.shell(agent, "echo 42 > answer.txt; echo SAVED $((1 + 1))")
 
     agents.require(agent)
-    dockerfile = f"COPY --chown={user} own /own\nWORKDIR /own\nENV HOME=/own\nUSER {user}"
-    write_harbor_task(task, files={"environment/own/file": ""}, dockerfile=dockerfile)
+    write_harbor_task(task, dockerfile=f"WORKDIR /tmp\nUSER {user}")
     model = write_model(tmp_path / "model", max_position_embeddings=262_144)
     episode = await play(model, task, solve, agent, engine | {"rollout.max_prompt_tokens": 200_000})
     assert (episode.status, episode.reward, episode.error) == (Status.COMPLETED, 1, "")

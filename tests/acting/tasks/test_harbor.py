@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hs_jax.acting.sandbox.images import in_full
 from hs_jax.acting.tasks.catalog import Catalog
 from hs_jax.acting.tasks.harbor.rewards import grade_of, overall, parse_rewards
 from hs_jax.acting.tasks.needs import skip_reason
@@ -133,6 +134,17 @@ def test_an_image_is_known_by_its_content_and_a_task_by_its_tests_too(tmp_path):
     assert digests(copy)[0] != image
 
 
+def test_a_short_name_is_docker_hubs():
+    assert [in_full(name) for name in ("a:1.0", "me/a")] == ["docker.io/a:1.0", "docker.io/me/a"]
+    assert all(in_full(name) == name for name in ("ghcr.io/a", "localhost/a", "host:5000/a"))
+
+
+def test_a_workspace_that_moves_is_refused(tmp_path, capsys):
+    given = [f"--tasks={write_harbor_task(tmp_path / 'task')}", "--harnesses=S0T0O0C0W0+moved"]
+    assert main(["eval", "--model=nano", *given, f"--workdir={tmp_path / 'run'}"]) == 2
+    assert "cannot run under S0T0O0C0W0+moved" in capsys.readouterr().err
+
+
 def test_bubblewrap_is_refused_with_the_fix(tmp_path, capsys):
     assert main(["tasks", "check", str(write_harbor_task(tmp_path))]) == 2
     assert "set sandbox.kind to podman" in capsys.readouterr().err
@@ -143,7 +155,9 @@ def test_bubblewrap_is_refused_with_the_fix(tmp_path, capsys):
     [
         (None, " 0.25\n", 0.25),
         ('{"a": 1, "b": 0}', "1", 0.5),
-        ('{"reward": 0.1, "b": 1}', None, 0.1),
+        ('{"reward": 0.1, "b": 9}', None, 0.1),
+        ('{"passed": 0, "failed": 12}', "0.25", 0.25),
+        ('{"passed": 0, "failed": 12}', None, None),
         *((None, text, None) for text in (None, "", "nan", "inf", "passed")),
         *((text, "1", None) for text in ("", "{}", "[1]", "1", '{"a": "1"}', '{"a": NaN}', "[" * 9999)),
     ],

@@ -9,8 +9,12 @@ import pytest
 import yaml
 
 import hs_jax
+from hs_jax.acting.rollout.episode import EpisodeSpec
 from hs_jax.acting.rollout.failures import RAN_AGAIN
 from hs_jax.acting.sandbox import images
+from hs_jax.core.errors import UserError
+from hs_jax.core.trajectory.episode import Status
+from hs_jax.jobs.training.monitor.diagnosis import FailureWatch
 from tests.jobs.training.test_agents import check_one_exact_step
 from tests.support.agents import require, write_tiny_agent
 from tests.support.containers import overrides_for
@@ -55,6 +59,16 @@ def test_images_are_prepared_a_step_ahead_and_a_failed_one_is_left_out(tiny_mode
     assert started == [0] * 4
     assert sum(row["episodes_failed"] for row in metrics(tmp_path / "run")) == 2
     assert {e.task for e in hs_jax.read_episodes(tmp_path / "run") if e.reward is None} == {"suite/bad"}
+
+
+def test_a_step_without_images_stops_a_run_only_at_its_start_or_when_it_keeps_happening():
+    spec = EpisodeSpec("task", "harness", 1, 0, 0, None)
+    failed, watch = [spec.ended(Status.SANDBOX_ERROR, error=images.IMAGE_FAILED)], FailureWatch()
+    watch.check(5, failed)
+    watch.check(6, failed)
+    for stopping, step in ((watch, 7), (FailureWatch(), 1)):
+        with pytest.raises(UserError, match="image failed"):
+            stopping.check(step, failed)
 
 
 @pytest.mark.full

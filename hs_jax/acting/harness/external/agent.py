@@ -42,7 +42,8 @@ class Launch(NamedTuple):
         command = self.command
         for old, new in moved.items():
             command = [word.replace(old, new) for word in command]
-        return self._replace(command=command, files={moved[path]: content for path, content in self.files.items()})
+        files = {moved[path]: content for path, content in self.files.items()}
+        return self._replace(command=command, files=files, environment={"HOME": home, **self.environment})
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class ExternalHarness:
             session.prompt, sandbox.workspace, await session.endpoint(), bool(session.tools), len(session.chat.calls)
         )
         if isinstance(sandbox, MachineSandbox):
-            launch = launch.at_home(sandbox.home)
+            launch = launch.at_home(await sandbox.writable_home())
         try:
             for path, content in launch.files.items():
                 await write_file(sandbox, path, content.encode())

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,28 +32,26 @@ class ApiError(SandboxError):
 class Api:
     def __init__(self, namespace: str, kubeconfig: str) -> None:
         self.namespace, self._kubeconfig = namespace, kubeconfig
-        self._clients: list[Any] = []  # Of requests, and of streams.
+        self._client: Any = None
+        self._logged_in = 0.0
         self._connecting = asyncio.Lock()
 
     async def connect(self) -> None:
         async with self._connecting:
-            if self._clients:
+            if self._client:
                 return
             try:
-                from kubernetes_asyncio import client, stream
+                from kubernetes_asyncio import client
             except ImportError as error:
                 raise UserError("sandbox.kind=kubernetes needs a package. Run: pip install '.[kubernetes]'") from error
             self._configuration = client.Configuration()
             self._configuration.connection_pool_maxsize = 0  # Each pod holds a connection.
             await self._log_in()
-            self._clients = [
-                client.ApiClient(self._configuration),
-                stream.WsApiClient(self._configuration, heartbeat=60),
-            ]
+            self._client = client.ApiClient(self._configuration)
 
     async def close(self) -> None:
-        for client in self._clients:
-            await client.close()
+        if self._client:
+            await self._client.close()
 
     @property
     def server(self) -> str:
@@ -117,7 +116,15 @@ class Api:
         query = {"container": container, "stdin": "true", "stdout": "true", "stderr": "true"}
 
         async def connect() -> aiohttp.ClientWebSocketResponse:
-            return await (await self._call(self._clients[1], "GET", f"{self.path('pods', pod)}/attach", None, query))
+            # The library's own streams leave out the kubeconfig's proxy and server name.
+            rest, headers = self._client.rest_client, dict[str, str]()
+            await self._client.update_params_for_auth(headers, [], ["BearerToken"])
+            route = {"proxy": rest.proxy, "proxy_headers": rest.proxy_headers, "server_hostname": rest.server_hostname}
+            url, protocols = f"{self.server}{self.path('pods', pod)}/attach", ["v4.channel.k8s.io"]
+            async with asyncio.timeout(_SECONDS):
+                return await rest.pool_manager.ws_connect(
+                    url, params=query, headers=headers, protocols=protocols, heartbeat=_SECONDS, **route
+                )
 
         stream = await self._patiently(connect)
         try:
@@ -127,16 +134,7 @@ class Api:
                 await asyncio.wait_for(stream.close(), PAUSES[1])
 
     async def _send(self, method: str, path: str, body: Resource | None, query: dict[str, str]) -> Any:
-        response = await self._call(self._clients[0], method, path, body, query)
-        if response.status >= 300:
-            text = await response.text(errors="replace")
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                text = json.loads(text)["message"]
-            raise ApiError(response.status, f"Kubernetes answered {response.status}: {text[:1000]}")
-        return response
-
-    async def _call(self, client: Any, method: str, path: str, body: Resource | None, query: dict[str, str]) -> Any:
-        return await client.call_api(
+        response = await self._client.call_api(
             path,
             method,
             query_params=list(query.items()),
@@ -146,22 +144,37 @@ class Api:
             _preload_content=False,
             _request_timeout=_SECONDS,
         )
+        if response.status >= 300:
+            text = await response.text(errors="replace")
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                text = json.loads(text)["message"]
+            raise ApiError(response.status, f"Kubernetes answered {response.status}: {text[:1000]}")
+        return response
 
     async def _patiently(self, attempt: Callable[[], Awaitable[Answer]]) -> Answer:
         await self.connect()
         for pause in (*PAUSES, None):
+            sent = time.monotonic()
             try:
                 return await attempt()
             except (aiohttp.ClientError, OSError) as error:
-                failure = ApiError(getattr(error, "status", 0), f"{self.server} failed: {error or 'no answer'}")
+                failure = ApiError(getattr(error, "status", 0), f"{self.server} failed: {str(error) or 'no answer'}")
             except ApiError as error:
                 failure = error
             if failure.status not in _PASSING or pause is None:
                 break
             await asyncio.sleep(pause)
             if failure.status == 401:  # A cloud's token lasts an hour.
-                await self._log_in()
+                await self._log_in_again(sent)
         raise failure
+
+    async def _log_in_again(self, refused_at: float) -> None:
+        """Once for all who were refused together. If it fails, so does their next attempt."""
+        async with self._connecting:
+            if self._logged_in < refused_at:
+                with contextlib.suppress(UserError):
+                    await self._log_in()
+                self._logged_in = time.monotonic()
 
     async def _log_in(self) -> None:
         from kubernetes_asyncio import config

@@ -13,7 +13,7 @@ from hs_jax.core.settings import SandboxSettings
 RIGHTS = {
     "pods": ("create", "get", "watch", "delete"),
     "pods/attach": ("create", "get"),
-    "jobs": ("create", "patch", "delete"),
+    "jobs": ("create", "get", "patch", "delete"),
     "networkpolicies": ("create", "get"),
 }
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"

@@ -17,28 +17,33 @@ LEASE_SECONDS = 120
 
 class Keeper:
     def __init__(self, api: Api) -> None:
-        self._api, self._lock = api, asyncio.Lock()
+        self._api = api
         self._job: Resource | None = None
         self._made = self._renewed = 0.0
         self._beating: asyncio.Task[None] | None = None
+        self._finding: asyncio.Task[Resource] | None = None
 
-    async def owner(self) -> Resource:
+    async def owner(self, pod: Resource) -> Resource:
         """As a pod names it. After a long silence, or a deletion by hand, it is a new Job."""
-        async with self._lock:
-            if self._job and time.monotonic() - self._renewed > LEASE_SECONDS / 30:
-                await self._renew(self._job)
-            if not self._job:
-                self._made = self._renewed = time.monotonic()
-                job = await self._api.create("jobs", keeper_job(f"hs-jax-{secrets.token_hex(8)}", LEASE_SECONDS))
-                self._job = {"apiVersion": "batch/v1", "kind": "Job"} | {k: job["metadata"][k] for k in ("name", "uid")}
-            self._beating = self._beating or asyncio.create_task(self._beat())
-            return self._job
+        if not self._finding or self._finding.done():  # Callers share one attempt, and its failure.
+            self._finding = asyncio.create_task(self._find(pod))
+        return await asyncio.shield(self._finding)
 
     async def close(self) -> None:
         if self._beating:
             self._beating.cancel()
         if self._job:
             await self._api.delete("jobs", self._job["name"])
+
+    async def _find(self, pod: Resource) -> Resource:
+        if self._job and time.monotonic() - self._renewed > LEASE_SECONDS / 30:
+            await self._renew(self._job)
+        if not self._job:
+            self._made = self._renewed = time.monotonic()
+            job = await self._api.create("jobs", keeper_job(f"hs-jax-{secrets.token_hex(8)}", LEASE_SECONDS, pod))
+            self._job = {"apiVersion": "batch/v1", "kind": "Job"} | {k: job["metadata"][k] for k in ("name", "uid")}
+        self._beating = self._beating or asyncio.create_task(self._beat(pod))
+        return self._job
 
     async def _renew(self, job: Resource) -> None:
         now = time.monotonic()
@@ -53,8 +58,8 @@ class Keeper:
             has_ended = any(state["status"] == "True" for state in renewed["status"].get("conditions", []))
             self._job, self._renewed = None if has_ended else job, now
 
-    async def _beat(self) -> None:
+    async def _beat(self, pod: Resource) -> None:
         while True:
             await asyncio.sleep(LEASE_SECONDS / 6)
             with contextlib.suppress(Exception):  # The next pod will tell of it.
-                await self.owner()
+                await self.owner(pod)

@@ -43,10 +43,11 @@ def network_policy(network: bool) -> Resource:
     return {"metadata": {"name": f"hs-jax-{state}"}, "spec": spec}
 
 
-def keeper_job(name: str, seconds: int) -> Resource:
-    never_run = {"restartPolicy": "Never", "containers": [{"name": "none", "image": PYTHON_IMAGE}]}
+def keeper_job(name: str, seconds: int, pod: Resource) -> Resource:
+    """It never makes its `pod`. But a cluster that admits only certain pods also checks the template of a Job."""
     spec = {"parallelism": 0, "activeDeadlineSeconds": seconds, "ttlSecondsAfterFinished": 0}
-    return {"metadata": {"name": name, "labels": dict(_labels)}, "spec": spec | {"template": {"spec": never_run}}}
+    template = {"metadata": pod["metadata"], "spec": pod["spec"]}
+    return {"metadata": {"name": name, "labels": pod["metadata"]["labels"]}, "spec": spec | {"template": template}}
 
 
 @functools.cache
@@ -153,10 +154,8 @@ def _resources(settings: SandboxSettings, machine: Machine | None, disks: list[s
     """The same for each container, since a pod is charged for the largest, and a quota wants all to say."""
     cpus, spare = machine.cpus if machine else 0, _SPARE_DISK_BYTES + mounted_bytes
     disk = spare + (settings.disk_mb << 20) * bool(machine)
-    limits = {"cpu": cpus or _CPUS, "memory": memory_bytes(settings, disks), "ephemeral-storage": disk}
-    requests = limits | {"cpu": cpus or _REQUESTED_CPUS, "ephemeral-storage": spare}
-    given = [
-        item for item in read_template(settings.pod).get("spec", {}).get("containers", []) if item["name"] == SANDBOX
-    ]
-    ours = {"limits": {k: str(v) for k, v in limits.items()}, "requests": {k: str(v) for k, v in requests.items()}}
-    return merged(ours, given[0].get("resources", {}) if given else {})
+    containers = read_template(settings.pod).get("spec", {}).get("containers", [])
+    given: Resource = next((item.get("resources", {}) for item in containers if item["name"] == SANDBOX), {})
+    limits = {"cpu": str(cpus or _CPUS), "memory": str(memory_bytes(settings, disks)), "ephemeral-storage": str(disk)}
+    requests = {"cpu": str(cpus or _REQUESTED_CPUS), "ephemeral-storage": str(spare)}  # Memory's follows its limit.
+    return merged({"limits": limits, "requests": requests}, given)

@@ -24,8 +24,9 @@ from hs_jax.core.errors import SandboxError, UserError
 from hs_jax.core.terminal import warn
 
 START_SECONDS = 900.0  # A cluster may have to add a node, and that node to pull the image.
-QUOTA_SECONDS = 300.0  # A quota below rollout.concurrency only makes episodes take turns.
+QUOTA_SECONDS = 300.0  # Episodes take turns, unless each holds one pod and waits for a second.
 _VERDICT_SECONDS = 30.0  # For the node to report why a container has ended.
+_DELETE_SECONDS = 5.0
 _STDIN, _STDOUT = b"\0", b"\1"
 
 
@@ -45,12 +46,16 @@ class Pod:
         with stdin, stdout:
             working = asyncio.create_task(self._work(stdin, stdout))
             await _until_one_ends(working, asyncio.create_task(self._unwanted.wait()))
-        if self._creating:
-            await asyncio.gather(self._creating, return_exceptions=True)  # Or it could arrive after its deletion.
-            await self._api.delete("pods", self._name)
+        # With a silent API server this goes on in the background, and so holds up no episode.
+        await asyncio.wait([asyncio.wrap_future(self._cluster.loop.submit(self._delete()))], timeout=_DELETE_SECONDS)
 
     async def end(self) -> None:
         self._unwanted.set()
+
+    async def _delete(self) -> None:
+        if self._creating:
+            await asyncio.gather(self._creating, return_exceptions=True)  # Or it could arrive after its deletion.
+            await self._api.delete("pods", self._name)
 
     async def _work(self, stdin: socket.socket, stdout: socket.socket) -> None:
         try:
@@ -75,7 +80,7 @@ class Pod:
         await self._cluster.ensure_policy(self._network)
         deadline = time.monotonic() + QUOTA_SECONDS
         while True:
-            own = {"name": self._name, "ownerReferences": [await self._cluster.keeper.owner()]}
+            own = {"name": self._name, "ownerReferences": [await self._cluster.keeper.owner(self._manifest)]}
             manifest = self._manifest | {"metadata": self._manifest["metadata"] | own}
             self._creating = asyncio.ensure_future(self._api.create("pods", manifest))
             try:

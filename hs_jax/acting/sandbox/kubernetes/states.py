@@ -41,7 +41,8 @@ def cause_of_loss(pod: Resource | None) -> Exception | None:
             return SandboxError(f"The pod was evicted. {_told(condition)}")
     if pod["metadata"].get("deletionTimestamp"):
         return SandboxError("The pod was deleted.")
-    if not _has_ended(pod):
+    has_sidecar = any("running" in state for state in container_states(pod).values())
+    if not (_has_ended(pod) or (ended and has_sidecar)):  # Otherwise the pod's own reason is yet to come.
         return None
     if "reason" in status:
         return SandboxError(f"The cluster ended the pod. {_told(status)}")

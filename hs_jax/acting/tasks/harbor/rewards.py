@@ -14,6 +14,10 @@ def parse_rewards(as_json: str | None, as_text: str | None) -> dict[str, float] 
     try:
         found = {"reward": float(as_text or "")} if as_json is None else json.loads(as_json)
         is_valid = found and all(isinstance(value, int | float) and is_score(value) for value in found.values())
+        if is_valid and len(found) > 1 and not all(0 <= value <= 1 for value in found.values()):
+            # These may be counts, whose mean would reward failing.
+            found["reward"] = found["reward"] if "reward" in found else float(as_text or "")
+            is_valid = is_score(found["reward"])
     except (ValueError, AttributeError, RecursionError):
         return None
     return {name: float(value) for name, value in found.items()} if is_valid else None

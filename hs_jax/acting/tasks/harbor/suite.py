@@ -115,7 +115,7 @@ class HarborSuite(TaskSuite):
         return False
 
     def deviations(self, settings: Settings) -> list[str]:
-        found = [OWN_CLOCK, "Of what the agent leaves running, only servers last until the tests."]
+        found = [OWN_CLOCK, "Of what the agent leaves running, only listening servers last until the tests."]
         found += ["Tests that leave no reward score 0, and so does a step that is not reached."]
         if not settings.sandbox.network and (asking := sum(map(self.asks_for_network, self._folders))):
             found += [f"{asking} task(s) ask for the network, which is closed."]
@@ -165,7 +165,8 @@ class HarborSuite(TaskSuite):
             # What only the solution lacks keeps no agent from the task.
             solution=Script(
                 files=solution if any(file.path == "solve.sh" for file in solution) else (),
-                variables=HostVariables(self._settings.variables).fill_in(config.solution.env),
+                variables=(apart := HostVariables(self._settings.variables)).fill_in(config.solution.env),
+                lacking=apart.lacking,
             ),
             min_reward=given.min_reward,
         )

@@ -32,6 +32,7 @@ class Script:
     variables: Mapping[str, str]
     seconds: float = math.inf
     user: str = ""
+    lacking: Sequence[str] = ()  # Variables of the host.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +79,7 @@ class Trial:
                 await sandbox.place(sandbox.workspace, self.inputs, sandbox.user)
             await self._until_healthy(self.healthcheck)
             await self._set_stage()
+            await sandbox.account(self.stage.tests.user)  # A user that the image lacks is no fault of the policy.
         except (ToolError, LimitReachedError) as error:
             raise SandboxError(f"The task could not be set up: {error}") from error
 
@@ -107,6 +109,7 @@ class Trial:
                 f"{SOLUTION}/solve.sh", allowed, {"DEBIAN_FRONTEND": "noninteractive", **own.variables}
             )
             log += _said(result, "The solution", allowed)[-2000:]
+            log += "".join(f"It reads {name}, which is not set or not in tasks.variables.\n" for name in own.lacking)
             if self.stage is self.stages[-1] or not await self.advance():
                 return log
 
@@ -143,7 +146,7 @@ class Trial:
         except ToolError as error:
             return grade_of(None, f"Grading stopped: {error}")
         rewards = None if result.timed_out else parse_rewards(*written)
-        missed = f"\nThe tests left no number in {REWARDS}/reward.txt, nor an object of numbers in reward.json."
+        missed = f"\nThe tests left no number in {REWARDS}/reward.txt, nor a reward or scores in reward.json."
         return grade_of(
             rewards, _said(result, "test.sh", tests.seconds) + missed * (not rewards and not result.timed_out)
         )

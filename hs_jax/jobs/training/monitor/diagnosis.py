@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hs_jax.acting.rollout.failures import describe_failures, stop_because_of
+from hs_jax.acting.rollout.failures import describe_failures, lacks_its_image, stop_because_of
 from hs_jax.core.trajectory.episode import Episode, Status
 from hs_jax.jobs.training.monitor.signs import SIGNS
 from hs_jax.jobs.training.monitor.trends import Rows
@@ -24,7 +24,7 @@ class FailureWatch:
         others = [episode for episode in failed if episode.status is not Status.PROMPT_TOO_LONG]
         self._bad_steps = self._bad_steps + 1 if 2 * len(failed if step <= PATIENCE else others) > len(episodes) else 0
         summary = f"Step {step}: {len(failed)} of {len(episodes)} episodes failed"
-        if len(failed) == len(episodes) and (others or step == 1):
+        if len(failed) == len(episodes) and (step == 1 or not all(map(lacks_its_image, others))):
             raise stop_because_of(failed, summary)
         if self._bad_steps >= PATIENCE:
             raise stop_because_of(failed, f"{summary}, and most did in each of the {PATIENCE - 1} steps before")

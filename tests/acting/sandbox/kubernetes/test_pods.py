@@ -13,6 +13,7 @@ from hs_jax.acting.sandbox.doctor import examine
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.sandbox.kubernetes import pod
 from hs_jax.core.errors import SandboxError
+from hs_jax.core.protocols import LimitReachedError
 from hs_jax.core.trajectory.episode import Status
 from tests.acting.sandbox.test_contract import program_with
 from tests.support import agents
@@ -37,6 +38,9 @@ async def test_a_pod_is_confined_and_the_doctor_tries_its_network(cluster, setti
     async with make_sandbox(settings, "/root/workspace") as sandbox:
         (made,), (policy,) = cluster.living_pods(), cluster.list("networkpolicies")
         assert await shell(sandbox, "ls /var/run/secrets; env | grep KUBE; touch /x || echo closed") == "closed"
+        many = "import threading as t\nt.stack_size(1 << 18)\nfor _ in range(600): t.Timer(60, print).start()"
+        with pytest.raises(LimitReachedError, match="process_limit"):
+            await sandbox.run(["python3", "-c", many], seconds=30)
     assert policy["spec"]["podSelector"]["matchLabels"].items() <= made["metadata"]["labels"].items()
     assert (policy["spec"].keys(), len(policy["spec"]["policyTypes"])) == ({"podSelector", "policyTypes"}, 2)
     assert made["spec"]["activeDeadlineSeconds"] and {"cpu", "memory"} < {
@@ -46,7 +50,7 @@ async def test_a_pod_is_confined_and_the_doctor_tries_its_network(cluster, setti
     async def problems(**changes):
         return [f.detail for f in await examine(dataclasses.replace(settings, **changes)) if f.fix and f.required]
 
-    assert await problems() == []
+    assert await problems() == []  # Nothing enforces the policy here. That address just leads nowhere, until it leaks.
     assert "you may not create pods" in (await problems(namespace="default"))[0]
     cluster.tell("leak")
     assert "a pod reached the API server" in (await problems())[0]
@@ -73,7 +77,7 @@ async def test_a_named_image_gives_its_user_folder_and_variables(cluster, settin
 async def test_running_out_of_memory_is_scored(cluster, settings, tiny_model, tmp_path):
     """Files are held in memory, so the kernel finds no larger process to kill than the supervisor."""
     little = {"memory": "100Mi"}
-    small = {"containers": [{"name": "sandbox", "resources": {"limits": little, "requests": little}}]}
+    small = {"containers": [{"name": "sandbox", "resources": {"limits": little}}]}
     (tmp_path / "pod.yaml").write_text(
         json.dumps({"spec": yaml.safe_load(cluster.pod_file.read_text())["spec"] | small})
     )
@@ -109,6 +113,7 @@ async def test_an_episode_that_loses_its_pod_runs_again(cluster, settings, tiny_
     assert (episode.reward, len(episode.calls), harm in episode.error) == (1, 2, True), episode.error
 
 
+@pytest.mark.full
 async def test_an_image_that_will_not_pull_is_tried_again_and_left_unscored(
     cluster, settings, tiny_model, tmp_path, monkeypatch
 ):

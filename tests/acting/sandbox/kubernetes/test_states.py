@@ -42,12 +42,19 @@ def test_only_what_the_policy_can_cause_is_scored(pod, scored_as):
     assert cause.status == scored_as if scored_as else type(cause) is SandboxError
 
 
+def test_a_sidecar_does_not_hold_the_verdict_back():
+    pod = ended(137, "OOMKilled", {"phase": "Running"})
+    assert cause_of_loss(pod) is None
+    pod["status"]["containerStatuses"].append({"name": "mesh", "state": {"running": {}}})
+    assert cause_of_loss(pod).status == "memory_limit"
+
+
 def test_a_tasks_limits_and_the_users_part_both_reach_the_pod():
     machine = Machine(Recipe("mine"), cpus=3, memory_mb=4096)
     settings = machine.applied_to(SandboxSettings(kind="kubernetes", pod=str(LAUNCH / "pod.yaml")))
     spec = pod_manifest(settings, "/app", "mine", machine, {}, False)["spec"]
     ((limits, requests),) = (container["resources"].values() for container in spec["containers"])
-    assert (limits["cpu"], requests["memory"], 4096 < int(limits["memory"]) >> 20 < 4608) == ("3", "512Mi", True)
+    assert (limits["cpu"], requests["cpu"], 4096 < int(limits["memory"]) >> 20 < 4608) == ("3", "100m", True)
     assert (spec["nodeSelector"], sorted(v["name"] for v in spec["volumes"])) == (
         {"kubernetes.io/os": "linux"},
         ["cache", "python"],
