@@ -1,7 +1,7 @@
 """A process's one connection to a cluster. It has a thread of its own, so a busy trainer keeps its pods."""
 
 import asyncio
-import atexit
+import concurrent.futures.thread  # noqa: F401
 import contextlib
 import os
 import threading
@@ -50,10 +50,11 @@ def cluster_for(namespace: str) -> Cluster:
     with _LOCK:
         if key not in _CLUSTERS:
             _CLUSTERS[key] = Cluster(*key)
+            # A request needs a pool of threads. Those close before `atexit` runs, and after this.
+            threading._register_atexit(close_clusters)  # type: ignore[attr-defined]
         return _CLUSTERS[key]
 
 
-@atexit.register
 def close_clusters() -> None:
     with _LOCK:
         while _CLUSTERS:

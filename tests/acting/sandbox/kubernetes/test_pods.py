@@ -143,6 +143,13 @@ async def test_a_full_quota_makes_a_pod_wait_and_then_fail(cluster, settings, mo
         cluster.kubectl("delete", "quota", "one")
 
 
+def test_a_process_that_ends_deletes_its_job(cluster, settings):
+    body = "async def main():\n    async with make_sandbox(settings, '/w'): pass"
+    before = cluster.kubectl("get", "jobs", "--output=name")
+    subprocess.run(program_with(settings, body), check=True)
+    assert cluster.kubectl("get", "jobs", "--output=name") == before
+
+
 def test_the_cluster_deletes_the_pods_of_a_killed_trainer(cluster, settings):
     body = """
 from hs_jax.acting.sandbox.kubernetes import keeper, manifests
