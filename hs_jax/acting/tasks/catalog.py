@@ -60,6 +60,10 @@ class Catalog:
                 self.entries[key], self._spec_of[key] = (suite, task_id), spec
 
     @property
+    def has_own_images(self) -> bool:
+        return any(suite.has_own_images for suite in self.suites.values())
+
+    @property
     def uses_sandbox_image(self) -> bool:
         return not all(suite.has_own_images for suite in self.suites.values())
 

@@ -49,7 +49,7 @@ def check_sandbox(settings: Settings, catalog: Catalog, has_agents: bool = False
     """Whether episodes need one. Those that do not can run on a machine that has none."""
     if not (has_agents or needs_sandbox(catalog, settings.tools)):
         return False
-    if any(suite.has_own_images for suite in catalog.suites.values()):
+    if catalog.has_own_images:
         require_images(settings.sandbox)
     advice = asyncio.run(require_sandbox(settings.sandbox, catalog.uses_sandbox_image))
     if not settings.sandbox.network and (asking := list(filter(catalog.asks_for_network, catalog.entries))):
@@ -125,7 +125,7 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         load_plugin(reference)
     catalog = open_catalog(suites, settings.tasks)
     moving = [name for name in harnesses if "moved" in split_name(name)[1]]
-    if moving and any(suite.has_own_images for suite in catalog.suites.values()):
+    if moving and catalog.has_own_images:
         raise UserError(f"Harbor tasks name their files by full paths, so they cannot run under {moving[0]}.")
     fingerprints = {tasks_key: catalog.fingerprint(), **task_fingerprints(tasks_key, catalog.digests)}
     fingerprints |= grader_sources(catalog)

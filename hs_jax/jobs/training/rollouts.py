@@ -11,6 +11,7 @@ from typing import Any
 
 from hs_jax.acting.rollout.episode import EpisodeSpec
 from hs_jax.acting.rollout.pool import Pool, map_concurrently, plan_episodes
+from hs_jax.acting.tasks.catalog import open_catalog
 from hs_jax.core.background import BackgroundLoop, wait_for
 from hs_jax.core.errors import UserError
 from hs_jax.core.plugins import call_plugin
@@ -124,8 +125,9 @@ class RolloutStream:
         return await map_concurrently(self._run, specs, self._settings.rollout.concurrency, self._slots)
 
     def _likely_tasks(self, step: int) -> list[str]:
-        """Our own schedules choose tasks without regard to feedback. A plugin's cannot be known ahead."""
-        if self._settings.schedule.plugin or step > self._settings.train.steps:
+        """For their images. Our own schedules choose tasks without regard to feedback. A plugin's may not."""
+        has_images = open_catalog(self._environment.suites, self._environment.tasks).has_own_images
+        if not has_images or self._settings.schedule.plugin or step > self._settings.train.steps:
             return []
         return [pair.task for pair in self._scheduler.assign(step, self._states[-1])]
 
