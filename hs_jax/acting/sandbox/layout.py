@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from hs_jax.acting.sandbox.supervisor import RESERVE_BYTES, THREADS_PER_PROCESS
+from hs_jax.acting.sandbox.supervisor.usage import RESERVE_BYTES, THREADS_PER_PROCESS
 from hs_jax.core.errors import SandboxError, UserError
 from hs_jax.core.files.text import user_path
 from hs_jax.core.settings import SandboxSettings
@@ -21,11 +21,22 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "2",  # One thread for each core of a large host would pass the process limit.
 }
 SHARED_MEMORY_BYTES = 64 << 20
-SUPERVISOR_SOURCE = Path(__file__).with_name("supervisor.py").read_bytes()
 PORTABLE_SOURCE = Path(__file__).with_name("portable.py").read_text()
 
 _HEADROOM_BYTES = 256 << 20  # For the supervisor and the runtime, and so that the poll names a limit first.
 _MOUNT = re.compile(r"[^,\s].*?(?::/[^,]*|$)")  # A host path may hold commas.
+
+
+def _supervisor_source() -> bytes:
+    """Its modules in the order of their imports. Each is registered under its name, so none is looked for on disk."""
+    folder, text = Path(__file__).with_name("supervisor"), "import sys\n"
+    for part in ("wire", "relay", "usage"):
+        name, source = f"{__package__}.supervisor.{part}", (folder / f"{part}.py").read_text()
+        text += f"exec({source!r}, vars(sys.modules.setdefault({name!r}, type(sys)({name!r}))))\n"
+    return (text + (folder / "main.py").read_text()).encode()
+
+
+SUPERVISOR_SOURCE = _supervisor_source()
 
 
 def parse_mounts(text: str) -> list[tuple[str, str]]:

@@ -5,7 +5,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 
-from hs_jax.acting.sandbox.supervisor import read_some, write_some
+from hs_jax.acting.sandbox.supervisor.wire import read_some, write_some
 
 
 class Stream:

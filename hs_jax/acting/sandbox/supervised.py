@@ -17,12 +17,12 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import IO, Generic, Self, TypeVar
 
-from hs_jax.acting.sandbox import supervisor as wire
 from hs_jax.acting.sandbox.engine import Image
 from hs_jax.acting.sandbox.layout import ENVIRONMENT, SUPERVISOR_SOURCE
 from hs_jax.acting.sandbox.spec import Machine
 from hs_jax.acting.sandbox.stopwatch import all_stopped
 from hs_jax.acting.sandbox.streams import RelayedListener, Stream
+from hs_jax.acting.sandbox.supervisor import wire
 from hs_jax.core.errors import SandboxError, UserError
 from hs_jax.core.protocols import CommandResult, LimitReachedError
 from hs_jax.core.settings import SandboxSettings

@@ -16,7 +16,7 @@ import pytest
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.sandbox.files import read_file, write_file
 from hs_jax.acting.sandbox.supervised import MAX_CONNECTIONS
-from hs_jax.acting.sandbox.supervisor import KEPT_BYTES
+from hs_jax.acting.sandbox.supervisor.wire import KEPT_BYTES
 from hs_jax.core.errors import ToolError
 from hs_jax.core.protocols import LimitReachedError
 from hs_jax.core.trajectory.episode import Status

@@ -19,7 +19,7 @@ from hs_jax.acting.sandbox.kubernetes.parcels import Parcel, parcels_for
 from hs_jax.acting.sandbox.kubernetes.states import cause_of_loss, container_states, once_running, why_pending
 from hs_jax.acting.sandbox.layout import ENVIRONMENT
 from hs_jax.acting.sandbox.supervised import SupervisedSandbox
-from hs_jax.acting.sandbox.supervisor import CHUNK
+from hs_jax.acting.sandbox.supervisor.wire import CHUNK
 from hs_jax.core.errors import SandboxError, UserError
 from hs_jax.core.terminal import warn
 

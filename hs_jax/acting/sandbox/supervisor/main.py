@@ -1,57 +1,46 @@
-"""Process 1 of a sandbox: runs commands, relays connections to the host, and enforces the limits.
-
-It runs on the sandbox's own Python (3.8 or later) or on the portable one, so it uses the standard library alone, and
-only modules that import in no time: `signal` and `ctypes` would add half to a start, their C parts nothing.
-
-It talks to the host in frames over standard input and output, which is all that crosses into a container engine's
-virtual machine. When its input ends it exits, and the kernel kills everything else.
-"""
+"""Runs commands, and stops them at a limit. When its input ends it exits, and the kernel kills everything else."""
 
 import _ctypes
 import _signal as signal  # type: ignore[import-not-found]
-import _socket
 import marshal
 import os
 import resource
 import select
-import struct
 import sys
 import time
 
+from hs_jax.acting.sandbox.supervisor.relay import Relay
+from hs_jax.acting.sandbox.supervisor.usage import (
+    MAX_FILES,
+    THREADS_PER_PROCESS,
+    WritableRoot,
+    count_threads,
+    device_of,
+    own_share_of_memory,
+    private_memory,
+    reserve_room,
+)
+from hs_jax.acting.sandbox.supervisor.wire import (
+    ANSWER,
+    DATA,
+    EXIT,
+    INPUT,
+    KEPT_BYTES,
+    KILL,
+    LIMIT,
+    LISTEN,
+    RUN,
+    STOP,
+    frame,
+    read_some,
+    take_frame,
+    write_some,
+)
+
 POLL_SECONDS = 0.05
-RECOUNT_SECONDS = 2.0
-THREADS_PER_PROCESS = 4
-MAX_FILES = 100_000  # Empty files take no room on a tmpfs, only kernel memory.
-RESERVE_BYTES = 4 << 20
-KEPT_BYTES = 4 << 20  # At each end of an output.
 MAX_OUTPUT_BYTES = 256 << 20  # Past this the pipe is closed, which ends a writer that would never stop.
-MAX_UNREAD_BYTES = 32 << 20  # Of all relayed connections, in each direction.
-CHUNK = 1 << 16
 KILLED = 137
 PR_SET_DUMPABLE = 4
-
-# The verbs of frames. Those of the host, those of the supervisor, and those that both use for a connection.
-INPUT, RUN, KILL, STOP, LISTEN, ANSWER, LIMIT, OPEN, DATA, CLOSE = range(10)
-HEADER = struct.Struct("!BII")  # The verb, the number of a request or connection, and the length of the body.
-EXIT = struct.Struct("!i?I")  # The code, whether output is clipped, and the length of stdout. Both outputs follow.
-
-
-def frame(verb: int, number: int, body: bytes = b"") -> bytes:
-    return HEADER.pack(verb, number, len(body)) + body
-
-
-def take_frame(received: bytearray) -> "tuple[int, int, bytes] | None":
-    """Removes and returns the first frame, if it is complete."""
-    if len(received) < HEADER.size:
-        return None
-    verb, number, length = HEADER.unpack_from(received)
-    if length > 4 * KEPT_BYTES + EXIT.size:
-        raise ValueError("That is not a frame.")
-    if len(received) < HEADER.size + length:
-        return None
-    body = bytes(received[HEADER.size : HEADER.size + length])
-    del received[: HEADER.size + length]
-    return verb, number, body
 
 
 class Output:
@@ -87,103 +76,6 @@ class Output:
         output = bytes(self.head + self.tail)
         self.collecting, self.head, self.tail = False, bytearray(), bytearray()
         return output
-
-
-class Relay:
-    """Carries the connections that are made to a port of the sandbox to the host, and back."""
-
-    def __init__(self, outbox: bytearray) -> None:
-        self.outbox = outbox
-        self.listeners: "dict[int, _socket.socket]" = {}  # By request number.
-        self.connections: "dict[int, tuple[int, bytearray]]" = {}  # The descriptor, and what it has yet to read.
-        self.closing: "set[int]" = set()
-        self.count = 0
-
-    def listen(self, number: int, port: int) -> None:
-        listener = _socket.socket()
-        try:
-            listener.bind(("127.0.0.1", port))
-            listener.listen(128)
-        except OSError:
-            listener.close()
-            self.outbox += frame(ANSWER, number)
-            return
-        listener.setblocking(False)
-        self.listeners[number] = listener
-        self.outbox += frame(ANSWER, number, b"%d" % listener.getsockname()[1])
-
-    def interests(self) -> "list[tuple[int, int]]":
-        reading = select.POLLIN if len(self.outbox) < 16 * CHUNK else 0  # Clients wait for a host that is behind.
-        wanted = [(listener.fileno(), reading) for listener in self.listeners.values()]
-        wanted += [(file, reading | (select.POLLOUT if unread else 0)) for file, unread in self.connections.values()]
-        return wanted
-
-    def from_host(self, verb: int, number: int, body: bytes) -> None:
-        if number in self.connections:
-            self.connections[number][1].extend(body)
-            if verb == CLOSE:
-                self.closing.add(number)
-            if sum(len(unread) for _, unread in self.connections.values()) > MAX_UNREAD_BYTES:
-                self.close(number)
-
-    def advance(self, ready: "dict[int, int]") -> None:
-        for number, (file, unread) in list(self.connections.items()):
-            data = read_some(file) if ready.get(file, 0) & ~select.POLLOUT else None
-            if data:
-                self.outbox += frame(DATA, number, data)
-            if data == b"" or not write_some(file, unread) or (number in self.closing and not unread):
-                self.close(number)
-        for number, listener in self.listeners.items():
-            if listener.fileno() in ready:
-                self.accept(number, listener)
-
-    def accept(self, number: int, listener: _socket.socket) -> None:
-        try:
-            file, _ = listener._accept()  # type: ignore[attr-defined]
-        except OSError:
-            return
-        os.set_blocking(file, False)
-        self.count += 1
-        self.connections[self.count] = file, bytearray()
-        self.outbox += frame(OPEN, self.count, b"%d" % number)
-
-    def close(self, number: int) -> None:
-        os.close(self.connections.pop(number)[0])
-        self.closing.discard(number)
-        self.outbox += frame(CLOSE, number)
-
-
-class WritableRoot:
-    """It shares its disk with other sandboxes, and counting its files is slow.
-
-    So they are counted only once the disk has lost more room than this sandbox may still take.
-    """
-
-    def __init__(self, limit: int) -> None:
-        self.limit, self.taken_at_most, self.free = limit, 0, free_bytes()
-        self.started, self.counted = time.time() - 0.02, 0.0  # Files are stamped by a coarser clock.
-
-    def is_full(self) -> bool:
-        before, self.free = self.free, free_bytes()
-        self.taken_at_most += max(before - self.free, 0)
-        if self.taken_at_most <= self.limit or time.monotonic() - self.counted < RECOUNT_SECONDS:
-            return False
-        self.taken_at_most, self.counted = self.count(), time.monotonic()
-        return self.taken_at_most > self.limit
-
-    def count(self) -> int:
-        sizes, folders, device = {}, ["/"], device_of("/")
-        while folders:
-            try:
-                for entry in list(os.scandir(folders.pop())):
-                    status = entry.stat(follow_symlinks=False)
-                    if entry.is_dir(follow_symlinks=False) and status.st_dev == device:
-                        folders.append(entry.path)
-                    if status.st_ctime >= self.started:
-                        sizes[status.st_ino] = 512 * status.st_blocks
-            except OSError:  # It changed meanwhile.
-                pass
-        return sum(sizes.values())
 
 
 class Supervisor:
@@ -365,71 +257,6 @@ class Supervisor:
 
 class CFunction(_ctypes.CFuncPtr):
     _flags_ = _ctypes.FUNCFLAG_CDECL
-
-
-def read_some(file: int) -> "bytes | None":
-    """None if there is nothing yet, and empty at the end."""
-    try:
-        return os.read(file, CHUNK)
-    except BlockingIOError:
-        return None
-    except OSError:
-        return b""
-
-
-def write_some(file: int, pending: bytearray) -> bool:
-    """Removes what it could write. False if the reader is gone."""
-    try:
-        if pending:
-            del pending[: os.write(file, pending[: 4 * CHUNK])]
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return True
-
-
-def reserve_room(disk: str) -> int:
-    file = os.open(f"{disk}/.reserve", os.O_CREAT | os.O_RDWR)
-    os.unlink(f"{disk}/.reserve")
-    os.posix_fallocate(file, 0, RESERVE_BYTES)
-    return file
-
-
-def free_bytes() -> int:
-    disk = os.statvfs("/")
-    return disk.f_bfree * disk.f_frsize
-
-
-def device_of(path: str) -> "int | None":
-    try:
-        return os.stat(path).st_dev
-    except OSError:
-        return None
-
-
-def count_threads(pid: str) -> int:
-    """Only a pod can pass this limit. Elsewhere the kernel holds to it."""
-    try:
-        return os.stat(f"/proc/{pid}/task").st_nlink - 2
-    except OSError:
-        return 0
-
-
-def private_memory(pid: str) -> int:
-    try:
-        with open(f"/proc/{pid}/statm", "rb") as file:
-            _, resident, shared = map(int, file.read().split()[:3])
-    except (OSError, ValueError):
-        return 0
-    return (resident - shared) * resource.getpagesize()
-
-
-def own_share_of_memory(pid: str) -> int:
-    """Slower to find, but a page that forked processes share counts once. Another user's process does not tell."""
-    try:
-        with open(f"/proc/{pid}/smaps_rollup", "rb") as file:
-            return int(file.read().split(b"Pss_Anon:")[1].split()[0]) << 10
-    except (OSError, IndexError):
-        return private_memory(pid)
 
 
 def lower_limit(kind: int, value: int) -> None:
