@@ -2,7 +2,7 @@
 
 import difflib
 import errno
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -67,6 +67,10 @@ def validated(validate: Callable[[Any], T], value: Any, complaint: str) -> T:
         return validate(value)
     except ValidationError as error:
         raise UserError(f"{complaint} {describe_problems(error)}.") from error
+
+
+def first_few(names: Sequence[object]) -> str:
+    return ", ".join(map(str, names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -19,7 +19,7 @@ from hs_jax.acting.tasks.reply_hash import reply_hash
 from hs_jax.acting.tasks.suite import TaskSuite
 from hs_jax.acting.tasks.task_set import TaskSet, parse_task_set
 from hs_jax.acting.tasks.users import PLAYED_BY_THE_JUDGE
-from hs_jax.core.errors import UserError
+from hs_jax.core.errors import UserError, first_few
 from hs_jax.core.files.formats import LOADS_MORE
 from hs_jax.core.files.text import raise_unreadable, user_path
 from hs_jax.core.plugins import load_plugin
@@ -52,7 +52,7 @@ class Catalog:
             if not (ids := (suite := self.suites[spec]).ids()):
                 raise UserError(f"{spec} holds no tasks. docs/tasks.md describes the formats.")
             if unread := suite.unread:
-                named = needs.first_few(unread)
+                named = first_few(unread)
                 warn(f"Not read, as neither a task nor a part of one: {named}. docs/tasks.md describes the formats.")
             for task_id in ids:
                 if (key := f"{suite.name}/{task_id}") in self.entries:

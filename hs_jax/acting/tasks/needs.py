@@ -1,9 +1,10 @@
 """What a task may need. One that lacks something is skipped with the reason, and never scored 0."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.tasks.backstage import Backstage
+from hs_jax.core.errors import first_few
 from hs_jax.core.settings import SandboxSettings, Settings
 
 NETWORK, JUDGE, JUDGE_IMAGES, IMAGES = "network", "judge", "judge images", "images"
@@ -50,10 +51,6 @@ def by_reason(skipped: Mapping[str, str]) -> list[str]:
         keys = [key for key in skipped if skipped[key] == reason]
         lines.append(f"Skipped, as it {reason}: {first_few(keys)}")
     return lines
-
-
-def first_few(names: Sequence[object]) -> str:
-    return ", ".join(map(str, names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
 async def _is_met(need: str, settings: Settings) -> bool:

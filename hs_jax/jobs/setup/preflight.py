@@ -16,10 +16,10 @@ from hs_jax.acting.sandbox.doctor import require_sandbox
 from hs_jax.acting.sandbox.factory import image_digest, require_images, with_task_image
 from hs_jax.acting.tasks.catalog import Catalog, open_catalog
 from hs_jax.acting.tasks.judge import judge_of
-from hs_jax.acting.tasks.needs import JUDGE, by_reason, first_few, skip_reason
+from hs_jax.acting.tasks.needs import JUDGE, by_reason, skip_reason
 from hs_jax.core.design.perturbations import split_name
 from hs_jax.core.design.sets import parse_set
-from hs_jax.core.errors import UserError
+from hs_jax.core.errors import UserError, first_few
 from hs_jax.core.files.text import user_path
 from hs_jax.core.plugins import load_plugin
 from hs_jax.core.settings import SandboxSettings, Settings

@@ -6,6 +6,7 @@ Each is a function of the metrics so far and nothing else, so a resumed run is t
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from hs_jax.core.errors import first_few
 from hs_jax.jobs.training.monitor.trends import Change, Rows, change, column, mean, spans, stretch, total
 
 SILENT_STEPS, SILENT_GROUPS = 3, 6  # At the start of a run, these are enough if none had a signal.
@@ -119,10 +120,9 @@ def reward_without_sub_score(rows: Rows) -> Sign | None:
             reward = change([row["task_sets"][name]["reward_mean"] for row in span])
             if reward.surely_rose and _gain(reward) >= REAL_GAIN and (stuck := list(_stuck_scores(span, name, reward))):
                 where = f" on {name!r}" * (len(names) > 1)
-                more = f" and {len(stuck) - 3} more" * (len(stuck) > 3)
                 return Sign(
                     f"The reward{where} rose from {reward.before:.2f} to {reward.after:.2f} while "
-                    f"{', '.join(stuck[:3])}{more} did not, so the model may be farming a bonus",
+                    f"{first_few(stuck)} did not, so the model may be farming a bonus",
                     "read some episodes, and change what tasks.grader pays for",
                 )
     return None
