@@ -12,7 +12,7 @@ from hs_jax.learning.model.remat import activation_bytes, layer_bytes, recurrenc
 from hs_jax.learning.model.sharding import bytes_per_chip, rows_per_batch
 from hs_jax.learning.model.weights import weight_table
 from hs_jax.learning.sampler.engine import check_engine_devices
-from hs_jax.learning.update.forward import ACCELERATOR_CHUNK
+from hs_jax.learning.update.forward import ACCELERATOR_CHUNK, LOGIT_BYTES
 from hs_jax.learning.update.state import TrainState, abstract_state
 
 _SLACK = {"tpu": 1.25, "gpu": 1.05}  # For padding and fragmentation; fitted to each compiler's figures.
@@ -89,7 +89,7 @@ def _working_bytes(work: Workload, dtype: jnp.dtype, gradients: int) -> int:
         kept = a.layers * (row // mesh["sequence"]) * a.width * itemsize
     layer_weights = parameter_count(a) // a.layers // (mesh["expert"] * mesh["tensor"]) * itemsize
     head_gradient = _FLOAT32_BYTES * a.vocabulary * a.width
-    head = 2 * head_gradient + _FLOAT32_BYTES * (3 * ACCELERATOR_CHUNK * a.vocabulary + 2 * row * a.width)
+    head = 2 * head_gradient + LOGIT_BYTES * ACCELERATOR_CHUNK * a.vocabulary + 2 * _FLOAT32_BYTES * row * a.width
     if a.experts and work.settings.model.kernels == "portable":  # Each tile has a copy of its expert's matrices.
         layer += 5 * layer_weights
     if work.hardware.chip.platform == "tpu":

@@ -14,7 +14,7 @@ from hs_jax.core.settings import Settings
 from hs_jax.learning.model.architecture import Architecture
 from hs_jax.learning.model.sharding import bytes_per_chip
 from hs_jax.learning.model.weights import weight_table
-from hs_jax.learning.update.forward import ACCELERATOR_CHUNK
+from hs_jax.learning.update.forward import ACCELERATOR_CHUNK, LOGIT_BYTES
 from hs_jax.learning.update.state import abstract_state
 
 _USABLE_SHARE = 0.9  # The rest is for fragmentation, and for error in the sums here.
@@ -62,5 +62,5 @@ def spare_bytes(free: int, settings: Settings, architecture: Architecture, mesh:
             a.layers * mesh.shape["expert"]
         )
         held += 2 * 4 * (2 * a.vocabulary * a.width + layer)
-    logits = 3 * 4 * ACCELERATOR_CHUNK * a.vocabulary
+    logits = LOGIT_BYTES * ACCELERATOR_CHUNK * a.vocabulary
     return int(_USABLE_SHARE * free) - held - logits

@@ -1,15 +1,12 @@
 """The forward pass over tree rows: the policy's log-probabilities of the targets, or the critic's values."""
 
-import functools
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from hs_jax.core.trajectory.routes import UNROUTED
 from hs_jax.learning.kernels.choice import PORTABLE, Kernels
@@ -18,16 +15,17 @@ from hs_jax.learning.kernels.tree_recurrence import tree_recurrence
 from hs_jax.learning.model.decoder import Decoder, Routes, rounded_table
 from hs_jax.learning.model.delta_rule import Signals
 from hs_jax.learning.model.layer import Heads, Hidden, Surroundings
-from hs_jax.learning.model.matmul import einsum, standing_in
+from hs_jax.learning.model.matmul import einsum
 from hs_jax.learning.model.ops import policy_logits, rope_table
 from hs_jax.learning.model.remat import activation_bytes
 from hs_jax.learning.model.sharding import sharding_for
 from hs_jax.learning.update.rows import Rows, Targets
+from hs_jax.learning.update.scoring import Chunk, score_targets
 
 Values = Float[Array, "rows targets"]
 # In targets. Each chunk reads and writes the head's whole gradient, which only a longer one hides on an accelerator.
-_CPU_CHUNK, ACCELERATOR_CHUNK = 256, 1024
-_recomputed = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("normaliser"))
+_CPU_CHUNK, ACCELERATOR_CHUNK = 256, 2048
+LOGIT_BYTES = 6  # A logit in float32, and its gradient in bfloat16.
 
 
 @dataclass(frozen=True)
@@ -64,31 +62,21 @@ def value_rows(critic: Decoder, rows: Rows, policy: Policy) -> Values:
 
 
 def chunked_scores(hidden: Hidden, head: Float[Array, "vocabulary width"], targets: Targets, policy: Policy) -> Scores:
-    """Logits exist for one chunk of targets at a time, also backward. Chunks of padding are skipped.
-
-    Each device takes its share of the targets and the whole head, so the head's gradient is exchanged once.
-    """
+    """Each device takes its share of the targets and the whole head, so the head's gradient is exchanged once."""
     longest_chunk = _CPU_CHUNK if policy.mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_CHUNK
+    dtype = hidden.dtype
+
+    def logits_of(states: Array, head: Array) -> Array:
+        return policy_logits(states.astype(dtype), head, policy.temperature, policy.valid_ids)
 
     def on_one_device(
         hidden: Hidden, rounded: Array, master: Array, source: Array, token: Array, real: Array
     ) -> Scores:
-        @_recomputed  # Inside the branch too, or the backward pass would hand a widened head from branch to branch.
-        def score(states: Array, tokens: Int[Array, "chunk"], real: Bool[Array, "chunk"]) -> Scores:
-            head = standing_in(rounded, master)
-            logits = policy_logits(states.astype(hidden.dtype), head, policy.temperature, policy.valid_ids)
-            return Scores(*(jnp.where(real, x, 0) for x in _logprob_and_entropy(logits, tokens)))
-
-        @_recomputed
-        def score_if_real(inputs: tuple[Array, ...]) -> Scores:
-            zeros = jnp.zeros(chunk, jnp.float32)
-            return jax.lax.cond(inputs[2].any(), score, lambda *_: Scores(zeros, zeros), *inputs)
-
-        chunk = math.gcd(token.size, longest_chunk)
         # Widened before the gather, whose gradient sums over all the targets that share a source.
         states = jnp.take_along_axis(hidden.astype(jnp.float32), source[..., None], axis=1)
-        chunks = tuple(x.reshape(-1, chunk, *x.shape[2:]) for x in (states, token, real))
-        return jax.tree.map(lambda x: x.reshape(token.shape), jax.lax.map(score_if_real, chunks))
+        own = Chunk(states.reshape(token.size, -1), token.ravel(), real.ravel())
+        logprob, entropy = score_targets(logits_of, own, rounded, master, longest_chunk)
+        return Scores(logprob.reshape(token.shape), entropy.reshape(token.shape))
 
     shared_out = sharding_for(policy.mesh, ("rows", "targets"), targets.token.shape)
     shared = shared_out.spec
@@ -98,16 +86,8 @@ def chunked_scores(hidden: Hidden, head: Float[Array, "vocabulary width"], targe
     hands = length // shared_out.shard_shape((rows, length))[1]
     dealt = (_regroup(jnp.asarray(x), length // hands) for x in (targets.source, targets.token, targets.weight > 0))
     on_each = jax.shard_map(on_one_device, mesh=policy.mesh, in_specs=specs, out_specs=shared, check_vma=False)
-    scores = on_each(hidden, rounded_table(head, policy.mesh, hidden.dtype), head, *dealt)
+    scores = on_each(hidden, rounded_table(head, policy.mesh, dtype), head, *dealt)
     return jax.tree.map(lambda x: _regroup(x, hands), scores)
-
-
-def _logprob_and_entropy(logits: Float[Array, "chunk vocabulary"], tokens: Int[Array, "chunk"]) -> tuple[Array, Array]:
-    shifted = logits - checkpoint_name(jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True), "normaliser")
-    weights = jnp.exp(shifted)
-    total = checkpoint_name(weights.sum(axis=-1), "normaliser")
-    chosen = jnp.take_along_axis(shifted, tokens[:, None], axis=-1)[:, 0]
-    return chosen - jnp.log(total), jnp.log(total) - (weights * shifted).sum(axis=-1) / total
 
 
 def _regroup(x: Shaped[Array, "rows targets"], parts: int) -> Shaped[Array, "rows targets"]:

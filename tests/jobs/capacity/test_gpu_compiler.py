@@ -100,9 +100,9 @@ def test_the_papers_learners_fit_h100s_with_the_kernels_float32_sums_and_no_host
     assert accumulate.kernels == ATTENTION | (EXPERTS if work.architecture.experts else set())
     assert programs["score"].kernels == {name for name in accumulate.kernels if name.endswith("forward")}
     assert sources_of_host_loops(programs) == []
-    # The only branches skip a chunk of logits that is all padding: forward, recomputed and backward.
+    # The only branches skip a chunk of logits that is all padding: forward and backward.
     chunks = work.row_tokens // work.mesh.shape["sequence"] // ACCELERATOR_CHUNK if model == "policy" else 0
-    assert host_branches(accumulate.steps) <= 3 * chunks
+    assert host_branches(accumulate.steps) <= 2 * chunks
     assert host_branches(programs["score"].steps) <= chunks
     assert host_branches(programs["apply"].steps) == 0
 
