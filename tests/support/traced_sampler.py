@@ -9,7 +9,7 @@ from hs_jax.learning.model.sharding import sharding_for
 from hs_jax.learning.model.weights import RECURRENT, weight_table
 from hs_jax.learning.sampler.kernels import configured_kernels
 from hs_jax.learning.sampler.runner import Runner
-from hs_jax.learning.sampler.step import Weights, sample_step
+from hs_jax.learning.sampler.step import Weights, jitted, sample_step
 
 
 def trace_sampler(architecture, settings, mesh, *, dtype, max_tokens, fused=True):
@@ -19,7 +19,8 @@ def trace_sampler(architecture, settings, mesh, *, dtype, max_tokens, fused=True
     traced = {}
 
     def launch(size, function, *arguments):
-        program = traced[f"{function.__name__}_{size}"] = function.trace(*arguments)
+        program = jitted(function, mesh, settings.deterministic).trace(*arguments)
+        traced[f"{function.__name__}_{size}"] = program
         return jax.tree.map(lambda out: abstract(out.shape, [None] * out.ndim, out.dtype), program.out_info)
 
     def abstract(shape, axes, dtype=dtype):

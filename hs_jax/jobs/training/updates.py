@@ -31,7 +31,8 @@ def make_updates(
     dtype = compute_dtype(settings.model.dtype, mesh.devices.flat[0].platform)
     temperature = 1.0 if supervised else settings.rollout.temperature
     spare = spare_bytes(free_bytes, settings, architecture, mesh, dtype)
-    policy = Policy(mesh, dtype, settings.model.remat, temperature, valid_ids, kernels, spare)
+    remat, deterministic = settings.model.remat, settings.engine.deterministic
+    policy = Policy(mesh, dtype, remat, temperature, valid_ids, kernels, spare, deterministic)
     objective = sft_objective if supervised else functools.partial(policy_objective, settings=settings.loss)
     bandit, sketched = settings.bandit, None
     if settings.schedule.kind == "bandit" and not supervised:

@@ -1,8 +1,10 @@
 """The engine's device side: its own copy of the weights, its caches, and a few fixed step shapes."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -27,7 +29,7 @@ from hs_jax.learning.sampler.recurrence import Slots
 from hs_jax.learning.sampler.room import room_for, slot_shapes
 from hs_jax.learning.sampler.routes import RouteLog
 from hs_jax.learning.sampler.shapes import Shape, draw_sizes, step_shapes
-from hs_jax.learning.sampler.step import Draws, Program, StepInputs, Weights, sample_step
+from hs_jax.learning.sampler.step import Draws, Program, StepInputs, Weights, compile_step, sample_step
 
 
 class Runner:
@@ -49,7 +51,8 @@ class Runner:
         self._route_log = RouteLog(self.room.pages, a.layers, a.experts.per_token) if routes and a.experts else None
         # A GPU is done with a layer before Python has launched the next. Elsewhere one layer is quicker to compile.
         per_launch, in_turn = a.layers if platform == "gpu" else 1, platform == "cpu" or settings.deterministic
-        self._program = Program(a, mesh, valid_ids, kernels, per_launch, in_turn, self._route_log is not None)
+        records = self._route_log is not None
+        self._program = Program(a, mesh, valid_ids, kernels, per_launch, in_turn, records, settings.deterministic)
         self._weights: Weights | None = None
         self._caches: list[Cache | Slots] = []
         self.shapes = step_shapes(settings, platform, dtype, recurrent=a.recurrence is not None)
@@ -92,6 +95,15 @@ class Runner:
         return {kind: self._tokens_run[kind] / room for kind, room in self._room_run.items()}
 
     def compile(self) -> None:
+        """The shapes compile side by side, and then each runs once."""
+        weights, self._caches = self._weights, self._caches or self._empty_caches()
+        assert weights is not None
+
+        def compile_shape(shape: Shape) -> None:
+            compile_step(self._program, weights, self._caches, *self._inputs([], shape, shape.singles))
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(compile_shape, self.shapes))
         for shape in self.shapes:
             self._run([], shape, shape.singles)
 

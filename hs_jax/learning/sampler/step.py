@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, UInt32
 
+from hs_jax.learning.kernels.repeatable import compiler_options
 from hs_jax.learning.model.architecture import Architecture
 from hs_jax.learning.model.decoder import embed
 from hs_jax.learning.model.layer import Hidden, Layer, Surroundings, run_layer
@@ -41,6 +42,7 @@ class Program(NamedTuple):
     layers_per_launch: int
     in_turn: bool = True  # Whether a recurrent layer takes single tokens one after another.
     records_routes: bool = False
+    deterministic: bool = False
 
 
 class StepInputs(NamedTuple):
@@ -65,13 +67,24 @@ class Drawn(NamedTuple):
     routes: list[Int[Array, "launch_layers tokens per_token"]]  # Empty unless they are recorded.
 
 
+@functools.cache
+def jitted(part: Callable[..., Any], mesh: Mesh, deterministic: bool) -> Any:
+    """Of `begin`, `run_layers`, `finish` or `draw`."""
+    donated, options = ["caches"] if part is run_layers else [], compiler_options(mesh, deterministic)
+    return jax.jit(part, static_argnames="program", donate_argnames=donated, compiler_options=options)
+
+
+def _run(part: Callable[..., Any], program: Program, *arguments: Any) -> Any:
+    return jitted(part, program.mesh, program.deterministic)(program, *arguments)
+
+
 def sample_step(
     program: Program,
     weights: Weights,
     caches: list[Cache | Slots],
     inputs: StepInputs,
     draws: Draws,
-    launch: Callable[..., Any] = lambda function, *arguments: function(*arguments),
+    launch: Callable[..., Any] = _run,
 ) -> tuple[list[Cache | Slots], Drawn]:
     """Consumes each layer's cache, and gives it back with the tokens in."""
     (x, rope, plans), filled, routes = launch(begin, program, weights.outer, inputs), [], []
@@ -85,7 +98,20 @@ def sample_step(
     return filled, Drawn(tokens, logprobs, routes)
 
 
-@functools.partial(jax.jit, static_argnames="program")
+def compile_step(
+    program: Program, weights: Weights, caches: list[Cache | Slots], inputs: StepInputs, draws: Draws
+) -> None:
+    """The layers are not run, so the caches stay as they are."""
+
+    def launch(part: Callable[..., Any], *arguments: Any) -> Any:
+        if part is not run_layers:
+            return _run(part, *arguments)
+        jitted(part, program.mesh, program.deterministic).lower(*arguments).compile()
+        return arguments[2], [], []
+
+    sample_step(program, weights, caches, inputs, draws, launch)
+
+
 def begin(program: Program, outer: Named, inputs: StepInputs) -> tuple[Hidden, Array, Plans]:
     tokens, positions, sequence, table, members, _, states = inputs
     x = embed(outer["embedding"], tokens[None], program.mesh)
@@ -96,7 +122,6 @@ def begin(program: Program, outer: Named, inputs: StepInputs) -> tuple[Hidden, A
     return _replicated((x, rope_table(positions[None], program.architecture), (plan, states)), program.mesh)
 
 
-@functools.partial(jax.jit, static_argnames="program", donate_argnames="caches")
 def run_layers(
     program: Program, layers: list[Layer], x: Hidden, rope: Array, plans: Plans, caches: list[Cache | Slots]
 ) -> tuple[Hidden, list[Cache | Slots], list[Array]]:
@@ -120,14 +145,12 @@ def _run_layer(
     return _replicated(x, mesh), jax.tree.map(lambda part: constrain(part, mesh, *cache_axes(part.ndim)), cache), chosen
 
 
-@functools.partial(jax.jit, static_argnames="program")
 def finish(program: Program, outer: Named, x: Hidden, last: Int[Array, "batch"]) -> Float[Array, "batch width"]:
     """Its shape is the same for all steps, so that `draw` is not compiled again for each."""
     a = program.architecture
     return _replicated(rms_norm(x[0, last], outer["final_norm"], a.norm_epsilon, a.norm_offset), program.mesh)
 
 
-@functools.partial(jax.jit, static_argnames="program")
 def draw(
     program: Program, outer: Named, hidden: Float[Array, "batch width"], draws: Draws
 ) -> tuple[Int[Array, "draws"], Float[Array, "draws"]]:

@@ -39,6 +39,7 @@ class Policy:
     valid_ids: int
     kernels: Kernels = PORTABLE
     spare_bytes: int = 0  # On each device. Where matmuls' results fit in them, `remat="layers"` keeps those too.
+    deterministic: bool = False
 
 
 class Scores(NamedTuple):

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float
 
 from hs_jax.core.settings import OptimizerSettings
+from hs_jax.learning.kernels.repeatable import compiler_options
 from hs_jax.learning.model.architecture import Architecture
 from hs_jax.learning.model.decoder import Decoder
 from hs_jax.learning.model.sharding import rows_per_batch, sharding_for
@@ -93,15 +94,16 @@ def make_update(
     params, grads = state.params, state.params.trained_weights()
     rows = sharding_for(policy.mesh, ("rows",), (rows_per_batch(policy.mesh),))
     forward = functools.partial(value_rows if architecture.critic else score_rows, policy=policy)
+    jit = functools.partial(jax.jit, compiler_options=compiler_options(policy.mesh, policy.deterministic))
     return Update(
-        score=jax.jit(forward, in_shardings=(params, rows), out_shardings=whole),
-        accumulate=jax.jit(
+        score=jit(forward, in_shardings=(params, rows), out_shardings=whole),
+        accumulate=jit(
             functools.partial(accumulate, forward=forward, objective=objective),
             in_shardings=(grads, params, rows, whole),
             out_shardings=(grads, whole),
             donate_argnums=0,
         ),
-        apply=jax.jit(
+        apply=jit(
             functools.partial(apply, settings=optimizer, sketched=sketched or {}),
             in_shardings=(state, grads),
             out_shardings=(state, whole),

@@ -165,6 +165,17 @@ def test_a_plan_compiles_for_each_gpu(with_cuda, small_moe, family):
     assert set(report["kernels"]) == ATTENTION | EXPERTS
 
 
+@pytest.mark.parametrize("part", ["policy", "sampler"])
+def test_a_deterministic_run_has_no_matmul_to_be_timed_and_no_scatter_whose_threads_race(compiled, small_moe, part):
+    def timed_and_racing(deterministic):
+        programs = compiled(part, "base", "h100-1", {"model.path": small_moe, "engine.deterministic": deterministic})
+        steps = [step for program in programs.values() for step in program.steps]
+        racing = any(step.opcode == "scatter" and "unique_indices=true" not in step.arguments for step in steps)
+        return any("__triton" in step.arguments and "gemm" in step.name for step in steps), racing
+
+    assert (timed_and_racing(False), timed_and_racing(True)) == ((True, True), (False, False))
+
+
 def test_the_portable_attention_is_found_to_have_host_loops(with_cuda, small_moe):
     flags = [f"--config.model.path={small_moe}", "--config.model.kernels=portable", "--json"]
     report = with_cuda(*PLAN, "--config=base", "--topology=h100-1", *flags)
