@@ -74,11 +74,11 @@ def small_moe(tmp_path):
 
 
 def summed_weights(program, work):
-    """By dtype, how many numbers the sums across devices take and give. An array with a token axis is no weight."""
+    """By dtype, how many floats the sums across devices take and give. An array with a token axis is no weight."""
     lengths, counts = {work.row_tokens, work.row_tokens // work.mesh.shape["sequence"]}, {}
     for step in program.steps:
         if re.search(r"^(all-reduce|reduce-scatter)(-start)?$", step.opcode):
-            for dtype, sides in re.findall(r"(\w+)\[([\d,]+)\]", step.shape):
+            for dtype, sides in re.findall(r"(b?f\d+)\[([\d,]+)\]", step.shape):
                 if not lengths & set(shape := list(map(int, sides.split(",")))):
                     counts[dtype] = counts.get(dtype, 0) + step.repeats * math.prod(shape)
     return counts
