@@ -25,9 +25,9 @@ from hs_jax.learning.kernels.gpu_attention import gpu_attention
 from hs_jax.learning.kernels.gpu_matmul import gpu_matmul
 
 DTYPE, REPEATS = "bfloat16", 7
-# Tokens, heads, KV heads and their width, as in Qwen3-4B. Rows, experts, outputs and inputs, as in Qwen3-30B-A3B.
-ATTENTION, MATMUL = (16_384, 32, 8, 128), (65_536, 128, 768, 2048)
-CPU_ATTENTION, CPU_MATMUL, CPU_CANDIDATES = (256, 2, 1, 16), (256, 4, 24, 32), 2
+ATTENTION = [(16_384, 32, 8, 128), (16_384, 8, 2, 256)]  # Tokens, heads, KV heads and width: Qwen3-4B's, Qwen3.5-2B's.
+MATMUL = (65_536, 128, 768, 2048)  # Rows, experts, outputs and inputs, as in Qwen3-30B-A3B.
+CPU_ATTENTION, CPU_MATMUL, CPU_CANDIDATES = [(256, 2, 1, 16)], (256, 4, 24, 32), 2
 
 _QUERY_TILES = [
     *((128, 64, 8, stages) for stages in (2, 3, 4)),
@@ -44,6 +44,8 @@ _KEY_TILES = [
     (64, 32, 4, 3),
     (64, 64, 8, 3),
 ]
+# For heads wider than 128, most of those above overflow the shared memory or the registers.
+_WIDE_TILES = [(128, 32, 8, 2), (128, 16, 8, 3), (64, 64, 8, 2), (64, 32, 8, 2), (64, 32, 4, 3), (32, 16, 8, 2)]
 _MATMUL_TILES = [
     *((128, 256, 64, 8, stages) for stages in (3, 4)),
     (256, 128, 64, 8, 3),
@@ -70,13 +72,14 @@ class Job(NamedTuple):
     portable: Kernel
     arrays: Sequence[Array]
     layouts: Sequence[Array]  # The kernel's integers. Their times are added up.
+    candidates: Sequence[tuple[int, ...]] = ()  # In place of each kernel's own.
 
 
 def attention_job(tokens: int, heads: int, kv_heads: int, width: int) -> Job:
     arrays = random_arrays([(tokens, count, width) for count in (heads, kv_heads, kv_heads, heads)], DTYPE)
     key, tiles = (gpu_tiles.generation(), DTYPE, width), gpu_tiles.attention_tiles(jnp.dtype(DTYPE), width)
     rows = [jnp.asarray(ends) for ends in attention.rows(tokens).values()]
-    return Job("ATTENTION", key, tiles, gpu_attention, PORTABLE.attention, arrays, rows)
+    return Job("ATTENTION", key, tiles, gpu_attention, PORTABLE.attention, arrays, rows, _WIDE_TILES * (width > 128))
 
 
 def matmul_job(rows: int, groups: int, outputs: int, inputs: int) -> Job:
@@ -127,11 +130,11 @@ def tune(job: Job, *, rehearse: bool) -> Iterator[Case]:
         line = f"{job.key}: {tuple(map(tuple, best))},"
         return figures if "failed" in figures else figures | {"line": line}
 
-    names = {"device": jax.devices()[0].device_kind, "table": job.table}
+    names = {"device": jax.devices()[0].device_kind, "table": job.table, "key": job.key}
     yield Case(names | {"tiles": "portable"}, functools.partial(measure, job, job.portable, expected))
     yield Case(names | {"tiles": "present"}, functools.partial(measure, job, with_tiles(job.tiles), expected))
     for name, present in job.tiles._asdict().items():
-        tiles = list(dict.fromkeys([present, *map(present._make, CANDIDATES[name][1])]))
+        tiles = list(dict.fromkeys([present, *map(present._make, job.candidates or CANDIDATES[name][1])]))
         for tile in tiles[:CPU_CANDIDATES] if rehearse else tiles:
             yield Case(names | {"kernel": name, "tile": tile}, functools.partial(try_tile, name, tile))
     yield Case(names | {"tiles": "best"}, best_line)
@@ -143,7 +146,8 @@ def cases() -> Iterator[Case]:
         yield Case({"device": device.device_kind}, lambda: {"skipped": "Only a GPU's kernels have a table of tiles."})
         return
     on_cpu = device.platform == "cpu"
-    yield from tune(attention_job(*(CPU_ATTENTION if on_cpu else ATTENTION)), rehearse=on_cpu)
+    for shape in CPU_ATTENTION if on_cpu else ATTENTION:
+        yield from tune(attention_job(*shape), rehearse=on_cpu)
     yield from tune(matmul_job(*(CPU_MATMUL if on_cpu else MATMUL)), rehearse=on_cpu)
 
 

@@ -39,9 +39,11 @@ class MatmulTiles(NamedTuple):
 _GENERATIONS = {"sm80": r"\bA(100|800|30)\b", "sm90": r"\bG?H(100|200|800|20)\b", "sm100": r"\bG?B[123]00\b"}
 
 # By generation, dtype and the widest head. "any" fits in 99 KiB of shared memory, the least of any GPU since Ampere.
+# Hopper's quickest matmul instruction takes 64 rows, so there a program owns at least so many tokens.
 ATTENTION = {
     ("sm80", "bfloat16", 128): ((128, 64, 8, 3), (128, 32, 8, 3), (128, 32, 8, 3)),
-    ("sm90", "bfloat16", 128): ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3)),
+    ("sm90", "bfloat16", 128): ((128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+    ("sm90", "bfloat16", 256): ((128, 32, 8, 2), (128, 32, 8, 2), (64, 32, 8, 2)),
     ("sm100", "bfloat16", 128): ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3)),
     ("any", "bfloat16", 128): ((64, 32, 4, 2), (64, 32, 4, 2), (64, 16, 4, 2)),
     ("any", "bfloat16", 256): ((64, 16, 4, 2), (32, 16, 4, 2), (32, 16, 8, 2)),

@@ -114,7 +114,8 @@ def test_a_long_row_lowers_with_no_square_array_and_no_loop_but_the_layers(dtype
         ("NVIDIA H200", "bfloat16", 64, ("sm90", "bfloat16", 128)),
         ("NVIDIA GB200", "bfloat16", 128, ("sm100", "bfloat16", 128)),
         ("NVIDIA RTX A1000", "bfloat16", 128, ("any", "bfloat16", 128)),
-        ("NVIDIA H100 PCIe", "bfloat16", 192, ("any", "bfloat16", 256)),
+        ("NVIDIA H100 PCIe", "bfloat16", 192, ("sm90", "bfloat16", 256)),
+        ("NVIDIA A100 80GB PCIe", "bfloat16", 192, ("any", "bfloat16", 256)),
         ("NVIDIA H100 PCIe", "float32", 256, ("any", "float32", 256)),
     ],
 )
