@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from hs_jax.core.errors import ContextOverflowError, ToolError, UserError
     from hs_jax.core.protocols import *  # noqa: F403
     from hs_jax.core.trajectory.episode import Episode, Grade, Status
+    from hs_jax.core.trajectory.images import Image
     from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec
     from hs_jax.core.trajectory.store import read_episodes
     from hs_jax.core.trajectory.tree import Call, Tokens
@@ -29,6 +30,7 @@ _EXPORTS = {
     "jobs.training.export": "export",
     "jobs.training.run": "sft train",
     "core.trajectory.episode": "Episode Grade Status",
+    "core.trajectory.images": "Image",
     "core.trajectory.messages": "Message Reply ToolCall ToolSpec",
     "core.trajectory.store": "read_episodes",
     "core.trajectory.tree": "Call Tokens",

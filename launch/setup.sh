@@ -61,7 +61,7 @@ elif ((${#missing[@]})); then
 fi
 
 if [[ ${WITH_BROWSER:-} ]] && ! command -v chromium-headless-shell chromium google-chrome >/dev/null; then
-  install_system_packages --no-install-recommends chromium-headless-shell # For the report's tests.
+  install_system_packages --no-install-recommends chromium-headless-shell fonts-liberation
 fi
 
 old_bubblewrap=

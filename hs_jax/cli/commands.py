@@ -188,6 +188,7 @@ def show_harness(arguments: Namespace) -> int:
     from hs_jax.acting.harness.agent import WhiteBoxHarness
     from hs_jax.acting.harness.external.agent import ExternalHarness
     from hs_jax.acting.harness.factory import suited_to
+    from hs_jax.acting.harness.gui.harness import BrowserHarness
     from hs_jax.acting.harness.preview import preview
     from hs_jax.jobs.setup.models import locate_model, with_pinned_wording, with_tool_syntax
     from hs_jax.jobs.setup.own_code import harness_to_show
@@ -200,7 +201,7 @@ def show_harness(arguments: Namespace) -> int:
             template = model.template(settings.model)
     for name in parse_set(arguments.name):
         harness = suited_to(harness_to_show(name, settings), template)
-        if not isinstance(harness, WhiteBoxHarness | ExternalHarness):
+        if not isinstance(harness, WhiteBoxHarness | ExternalHarness | BrowserHarness):
             raise UserError(f"{name} is a program of its own, so what it shows is known only by running it.")
         print(f"# {name}\n")
         for title, text in preview(harness).items():

@@ -12,7 +12,7 @@ from hs_jax.acting.harness.space import load_space
 from hs_jax.core.design.generate import MOST_HARNESSES, generate, smallest_array
 from hs_jax.core.design.neighbours import distances_of, exposure, nearest
 from hs_jax.core.design.sets import parse_set
-from hs_jax.core.design.space import Space, balance_of, check_codes
+from hs_jax.core.design.space import BROWSER, Space, balance_of, check_codes, is_for_browsers
 from hs_jax.core.settings import ScheduleSettings, Settings
 from hs_jax.core.terminal import printable
 from hs_jax.learning.schedule.assignment import repeats_of
@@ -23,8 +23,10 @@ _VERDICTS = ("not balanced", "balanced in levels, not in pairs", "a strength-2 o
 def describe_design(settings: Settings, harnesses: str | None, budget: int | None, as_json: bool) -> str:
     """With a budget it generates both sets. Otherwise it examines `harnesses`, or else the config's training set."""
     space, added = load_space(settings.harnesses.space)
+    train, heldout = list(parse_set(settings.harnesses.train if harnesses is None else harnesses)), list[str]()
+    if all(map(is_for_browsers, train)):
+        space, added = BROWSER, {}
     if budget is None:
-        train, heldout = list(parse_set(settings.harnesses.train if harnesses is None else harnesses)), list[str]()
         check_codes(train, space)
     else:
         train, heldout = generate(space, budget, settings.seed)

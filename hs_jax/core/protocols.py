@@ -8,6 +8,7 @@ from random import Random
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hs_jax.core.trajectory.episode import Grade, Status
+from hs_jax.core.trajectory.images import Image, ImageSpan
 from hs_jax.core.trajectory.messages import Message, Reply, ToolSpec
 from hs_jax.core.trajectory.tree import Call, CallRole
 
@@ -27,6 +28,7 @@ class SampleRequest:
     seed: int
     group: str = ""  # For routing only: requests of one group share a prefix.
     routes_from: int = 0  # The caller has the experts of the tokens before this one.
+    images: tuple[ImageSpan, ...] = ()  # Within `prompt`.
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,12 @@ class LimitReachedError(Exception):
         self.status = status
 
 
+class ImageLimitError(LimitReachedError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(Status.IMAGE_LIMIT)
+        self.args = (reason,)
+
+
 class Sandbox(Protocol):
     """One episode's machine. Entering starts it; leaving destroys it, with all its processes and files."""
 
@@ -140,6 +148,7 @@ class Sandbox(Protocol):
 class ToolResult:
     text: str
     exit_code: int = 0
+    images: tuple[Image, ...] = ()
 
 
 class Tool(Protocol):

@@ -22,6 +22,7 @@ from pydantic.dataclasses import dataclass
 
 from hs_jax.core.effects import Effect
 from hs_jax.core.redaction import redact
+from hs_jax.core.trajectory.images import MOST_PIXELS
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 UpToOne = Annotated[float, Field(ge=0, le=1)]
@@ -87,6 +88,7 @@ class ModelSettings:
     kernels: Annotated[Literal["fused", "portable"], _FREE] = "fused"
     thinking: Annotated[bool, _EPISODES] = True
     tool_syntax: Annotated[Literal["auto", "own", "hermes"], _EPISODES] = "auto"
+    image_size: Annotated[int, Field(ge=0, le=4096), _EPISODES] = 0
 
 
 @_section(_TRAINING)
@@ -174,6 +176,8 @@ class RolloutSettings:
     ray: Annotated[str, _FREE | Effect.CLUSTER] = ""
     chat: str = ""
     max_dead_leaves: Annotated[NonNegativeInt, _STEER] = 16
+    max_images: Annotated[PositiveInt, _STEER] = 100
+    max_image_pixels: Annotated[int, Field(gt=0, le=MOST_PIXELS), _STEER] = 3840 * 2160
 
 
 @_section(_EPISODES)

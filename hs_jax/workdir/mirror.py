@@ -21,6 +21,7 @@ from pathlib import Path
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.bucket import BucketPath, OvertakenError
 from hs_jax.core.terminal import warn
+from hs_jax.core.trajectory.image_store import IMAGES
 from hs_jax.workdir import layout, lease
 
 SYNC_SECONDS = 30.0
@@ -172,9 +173,9 @@ def _is_plain(name: str) -> bool:
     return all(part and not part.startswith(".") for part in name.split("/"))
 
 
-def _upload_order(name: str) -> tuple[bool, int, str]:
-    """The config marks a workdir as ours. Then episodes come before the logs above them, which count them."""
-    return name != layout.CONFIG, -name.count("/"), name
+def _upload_order(name: str) -> tuple[bool, bool, int, str]:
+    """The config marks a workdir as ours. Then come images, the episodes that name them, and the logs above those."""
+    return name != layout.CONFIG, not name.startswith(f"{IMAGES}/"), -name.count("/"), name
 
 
 def _stamp(path: Path) -> _Stamp:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hs_jax.core.files import logs
 from hs_jax.core.trajectory.episode import Episode, Status
-from hs_jax.core.trajectory.store import episode_line
+from hs_jax.core.trajectory.store import append_episode
 from hs_jax.workdir.folder import Folder
 from hs_jax.workdir.layout import EPISODE_LOG, RESULT, RESULT_OF_EPISODE, RESULTS, Cell, Result
 
@@ -35,7 +35,7 @@ class ResultLog:
     def add(self, episode: Episode) -> None:
         result = Result(episode.task, episode.harness, episode.rollout, str(episode.status), episode.reward)
         self.results[result.cell] = result
-        logs.append_line(self._episodes, episode_line(episode))
+        append_episode(self._episodes, episode)
         logs.append_line(self._index, RESULT.line(result))
 
 

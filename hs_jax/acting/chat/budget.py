@@ -1,10 +1,13 @@
-"""An episode's token limits. Each segment may outgrow the episode's first prompt by the response limit."""
+"""An episode's limits on tokens and images. Each segment may outgrow the first prompt by the response limit."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from hs_jax.core.errors import ContextOverflowError, PromptTooLongError
+from hs_jax.core.protocols import ImageLimitError
 from hs_jax.core.settings import RolloutSettings
+from hs_jax.core.trajectory.images import Image
 
 
 def longest_sequence(settings: RolloutSettings, context_tokens: int) -> int:
@@ -17,6 +20,7 @@ class TokenBudget:
     settings: RolloutSettings
     context_tokens: int
     first_prompt: int | None = None
+    images: set[str] = field(default_factory=set)
 
     @property
     def window(self) -> int:
@@ -26,6 +30,18 @@ class TokenBudget:
         """For an agent that is told its context's size and divides it up itself."""
         size = self.context_tokens = self.window
         self.settings = dataclasses.replace(self.settings, max_prompt_tokens=size, max_response_tokens=size)
+
+    def admit(self, images: Iterable[Image]) -> None:
+        """By their sizes alone, so before any is prepared. An image that is shown again counts once."""
+        names, most = set(self.images), self.settings.max_image_pixels
+        for image in images:
+            if image.width * image.height > most:
+                size = f"{image.width} x {image.height}"
+                raise ImageLimitError(f"An image has {size} pixels, and rollout.max_image_pixels is {most}.")
+            names.add(image.name)
+        if len(names) > (most := self.settings.max_images):
+            raise ImageLimitError(f"The episode has {len(names)} images, and rollout.max_images is {most}.")
+        self.images = names
 
     def fullness(self, prompt_length: int) -> float:
         return prompt_length / self._segment_limit(prompt_length)

@@ -17,7 +17,7 @@ from hs_jax.acting.chat.syntax.hermes import HERMES
 from hs_jax.acting.chat.syntax.llama import LLAMA
 from hs_jax.acting.chat.syntax.reading import ToolSyntax
 from hs_jax.acting.chat.syntax.xml import XML
-from hs_jax.core.trajectory.messages import Message, ToolCall, tool_spec
+from hs_jax.core.trajectory.messages import Message, ToolCall, parts_of, tool_spec
 
 ANY_TOOL = tool_to_wire(tool_spec("probe", "probe-tool", None))
 HELLO = Message("user", "Hello")
@@ -102,6 +102,9 @@ class Dialect:
 
 def as_json(message: Message) -> Json:
     fields: Json = {"role": message.role, "content": message.content}
+    if message.images:
+        parts = parts_of(message)
+        fields["content"] = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts]
     if message.reasoning:
         fields |= dict.fromkeys(REASONING_KEYS, message.reasoning)
     if message.tool_call_id:

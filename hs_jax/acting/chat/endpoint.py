@@ -20,6 +20,7 @@ from hs_jax.acting.chat.server_dialect import ServerDialect
 from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
 from hs_jax.core.protocols import ReplyRequest
 from hs_jax.core.settings import EndpointSettings
+from hs_jax.core.terminal import warn
 from hs_jax.core.trajectory.messages import Reply
 
 MAX_WAIT_SECONDS = 600
@@ -51,12 +52,14 @@ class OpenAIEndpoint:
         return (await self._negotiate(request, images))[0]
 
     async def _negotiate(self, request: ReplyRequest, images: Sequence[str]) -> tuple[Reply, str]:
-        dialect, is_a_guess, tried, problems = self._dialect, False, [], []
+        dialect, is_a_guess, tried, problems = self._dialect, False, [], list[str]()
         while (body := dialect.body(request, images)) not in tried:
             tried.append(body)
             answer, text = await self._post(body)
             if isinstance(answer, Reply):
                 if len(tried) > 1 and not is_a_guess:
+                    if self._dialect.sees and not dialect.sees:
+                        warn(f"The endpoint takes no images, so a line of text stands for each. {problems[0]}")
                     self._dialect = dialect
                 return answer, text
             problems.append(f"The endpoint answered with {answer.summary}: {self._excerpt(text)}")

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from hs_jax.acting.chat.budget import TokenBudget
 from hs_jax.acting.chat.history import Place, call_id, find_reply, place, refuse_prefill
-from hs_jax.acting.chat.template import ChatTemplate
+from hs_jax.acting.chat.template import ChatTemplate, Context
 from hs_jax.core.errors import EngineError
 from hs_jax.core.protocols import Engine, Sample, SampleRequest
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec
-from hs_jax.core.trajectory.tree import Call, CallRole, Tokens, token_ids, tokens_of
+from hs_jax.core.trajectory.tree import Call, CallRole, Tokens, image_spans, token_ids, tokens_of
 
 
 class RecordingChat:
@@ -32,8 +32,9 @@ class RecordingChat:
     ) -> Reply:
         refuse_prefill(self.calls, messages)
         where = place(self.calls, messages, tools)
-        context = self._context(where, tools)
-        prompt = (*token_ids(self.calls, where.parent), *context)
+        self._budget.admit(self._template.images_in(where.added))
+        before, (context, images) = token_ids(self.calls, where.parent), self._context(where, tools)
+        prompt = (*before, *context)
         number = next(self._numbers)
         request = SampleRequest(
             prompt=prompt,
@@ -42,7 +43,8 @@ class RecordingChat:
             temperature=self._budget.settings.temperature,
             seed=derive_seed(self._seed, "call", number),
             group=self._group,
-            routes_from=max(len(prompt) - len(context) - 1, 0),
+            routes_from=max(len(before) - 1, 0),
+            images=(*image_spans(self.calls, where.parent), *(span.moved(len(before)) for span in images)),
         )
         sample = await self._engine.generate(request)
         if not 0 < len(sample.ids) == len(sample.logprobs) <= request.max_new_tokens:
@@ -52,19 +54,19 @@ class RecordingChat:
             )
         reply = self._read(sample, number, prompt, tools)
         ids, logprobs = tuple(sample.ids), tuple(sample.logprobs)
-        tokens = Tokens(tuple(context), ids, logprobs, sample.weight_version, sample.routes)
+        tokens = Tokens(tuple(context), ids, logprobs, sample.weight_version, sample.routes, tuple(images))
         self.calls.append(where.call(role, reply, tokens))
         return reply
 
     def count_tokens(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> int:
         where = place(self.calls, messages, tools)
-        return len(token_ids(self.calls, where.parent)) + len(self._context(where, tools))
+        return len(token_ids(self.calls, where.parent)) + len(self._context(where, tools).ids)
 
     def fullness(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> float:
         return self._budget.fullness(self.count_tokens(messages, tools))
 
-    def _context(self, where: Place, tools: Sequence[ToolSpec]) -> list[int]:
-        """The ids that a request adds to its parent's."""
+    def _context(self, where: Place, tools: Sequence[ToolSpec]) -> Context:
+        """What a request adds to its parent's ids."""
         return self._template.context(self._sampled(where.parent), where.added, tools, self._stored_ids)
 
     def _stored_ids(self, message: Message) -> tuple[int, ...] | None:

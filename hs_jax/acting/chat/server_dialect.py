@@ -1,16 +1,22 @@
 """Writes requests as one Chat Completions server wants them, which its refusals teach."""
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from hs_jax.acting.chat.openai_format import message_to_wire, tool_to_wire
 from hs_jax.core.protocols import ReplyRequest
-from hs_jax.core.trajectory.messages import Message
+from hs_jax.core.trajectory.images import Image
+from hs_jax.core.trajectory.messages import Message, as_seen, join_parts, parts_of
 
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
+_ONLY_TEXT = re.compile(
+    r"multi.?modal|\bvision|image_url|image input|support\w* images?|must be a string", re.IGNORECASE
+)
+_RESULTS_IMAGES = "The images of the results above:"
 
 
 @dataclass(frozen=True)
@@ -21,10 +27,12 @@ class ServerDialect:
     takes_temperature: bool = True
     needs_reasoning: bool = False
     unwanted: frozenset[str] = frozenset()  # Of the fields that it added to its replies.
+    sees: bool = True
 
     def body(self, request: ReplyRequest, images: Sequence[str]) -> dict[str, Any]:
         offered = {tool.name for tool in request.tools}
-        messages = [self._message(message, offered) for message in request.messages]
+        seen = _with_images_from_the_user([as_seen(message, self.sees) for message in request.messages])
+        messages = [self._message(message, offered) for message in seen]
         if images:
             first = next(message for message in messages if message["role"] == "user")
             parts = [{"type": "image_url", "image_url": {"url": url}} for url in images]
@@ -41,6 +49,8 @@ class ServerDialect:
     def corrected(self, request: ReplyRequest, refusal: str) -> "ServerDialect":
         """By the fields that a refusal names."""
         named = set(re.findall(r"\w+", refusal))
+        if self.sees and any(message.images for message in request.messages) and _ONLY_TEXT.search(refusal):
+            return dataclasses.replace(self, sees=False)
         if "max_completion_tokens" in named and self.length_field == "max_tokens":  # OpenAI's reasoning models.
             return dataclasses.replace(self, length_field="max_completion_tokens")
         if "temperature" in named and self.takes_temperature:  # 1 is the API's default, so it can go unsaid.
@@ -56,6 +66,8 @@ class ServerDialect:
     def _message(self, message: Message, offered: Container[str]) -> dict[str, Any]:
         """Servers refuse an empty reply and an odd name for a tool, although their own model wrote them."""
         wire = message_to_wire(message)
+        if message.images:
+            wire["content"] = list(map(_part, parts_of(message)))
         if message.role != "assistant":
             return wire
         if not (message.content.strip() or message.tool_calls):
@@ -72,6 +84,22 @@ class ServerDialect:
 
     def _wanted(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in fields.items() if key not in self.unwanted}
+
+
+def _with_images_from_the_user(messages: Sequence[Message]) -> Iterator[Message]:
+    """Chat Completions has no place for an image in a tool's result."""
+    for are_results, run in itertools.groupby(messages, lambda message: message.role == "tool"):
+        results = list(run)
+        if are_results and (images := [image for result in results for image in result.images]):
+            text, moved = join_parts([_RESULTS_IMAGES, *images])
+            results = [*(dataclasses.replace(one, images=()) for one in results), Message("user", text, images=moved)]
+        yield from results
+
+
+def _part(part: str | Image) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": {"url": part.url}}
 
 
 def _added_fields(request: ReplyRequest) -> set[str]:

@@ -17,6 +17,8 @@ def write_chat_files(template: ChatTemplate, folder: Path) -> None:
             if name in sources:
                 (folder / file).parent.mkdir(exist_ok=True)
                 (folder / file).write_text(sources[name], encoding="utf-8")
+    if template.processor:
+        template.processor.write_size(folder)
     generation = read_generation_config(folder)
     if generation.pop("stop_strings", None) or set(declared_stop_ids(folder)) != template.stop_ids:
         generation["eos_token_id"] = sorted(template.stop_ids)

@@ -15,6 +15,8 @@ from hs_jax.core.trajectory.episode import Status
 from hs_jax.core.trajectory.messages import Message, Reply, ToolSpec
 from hs_jax.core.trajectory.tree import Call, CallRole
 
+_PIXELS_PER_CHARACTER = 256  # As in Qwen's models, at four characters a token.
+
 
 class TextChat:
     """Lengths are estimates: characters, at the rate that the model's last usage figure showed."""
@@ -31,7 +33,8 @@ class TextChat:
         self, messages: Sequence[Message], tools: Sequence[ToolSpec] = (), role: CallRole = "main"
     ) -> Reply:
         refuse_prefill(self.calls, messages)
-        number, characters = next(self._numbers), count_characters(messages, tools)
+        self._budget.admit(image for message in messages for image in message.images)
+        number, characters = next(self._numbers), _length(messages, tools)
         estimate = self._tokens(characters)
         try:
             request = ReplyRequest(
@@ -62,7 +65,7 @@ class TextChat:
         return reply
 
     def count_tokens(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> int:
-        return self._tokens(count_characters(messages, tools))
+        return self._tokens(_length(messages, tools))
 
     def fullness(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> float:
         return self._budget.fullness(self.count_tokens(messages, tools))
@@ -78,6 +81,11 @@ class TextChat:
             calls.append(dataclasses.replace(call, id=call_id(number, index)) if call.id in taken else call)
             taken.add(calls[-1].id)
         return dataclasses.replace(message, tool_calls=tuple(calls))
+
+
+def _length(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> int:
+    pixels = sum(image.width * image.height for message in messages for image in message.images)
+    return count_characters(messages, tools) + pixels // _PIXELS_PER_CHARACTER
 
 
 def count_characters(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> int:

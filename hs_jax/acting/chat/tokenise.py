@@ -20,7 +20,7 @@ from hs_jax.acting.chat.openai_format import Json, WireTool, tool_to_wire
 from hs_jax.acting.chat.parsing import END_OF_THOUGHT, THOUGHT, opens_a_thought, parse_reply, split_thought
 from hs_jax.acting.chat.syntax.hermes import HERMES
 from hs_jax.acting.chat.template import STAND_IN, ChatTemplate
-from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec, parts_of
 from hs_jax.core.trajectory.tree import Call, Tokens, tokens_of, tools_of
 
 _THOUGHT_TAG = re.compile(f"{THOUGHT}|{END_OF_THOUGHT}")
@@ -34,6 +34,7 @@ class Deviation(StrEnum):
     FIRST_REPLY = "A reply that opens its chat is context only, since nothing asks for it"
     CONTROL = "A control token within a message is tokenised as plain text"
     TOOLS = "The chat template's own tool calls are not used, so tools are written as in a run, in plain messages"
+    IMAGE = "A line of text stands for an image, since the model has no vision tower or takes none in that role"
     MENDED = "A late system message, a missing user message or broken arguments are mended to suit the chat template"
 
 
@@ -68,7 +69,7 @@ class Tokeniser:
                 self.deviations.add(Deviation.MENDED)
             ends[index] = self._end.findall(reply)[-1]
             has_end = call.parent is not None and tokens_of(done[call.parent]).sampled[-1] in self._template.stop_ids
-            tokens = self._tokens(prompt, prompt + reply, has_end)
+            tokens = self._tokens(prompt, prompt + reply, has_end, call.messages)
             if call.reply.truncated and len(tokens.sampled) > 1:  # It did not end there, so the end is not taught.
                 tokens = dataclasses.replace(tokens, sampled=tokens.sampled[:-1], logprobs=tokens.logprobs[:-1])
             done.append(dataclasses.replace(call, tokens=tokens, dead=call.dead or _ends_in_thought(call.reply)))
@@ -85,12 +86,14 @@ class Tokeniser:
         trained, done = list(filter(None, chat.trained)), dict[int, Call]()
         while left := [at for at in trained if at not in done]:
             text, spans = self._path(messages[: left[-1] + 1], tools)
-            parent, begin = None, 0
+            parent, begin, seen = None, 0, 0
             for span in (span for span in spans if span.message in left):
                 prompt = text[begin : span.start] + span.thought_tags
-                tokens = self._tokens(prompt, text[begin : span.stop], has_end=parent is not None)
+                tokens = self._tokens(
+                    prompt, text[begin : span.stop], parent is not None, messages[seen : span.message]
+                )
                 done[span.message] = Call(parent, "main", (), Reply(messages[span.message]), tokens=tokens)
-                parent = trained.index(span.message)
+                parent, seen = trained.index(span.message), span.message
                 begin = span.stop - len(self._end.findall(text, span.start, span.stop)[-1])
         return tuple(done[at] for at in trained)
 
@@ -181,7 +184,7 @@ class Tokeniser:
                 pending.append(message)
         return followed_by(pending)
 
-    def _tokens(self, prompt: str, whole: str, has_end: bool) -> Tokens:
+    def _tokens(self, prompt: str, whole: str, has_end: bool, asking: Sequence[Message]) -> Tokens:
         """A token that spans the prompt's end belongs to the reply.
 
         After a reply, the texts begin with its end token, which affects the next. With `has_end` that reply holds it.
@@ -190,7 +193,10 @@ class Tokeniser:
             self.deviations.add(Deviation.CONTROL)
         asked, ids = self._template.text.encode(prompt), self._template.text.encode(whole)
         start = min(len(os.path.commonprefix([asked, ids])), len(ids) - 1)  # noqa: RUF071 (these are no paths)
-        return Tokens(tuple(ids[has_end:start]), tuple(ids[start:]), (0.0,) * (len(ids) - start), weight_version=0)
+        images = tuple(self._template.find_images(context := tuple(ids[has_end:start]), asking))
+        if len(images) < sum(len(message.images) for message in asking):
+            self.deviations.add(Deviation.IMAGE)
+        return Tokens(context, tuple(ids[start:]), (0.0,) * (len(ids) - start), weight_version=0, images=images)
 
     def _in_own_syntax(self, message: Message, tools: Sequence[ToolSpec]) -> Message:
         """Data sets often have Hermes calls in a reply's text, which a run of this model could not read."""
@@ -224,8 +230,8 @@ class Tokeniser:
         return tools
 
     def _note_what_is_missing(self, messages: Sequence[Message], prompt: str) -> None:
-        said = (message.content for message in messages if message.role in ("system", "user"))
-        if any(self._template.text.shield(text).strip() not in prompt for text in said):
+        said = (part for message in messages if message.role in ("system", "user") for part in parts_of(message))
+        if any(self._template.text.shield(text).strip() not in prompt for text in said if isinstance(text, str)):
             self.deviations.add(Deviation.MESSAGE)
 
 

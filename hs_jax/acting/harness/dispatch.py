@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 
 from hs_jax.acting.harness.tools.schema import MissingArgumentError
 from hs_jax.core.errors import ToolError
-from hs_jax.core.protocols import Sandbox, ShownTool, ToolResult
+from hs_jax.core.protocols import Sandbox, ShownTool, Tool, ToolResult
 from hs_jax.core.trajectory.messages import ToolCall
 
 
@@ -18,6 +18,10 @@ class EnclosedTool(ShownTool):
 
     envelope: str
     inner: dict[str, Any]
+
+
+def without_aliases(tools: Sequence[Tool]) -> list[ShownTool]:
+    return [ShownTool(t.spec, t, {name: name for name in t.spec.parameters.get("properties", {})}) for t in tools]
 
 
 def call_for(shown: ShownTool, canonical_arguments: dict[str, Any]) -> ToolCall:
@@ -43,7 +47,7 @@ async def run_call(call: ToolCall, tools: Sequence[ShownTool], sandbox: Sandbox,
         result = await _run(call, tools, sandbox)
     except ToolError as error:
         result = ToolResult(f"Error: {error}", exit_code=1)
-    return dataclasses.replace(result, text=_shorten(result.text, max_chars))
+    return dataclasses.replace(result, text=shorten(result.text, max_chars))
 
 
 async def _run(call: ToolCall, tools: Sequence[ShownTool], sandbox: Sandbox) -> ToolResult:
@@ -76,7 +80,7 @@ def _find(call: ToolCall, tools: Sequence[ShownTool]) -> ShownTool | None:
     return next((tool for tool in tools if tool.spec.name == call.name), None)
 
 
-def _shorten(text: str, max_chars: int) -> str:
+def shorten(text: str, max_chars: int) -> str:
     if len(text) <= max_chars:
         return text
     kept = max_chars // 2

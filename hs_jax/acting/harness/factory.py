@@ -4,18 +4,22 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from hs_jax.acting.browser.site import ANY_PAGE
+from hs_jax.acting.browser.tools import Action, visit_of
+from hs_jax.acting.browser.visit import Visit
 from hs_jax.acting.chat.syntax.hermes import HERMES
 from hs_jax.acting.chat.template import ChatTemplate
 from hs_jax.acting.harness import components
 from hs_jax.acting.harness.agent import Respondent, WhiteBoxHarness
 from hs_jax.acting.harness.external.agent import ExternalHarness
+from hs_jax.acting.harness.gui.harness import BrowserHarness
 from hs_jax.acting.harness.perturbed.harness import PerturbedHarness
 from hs_jax.acting.harness.space import load_space
 from hs_jax.acting.harness.tools.catalog import WORKSPACE_TOOLS, make_tools
 from hs_jax.acting.harness.wording import load_wording
 from hs_jax.core.design.perturbations import split_name
 from hs_jax.core.design.sets import is_agent
-from hs_jax.core.design.space import PAPER, check_codes, in_order, levels_of
+from hs_jax.core.design.space import PAPER, check_codes, in_order, is_for_browsers, levels_of
 from hs_jax.core.errors import UserError
 from hs_jax.core.plugins import call_plugin
 from hs_jax.core.protocols import Blueprint, Harness, Task, Tool
@@ -25,6 +29,9 @@ from hs_jax.core.settings import HarnessSettings, ToolSettings, split_list
 def make_harness(name: str, settings: HarnessSettings, tools: ToolSettings, task_tools: Sequence[Tool] = ()) -> Harness:
     """For any task that has a workspace and no user. `name` is as `parse_set` gives it."""
     code, perturbations = split_name(name)
+    if is_for_browsers(code):
+        check_codes([code], {})
+        return BrowserHarness(levels_of(code) or {}, Visit(ANY_PAGE), tools.max_output_chars)
     is_own = task_tools and levels_of(code)
     plain = _white_box(code, settings, tools, task_tools) if is_own else shared_harness(code, settings, tools)
     return PerturbedHarness.of(plain, perturbations, True) if perturbations else plain
@@ -35,6 +42,12 @@ def harness_for(
 ) -> Harness:
     """`task` brings all tools but the built-in ones. Only a white-box harness is built around a task."""
     (code, perturbations), tools = split_name(name), replace(tools, extra="")
+    if is_for_browsers(code):
+        if not (visit := visit_of(task)):
+            raise UserError(f"{name} drives a browser, and {task.id} has no page. See docs/browser.md.")
+        if user or settings.components or not all(isinstance(tool, Action) for tool in task.tools):
+            raise UserError(f"{name} takes no further tools, components or user. Use a harness such as base for those.")
+        return BrowserHarness(levels_of(code) or {}, visit, tools.max_output_chars)
     if user and not levels_of(code):
         raise UserError(f"A user who reacts needs a built-in harness, and {name} is not one.")
     if not levels_of(code) or (task.workspace and not (task.history or user)):

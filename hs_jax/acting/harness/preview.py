@@ -2,19 +2,28 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from random import Random
 
 from hs_jax.acting.harness.agent import WhiteBoxHarness
 from hs_jax.acting.harness.external.agent import ExternalHarness
+from hs_jax.acting.harness.gui.harness import BrowserHarness
 from hs_jax.acting.harness.perturbed.harness import PerturbedHarness
 from hs_jax.core.protocols import ToolResult
+from hs_jax.core.trajectory.messages import ToolSpec
 
 
-def preview(harness: WhiteBoxHarness | ExternalHarness) -> dict[str, str]:
+def preview(harness: WhiteBoxHarness | ExternalHarness | BrowserHarness) -> dict[str, str]:
     """Titled sections. Rendering them also finds a mistake in a user's wording before any episode does."""
+    if isinstance(harness, BrowserHarness):
+        return {"System prompt": harness.system_prompt(), "Tools": _listed(harness.style.tools()) or "None."}
     if isinstance(harness, PerturbedHarness):
         return _white_box(harness.for_task("")) | harness.examples()
     return _white_box(harness) if isinstance(harness, WhiteBoxHarness) else _agent(harness)
+
+
+def _listed(tools: Sequence[ToolSpec]) -> str:
+    return "\n\n".join(json.dumps(vars(spec), ensure_ascii=False) for spec in tools)
 
 
 def _agent(harness: ExternalHarness) -> dict[str, str]:
@@ -35,7 +44,7 @@ def _white_box(harness: WhiteBoxHarness) -> dict[str, str]:
     tool = next((shown.spec.name for shown in blueprint.tools if shown.tool), "tool")
     sections = {
         "System prompt": context.messages[0].content,
-        "Tools": "\n\n".join(json.dumps(vars(spec), ensure_ascii=False) for spec in context.tools),
+        "Tools": _listed(context.tools),
         "A tool's result": blueprint.observe(tool, example, Random(0)),
         "After a reply that was cut off": say("cut_off", turn=1),
         "After a call that could not be read": say("unparsed_call", turn=1),

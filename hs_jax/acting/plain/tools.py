@@ -17,10 +17,11 @@ from hs_jax.core.errors import SandboxError, ToolError, UserError
 from hs_jax.core.plugins import call_plugin, describe_failure, load_plugin
 from hs_jax.core.protocols import LimitReachedError, Sandbox, Tool, ToolResult
 from hs_jax.core.terminal import warn
+from hs_jax.core.trajectory.images import Image
 from hs_jax.core.trajectory.messages import ToolSpec
 
 _NOT_TOOLS = ("reset", "get_reward")  # As in TRL's environments.
-_RESULTS = ("str", "int", "float", "bool", "list", "dict", "None", "ToolResult")
+_RESULTS = ("str", "int", "float", "bool", "list", "dict", "None", "ToolResult", "Image")
 
 
 @dataclass
@@ -152,6 +153,8 @@ def _bound(kind: type, name: str) -> Function:
 def _as_result(value: Any) -> ToolResult:
     if isinstance(value, ToolResult):
         return value
+    if isinstance(value, Image) or type(value).__module__.startswith("PIL."):
+        return ToolResult("", images=(value if isinstance(value, Image) else Image.of(value),))
     if value is None or isinstance(value, str):
         return ToolResult("OK" if value is None else value)
     return ToolResult(pydantic_core.to_json(value, fallback=_as_json).decode())

@@ -1,5 +1,6 @@
 """OpenAI's Chat Completions."""
 
+import dataclasses
 import json
 import secrets
 import time
@@ -9,12 +10,16 @@ from typing import Annotated, Literal
 import pydantic
 
 from hs_jax.acting.chat.openai_format import WireMessage, WireTools
-from hs_jax.acting.proxy.wire import Json, OverflowRefusalError, PartsAsText, RefusalError, event, unsupported
-from hs_jax.core.trajectory.messages import Reply
+from hs_jax.acting.proxy.wire import Json, OverflowRefusalError, Parts, RefusalError, event, unsupported
+from hs_jax.core.trajectory.messages import Message, Reply, join_parts
 
 
 class _Message(WireMessage):
-    content: PartsAsText = ""
+    content: Parts = ()  # type: ignore[assignment]
+
+    def message(self) -> Message:
+        content, images = join_parts(self.content)
+        return dataclasses.replace(super().message(), content=content, images=images)
 
 
 class _Request(pydantic.BaseModel):

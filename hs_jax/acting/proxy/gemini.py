@@ -9,8 +9,9 @@ import pydantic
 from pydantic.alias_generators import to_camel
 
 from hs_jax.acting.proxy import wire
-from hs_jax.acting.proxy.wire import Json, OverflowRefusalError, RefusalError, event
-from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, tool_spec
+from hs_jax.acting.proxy.wire import Json, OverflowRefusalError, RefusalError, event, message_of
+from hs_jax.core.trajectory.images import Image
+from hs_jax.core.trajectory.messages import NOT_TEXT, Message, Reply, ToolCall, tool_spec
 
 _ERRORS = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 404: "NOT_FOUND", 413: "INVALID_ARGUMENT"}
 
@@ -26,16 +27,21 @@ class _Function(_Model):
     name: str
     args: Any = None
     response: Any = None
+    parts: wire.Parts = ()  # A result's images.
     description: str | None = None
     parameters: Json | None = None
     parameters_json_schema: Json | None = None
 
 
 class _Part(_Model):
-    text: str = wire.NOT_TEXT
+    text: str = NOT_TEXT
+    inline_data: Any = None
     thought: bool | None = None
     function_call: _Function | None = None
     function_response: _Function | None = None
+
+    def read(self) -> str | Image:
+        return wire.read_part({"inline_data": self.inline_data} if self.inline_data else self.text)
 
 
 class _Content(_Model):
@@ -117,9 +123,10 @@ def _messages(contents: Sequence[_Content]) -> Iterator[Message]:
             continue
         for content in run:
             for result in filter(None, (part.function_response for part in content.parts)):
-                yield Message("tool", _result_text(result.response), tool_call_id=result.id or "")
-            if texts := [part.text for part in content.parts if not part.function_response]:
-                yield Message("user", "\n\n".join(texts))
+                parts = [_result_text(result.response), *filter(None, result.parts)]
+                yield message_of("tool", parts, tool_call_id=result.id or "")
+            if parts := [part.read() for part in content.parts if not part.function_response]:
+                yield message_of("user", parts)
 
 
 def _reply(parts: Sequence[_Part]) -> Message:

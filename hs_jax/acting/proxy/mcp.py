@@ -41,8 +41,9 @@ async def answer_mcp(request: Any, toolbox: Toolbox, structured: bool) -> Json |
             }
         case "tools/call":
             outcome = await toolbox.run(ToolCall("", str(params.get("name")), params.get("arguments") or {}))
-            result = {"content": [{"type": "text", "text": outcome.text}], "isError": outcome.exit_code != 0}
-            result |= {"structuredContent": {"result": outcome.text}} if structured else {}
+            images = [{"type": "image", "data": image.data, "mimeType": image.media_type} for image in outcome.images]
+            result = {"content": [{"type": "text", "text": outcome.text}, *images], "isError": outcome.exit_code != 0}
+            result |= {"structuredContent": {"result": outcome.text}} if structured and not images else {}
         case method:
             return _error(request["id"], _UNKNOWN_METHOD, f"There is no method {method}.")
     return {"jsonrpc": "2.0", "id": request["id"], "result": result}

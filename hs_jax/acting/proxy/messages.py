@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from hs_jax.acting.proxy import wire
-from hs_jax.acting.proxy.wire import Json, OverflowRefusalError, PartsAsText, RefusalError, event
-from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, tool_spec
+from hs_jax.acting.proxy.wire import Json, OverflowRefusalError, Parts, RefusalError, event, message_of
+from hs_jax.core.trajectory.messages import NOT_TEXT, Message, Reply, ToolCall, tool_spec
 
 _BILLING_LINE = "x-anthropic-billing-header"  # It changes with each request, so no two would share a prefix.
 _ERRORS = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
@@ -17,13 +17,14 @@ _ERRORS = {400: "invalid_request_error", 401: "authentication_error", 404: "not_
 
 class _Block(pydantic.BaseModel):
     type: str = "text"
-    text: str = wire.NOT_TEXT
+    text: str = NOT_TEXT
+    source: Any = None
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: Any = None
     tool_use_id: str = ""
-    content: PartsAsText = ""
+    content: Parts = ()
 
 
 _Blocks = Annotated[list[_Block], pydantic.BeforeValidator(lambda v: [{"text": v}] if isinstance(v, str) else v or [])]
@@ -102,18 +103,18 @@ def anthropic_error(refusal: RefusalError) -> Json:
 
 def _messages(given: _Message) -> Iterator[Message]:
     """Results stand as blocks of a user's message, before its text."""
-    texts, thoughts, calls = [], [], []
+    parts, thoughts, calls = [], [], []
     for block in given.content:
         if block.type == "tool_result":
-            yield Message("tool", block.content, tool_call_id=block.tool_use_id)
+            yield message_of("tool", block.content, tool_call_id=block.tool_use_id)
         elif block.type == "tool_use":
             calls.append(ToolCall(block.id, block.name, block.input))
         elif block.type.endswith("thinking"):
             thoughts.append(block.thinking)
         else:
-            texts.append(block.text)
-    if texts or given.role == "assistant":
-        yield Message(given.role, "\n\n".join(texts), "".join(thoughts), tuple(calls))
+            parts.append(wire.read_part({"type": block.type, "source": block.source} if block.source else block.text))
+    if parts or given.role == "assistant":
+        yield message_of(given.role, parts, reasoning="".join(thoughts), tool_calls=tuple(calls))
 
 
 def _blocks(message: Message) -> Iterator[Json]:

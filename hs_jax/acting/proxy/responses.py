@@ -12,8 +12,8 @@ import pydantic
 
 from hs_jax.acting.chat.syntax.reading import read_arguments
 from hs_jax.acting.proxy.chat_completions import openai_error
-from hs_jax.acting.proxy.wire import Json, PartsAsText, RefusalError, event, unsupported
-from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, tool_spec
+from hs_jax.acting.proxy.wire import Json, Parts, RefusalError, event, message_of, unsupported
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, join_parts, tool_spec, without_images
 
 T = TypeVar("T")
 
@@ -24,14 +24,14 @@ class _Item(pydantic.BaseModel):
     type: str | None = "message"
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: PartsAsText = ""
-    summary: PartsAsText = ""
+    content: Parts = ()
+    summary: Parts = ()
     call_id: str = ""
     namespace: str | None = None
     name: str = ""
     arguments: Any = None
     input: str = ""
-    output: PartsAsText = ""
+    output: Parts = ()
 
     @property
     def is_reference(self) -> bool:
@@ -91,7 +91,7 @@ class Responses:
         name = named.id if isinstance(named, _Item) else named
         self._conversation = _find(stored.conversations, "Conversation", name) if named else []
         earlier = _find(stored.responses, "Previous response", previous) if previous else self._conversation
-        self._added = stored.read([_Item(content=request.input)] if isinstance(request.input, str) else request.input)
+        self._added = stored.read([_Item(content=[request.input])] if isinstance(request.input, str) else request.input)
         self._history = [*earlier, *self._added]
         self._stored = Stored() if request.store is False else stored
         self._offered = {_flat_name(space, tool.name): (space, tool) for space, tool in _flatten(request.tools or [])}
@@ -214,13 +214,14 @@ def _messages(items: Sequence[_Item]) -> Iterator[Message]:
 def _message(item: _Item) -> Message:
     match item.type:
         case "message" | None:
-            return Message("system" if item.role == "developer" else item.role, item.content)
+            message = message_of("system" if item.role == "developer" else item.role, item.content)
+            return without_images(message) if item.role == "assistant" else message
         case "reasoning":
-            return Message("assistant", "", item.content or item.summary)
+            return Message("assistant", "", join_parts(item.content)[0] or join_parts(item.summary)[0])
         case "function_call" | "custom_tool_call":
             arguments = read_arguments(item.arguments) if item.type == "function_call" else {"input": item.input}
             call = ToolCall(item.call_id, _flat_name(item.namespace, item.name), arguments)
             return Message("assistant", "", tool_calls=(call,))
         case "function_call_output" | "custom_tool_call_output":
-            return Message("tool", item.output, tool_call_id=item.call_id)
+            return message_of("tool", item.output, tool_call_id=item.call_id)
     raise RefusalError(400, f"Input items of type {item.type} are not supported.")

@@ -21,7 +21,7 @@ from hs_jax.acting.proxy.messages import Messages, anthropic_error
 from hs_jax.acting.proxy.responses import Responses
 from hs_jax.acting.proxy.wire import Exchange, RefusalError, read_body, tidy
 from hs_jax.core.errors import EngineError, describe_problems
-from hs_jax.core.protocols import LimitReachedError
+from hs_jax.core.protocols import ImageLimitError, LimitReachedError
 from hs_jax.core.redaction import redact
 from hs_jax.core.trajectory.messages import Reply
 from hs_jax.core.trajectory.tree import CallRole
@@ -105,7 +105,8 @@ def _as_refusal(channel: Channel) -> typing.Iterator[None]:
         raise RefusalError(400, f"The model's chat template refuses these messages: {error}") from error
     except LimitReachedError as error:
         channel.fail(error)
-        raise RefusalError(400, f"The episode has ended: {error.status}.") from error
+        said = str(error) if isinstance(error, ImageLimitError) else f"The episode has ended: {error.status}."
+        raise RefusalError(400, said) from error
     except Exception as error:
         channel.fail(error)
         said = str(error) if isinstance(error, EngineError) else repr(error)

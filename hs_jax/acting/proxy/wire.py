@@ -1,5 +1,7 @@
 """What the wire formats have in common."""
 
+import contextlib
+import dataclasses
 import itertools
 import json
 import math
@@ -8,12 +10,13 @@ from typing import Annotated, Any, Protocol
 
 import pydantic
 
+from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import parse_json
-from hs_jax.core.trajectory.messages import Message, Reply, ToolSpec
+from hs_jax.core.trajectory.images import Image, from_base64
+from hs_jax.core.trajectory.messages import NOT_TEXT, Message, Reply, ToolSpec, join_parts, without_images
 
 Json = dict[str, Any]
 MAX_VALUES, MAX_NESTING = 200_000, 100
-NOT_TEXT = "[Only text can be shown here.]"  # An agent that opens a picture must be able to go on.
 
 
 class RefusalError(Exception):
@@ -75,14 +78,34 @@ def event(data: Json, *, named: bool = False) -> str:
     return (f"event: {data['type']}\n" if named else "") + f"data: {json.dumps(data)}\n\n"
 
 
-def _joined_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return "" if content is None else content
-    texts = (part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in content)
-    return "\n\n".join(text if isinstance(text, str) else NOT_TEXT for text in texts)
+def read_part(part: Any) -> str | Image:
+    """Of any of the APIs. An image must be in the request: a URL is never fetched, since a policy could choose it."""
+    match part:
+        case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+            return text
+        case (
+            {"image_url": str(data) | {"url": str(data)}}
+            | {"type": "image", "source": {"data": str(data)}}
+            | {"inlineData": {"data": str(data)}}
+            | {"inline_data": {"data": str(data)}}
+        ):
+            with contextlib.suppress(UserError):
+                return from_base64(data)
+    return NOT_TEXT
 
 
-PartsAsText = Annotated[str, pydantic.BeforeValidator(_joined_parts)]
+def _read_parts(content: Any) -> list[str | Image]:
+    if not isinstance(content, list | str | None):
+        raise ValueError("it must be a string or a list of parts")
+    return list(map(read_part, content)) if isinstance(content, list) else [content or ""]
+
+
+Parts = Annotated[Sequence[str | Image], pydantic.PlainValidator(_read_parts)]
+
+
+def message_of(role: Any, parts: Iterable[str | Image], **more: Any) -> Message:
+    content, images = join_parts(parts)
+    return Message(role, content, images=images, **more)
 
 
 def unsupported(advice: str) -> Any:
@@ -100,12 +123,12 @@ def tidy(messages: Sequence[Message]) -> list[Message]:
     system = list(itertools.takewhile(lambda message: message.role == "system", messages))
     if not messages[len(system) :]:
         raise RefusalError(400, "The request has no message to answer.")
-    text = "\n\n".join(message.content for message in system if message.content)
+    text = "\n\n".join(filter(None, (without_images(message).content for message in system)))
     tidied = [Message("system", text)] if text else []
     for are_results, run in itertools.groupby(messages[len(system) :], lambda message: message.role == "tool"):
         if are_results and tidied and len(tidied[-1].tool_calls) > 1:
             order = {call.id: index for index, call in enumerate(tidied[-1].tool_calls)}
             tidied += sorted(run, key=lambda result: order.get(result.tool_call_id, len(order)))
         else:
-            tidied += (Message("user", message.content) if message.role == "system" else message for message in run)
+            tidied += (dataclasses.replace(one, role="user") if one.role == "system" else one for one in run)
     return tidied

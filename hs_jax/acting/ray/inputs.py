@@ -12,7 +12,7 @@ from hs_jax.acting.harness.tools.catalog import corpus_of
 from hs_jax.acting.rollout.episode import Environment
 from hs_jax.acting.sandbox.layout import parse_mounts
 from hs_jax.acting.tasks.catalog import open_catalog
-from hs_jax.acting.tasks.forms import FORMATS, split_spec
+from hs_jax.acting.tasks.forms import FORMATS, GENERATED, split_spec
 from hs_jax.acting.tasks.hub import locate
 from hs_jax.acting.tasks.suite import TaskSuite
 from hs_jax.core.design.sets import is_agent
@@ -71,7 +71,7 @@ def _suite_inputs(spec: str, suite: TaskSuite) -> Iterator[Path]:
         yield from marks
         path = found if marks else user_path(rest)  # As written, for the links on the way.
         yield from (path / part.relative_to(found) if part.is_relative_to(found) else part for part in suite.inputs())
-    elif kind != "builtin":
+    elif kind not in GENERATED:
         name, _, argument = rest.partition(":")
         yield from _plugin_inputs(f"{kind}:{name}")
         if argument:

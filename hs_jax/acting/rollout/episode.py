@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hs_jax.acting.browser.tools import visit_of, with_open_page
+from hs_jax.acting.browser.visit import Visit
 from hs_jax.acting.chat.factory import make_budget, make_chat
 from hs_jax.acting.chat.template import ChatTemplate, load_template
 from hs_jax.acting.harness.agent import WhiteBoxHarness
@@ -33,7 +35,7 @@ from hs_jax.core.errors import (
 )
 from hs_jax.core.files.text import user_path
 from hs_jax.core.plugins import users_traceback
-from hs_jax.core.protocols import Chat, Engine, Harness, LimitReachedError, Session, Task, TextEngine
+from hs_jax.core.protocols import Chat, Engine, Harness, ImageLimitError, LimitReachedError, Session, Task, TextEngine
 from hs_jax.core.redaction import redact
 from hs_jax.core.settings import HarnessSettings, RolloutSettings, SandboxSettings, TaskSettings, ToolSettings
 from hs_jax.core.trajectory.episode import UNSCORED, Episode, Status
@@ -61,11 +63,12 @@ class Environment:
     rollout: RolloutSettings
     sandbox: SandboxSettings
     own_syntax: bool = True  # Of tool calls. Otherwise they are in Hermes form.
+    image_size: int = 0
 
     @property
     def template(self) -> ChatTemplate | None:
         folder = self.model_folder
-        return load_template(user_path(folder), self.thinking, self.own_syntax) if folder else None
+        return load_template(user_path(folder), self.thinking, self.own_syntax, self.image_size) if folder else None
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
     clock: ClockedEngine | None = None
     chat: Chat | None = None
     proxy: EpisodeProxy | None = None
+    visit: Visit | None = None
     transcript: list[Message] = []
     grade, changed = None, dict[str, str]()
     try:
@@ -104,7 +108,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
         prepare_images(catalog, (spec.task, *spec.upcoming), environment.sandbox)
         backstage = Backstage(environment.sandbox, judge)
         attempt = await begin_attempt(catalog, spec.task, backstage, environment.tools, spec.task_seed)
-        task = attempt.task
+        task, visit = attempt.task, visit_of(attempt.task)
         clock = ClockedEngine(engine, min(task.max_seconds, environment.rollout.max_seconds))
         user = functools.partial(clock.wait_for, attempt.user) if attempt.user else None
         harness = harness_for(spec.harness, environment.harnesses, environment.tools, task, user)
@@ -116,7 +120,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
         limits = agent.with_mounts(limits) if agent else limits
         is_exposed = limits.network or limits.kind == "kubernetes"
         async with backstage, make_sandbox(limits, task.workspace, machine_of(task)) as sandbox:
-            before = await prepare_workspace(task, sandbox)
+            before, task = await prepare_workspace(task, sandbox), await with_open_page(task)
             tools = discreet(task.tools)
             toolbox = make_toolbox(tools, sandbox, environment.tools.max_output_chars)
             async with (proxy := EpisodeProxy(harness, chat, budget, sandbox, toolbox, is_exposed)):
@@ -155,6 +159,7 @@ async def run_episode(spec: EpisodeSpec, engine: Engine | TextEngine, judge: Jud
         messages=tuple(transcript),
         calls=calls,
         dropped=count_dead_leaves(calls) > environment.rollout.max_dead_leaves,
+        screens=tuple(visit.screens) if visit else (),
     )
 
 
@@ -208,6 +213,10 @@ async def _act(harness: Harness, session: Session, proxy: EpisodeProxy, clock: C
         error: BaseException = raised
         while isinstance(error, BaseExceptionGroup):  # From a harness that works in several tasks.
             error = error.exceptions[0]
+        if isinstance(error, ImageLimitError):
+            if not session.chat.calls:
+                raise PromptTooLongError(str(error)) from error
+            return error.status, str(error)
         if proxy.url and not session.chat.calls and isinstance(error, AgentCrashError | LimitReachedError):
             raise SandboxError(f"The agent ended before the model had answered. {error}") from error
         if isinstance(error, AgentCrashError):  # Some exit with an error after their final answer.

@@ -6,9 +6,22 @@ from collections.abc import Sequence
 from hs_jax.acting.sandbox.images import IMAGE_FAILED
 from hs_jax.core.errors import EngineError, UserError
 from hs_jax.core.trajectory.episode import Episode, Status
+from hs_jax.core.trajectory.messages import NOT_TEXT
 
 WENT_ON = "The episode was scored despite an exception in your code. "  # In its `error`.
 RAN_AGAIN = "The episode ran again "
+UNSEEN = (
+    f"The model was shown {NOT_TEXT} in place of an image or another file. To be seen, an image needs a model with a "
+    "vision tower, and must be sent whole by the user or a tool, as PNG, JPEG, GIF or WebP."
+)
+
+
+def has_unseen_images(episode: Episode) -> bool:
+    return any(
+        any(NOT_TEXT in message.content for message in call.messages)
+        or (call.tokens is not None and len(call.tokens.images) < sum(len(m.images) for m in call.messages))
+        for call in episode.calls
+    )
 
 
 def lacks_its_image(episode: Episode) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeVar
 
 from hs_jax.acting.rollout.episode import Environment, EpisodeSpec, run_episode
-from hs_jax.acting.rollout.failures import RAN_AGAIN, WENT_ON, lacks_its_image
+from hs_jax.acting.rollout.failures import RAN_AGAIN, UNSEEN, WENT_ON, has_unseen_images, lacks_its_image
 from hs_jax.acting.tasks.judge import Judge
 from hs_jax.core.protocols import Assignment, Engine, TextEngine
 from hs_jax.core.seeds import derive_seed
@@ -46,7 +46,7 @@ class LocalPool(NamedTuple):
 
 
 class TellingPool:
-    """Tells of an exception that an episode went on from, once for each line that raises."""
+    """Tells of an exception that an episode went on from, once for each line that raises, and of unseen images."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool, self._told = pool, set[str]()
@@ -57,6 +57,9 @@ class TellingPool:
         if raised and (place := raised.rpartition("(")[2]) not in self._told and len(self._told) < _MOST_TOLD:
             self._told.add(place)
             warn(f"{episode.task}: {WENT_ON}{raised}")
+        if UNSEEN not in self._told and has_unseen_images(episode):
+            self._told.add(UNSEEN)
+            warn(f"{episode.task}: {UNSEEN}")
         return episode
 
 

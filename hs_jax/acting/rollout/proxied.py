@@ -11,14 +11,14 @@ from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from hs_jax.acting.chat.budget import TokenBudget
-from hs_jax.acting.harness.dispatch import run_call
+from hs_jax.acting.harness.dispatch import run_call, without_aliases
 from hs_jax.acting.harness.external.agent import ExternalHarness
 from hs_jax.acting.proxy.channel import Channel
 from hs_jax.acting.proxy.mcp import Toolbox
 from hs_jax.acting.proxy.server import serving
 from hs_jax.acting.proxy.wire import RefusalError
 from hs_jax.core.errors import ContextOverflowError
-from hs_jax.core.protocols import Chat, Endpoint, Harness, Sandbox, ShownTool, Tool
+from hs_jax.core.protocols import Chat, Endpoint, Harness, Sandbox, Tool
 from hs_jax.core.trajectory.episode import Status
 
 # Nothing else can reach a local sandbox without a network, so these are the same in all and no two prompts differ.
@@ -81,9 +81,5 @@ class EpisodeProxy(contextlib.AsyncExitStack):
 
 
 def make_toolbox(tools: Sequence[Tool], sandbox: Sandbox, max_chars: int) -> Toolbox:
-    shown = [
-        ShownTool(tool.spec, tool, {name: name for name in tool.spec.parameters.get("properties", {})})
-        for tool in tools
-    ]
-    run = functools.partial(run_call, tools=shown, sandbox=sandbox, max_chars=max_chars)
+    run = functools.partial(run_call, tools=without_aliases(tools), sandbox=sandbox, max_chars=max_chars)
     return Toolbox([tool.spec for tool in tools], run)

@@ -16,7 +16,7 @@ from hs_jax.core.background import BackgroundLoop
 from hs_jax.core.errors import ContextOverflowError, UserError, describe_problems
 from hs_jax.core.protocols import Engine
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 1 << 30  # A request holds all the images of its episode.
 
 
 @contextlib.contextmanager
@@ -28,6 +28,8 @@ def serve_engine(engine: Engine, host: str = "127.0.0.1", port: int = 0, token: 
             request = Generate.model_validate_json(await http.read()).request()
         except pydantic.ValidationError as error:
             return _refusal(400, f"The request is not valid. {describe_problems(error)}.")
+        except (ValueError, UserError) as error:
+            return _refusal(400, f"The request's images are not valid: {error}")
         try:
             return web.json_response(reply_body(await engine.generate(request), request))
         except Exception as error:  # No 5xx, which a client would try again: the engine has had its own tries.

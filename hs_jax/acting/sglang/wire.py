@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from hs_jax.core.protocols import Sample, SampleRequest
+from hs_jax.core.trajectory.images import ImageSpan, from_base64
 
 _NEVER = -1e9  # JSON has no infinity.
 
@@ -27,13 +28,21 @@ class Generate(pydantic.BaseModel):
     routing_key: str = ""
     routed_experts_start_len: pydantic.NonNegativeInt = 0
     hs_jax_seed: int | None = None
+    image_data: list[str] = []
+    hs_jax_images: list[tuple[tuple[int, ...], int, int]] = []  # Each one's ids, start and columns.
 
     def request(self) -> SampleRequest:
         sampling = self.sampling_params
         seed = sampling.sampling_seed if self.hs_jax_seed is None else self.hs_jax_seed
         limits = sampling.max_new_tokens, sampling.stop_token_ids
         routes_from = self.routed_experts_start_len
-        return SampleRequest(self.input_ids, *limits, sampling.temperature, seed, self.routing_key, routes_from)
+        prompt, spans = list(self.input_ids), []
+        for url, (ids, start, columns) in zip(self.image_data, self.hs_jax_images, strict=True):
+            prompt[start : start + 1] = ids
+            spans.append(ImageSpan(from_base64(url), start, start + len(ids), columns))
+        return SampleRequest(
+            tuple(prompt), *limits, sampling.temperature, seed, self.routing_key, routes_from, tuple(spans)
+        )
 
 
 class _Finish(pydantic.BaseModel):
@@ -44,6 +53,7 @@ class _Finish(pydantic.BaseModel):
 class Meta(pydantic.BaseModel):
     finish_reason: _Finish
     weight_version: str | None = None
+    prompt_tokens: int | None = None
     output_token_logprobs: list[tuple[Annotated[float, pydantic.Field(allow_inf_nan=False)], int, Any]] = []
     routed_experts: str | None = None
     hs_jax_routes: str = ""  # A gateway's, packed as its engine gave them.
@@ -60,6 +70,11 @@ class Generated(pydantic.BaseModel):
         ids, meta = self.output_ids, self.meta_info
         if not 0 < len(ids) <= request.max_new_tokens:
             raise ValueError(f"it has {len(ids)} ids, for a request of up to {request.max_new_tokens}")
+        if request.images and meta.prompt_tokens != len(request.prompt):
+            raise ValueError(
+                f"it read {meta.prompt_tokens} tokens for a prompt of {len(request.prompt)} with images. It must be "
+                "PyTorch SGLang, with the model's own image processor and SGLANG_MM_AVOID_RETOKENIZE on"
+            )
         rows = meta.output_token_logprobs[-len(ids) :]  # SGLang-JAX repeats the earlier rows every 50 tokens.
         if tuple(row[1] for row in rows) != ids:
             raise ValueError("its ids differ from those of its log-probabilities")
@@ -82,7 +97,7 @@ def request_body(request: SampleRequest, rid: str, banned: range, with_routes: b
     }
     return {
         "rid": rid,
-        "input_ids": request.prompt,
+        **_prompt_fields(request),
         "sampling_params": sampling | ({"logit_bias": dict.fromkeys(map(str, banned), _NEVER)} if banned else {}),
         "return_logprob": True,
         "return_text_in_logprobs": False,
@@ -93,11 +108,24 @@ def request_body(request: SampleRequest, rid: str, banned: range, with_routes: b
     }
 
 
+def _prompt_fields(request: SampleRequest) -> dict[str, Any]:
+    """SGLang wants one placeholder for each image, and repeats it itself."""
+    prompt, spans = list(request.prompt), request.images
+    for span in reversed(spans):
+        del prompt[span.start + 1 : span.stop]
+    images = {
+        "image_data": [span.image.url for span in spans],
+        "hs_jax_images": [(request.prompt[span.start : span.stop], span.start, span.columns) for span in spans],
+    }
+    return {"input_ids": prompt} | (images if spans else {})
+
+
 def reply_body(sample: Sample, request: SampleRequest) -> dict[str, Any]:
     ids = list(map(int, sample.ids))
     stopped = bool(ids) and ids[-1] in request.stop_ids
     meta = {
         "finish_reason": {"type": "stop", "matched": ids[-1]} if stopped else {"type": "length", "length": len(ids)},
+        "prompt_tokens": len(request.prompt),
         "weight_version": str(sample.weight_version),
         "output_token_logprobs": [[float(p), token, None] for p, token in zip(sample.logprobs, ids, strict=True)],
         "hs_jax_routes": sample.routes,

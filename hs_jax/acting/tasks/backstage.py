@@ -1,4 +1,4 @@
-"""What one episode's tools and grader can use out of the agent's reach: the judge, and a second sandbox."""
+"""What one episode's tools and grader can use out of the agent's reach: the judge, a browser, and a second sandbox."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hs_jax.acting.browser.devtools import DevTools, chromium
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.tasks.judge import Judge, Question, Verdict
 from hs_jax.core.errors import JudgeError, JudgeRefusalError, ToolError
@@ -70,19 +71,27 @@ class Backstage(contextlib.AsyncExitStack):
 
     async def open_workshop(self, mounts: Sequence[str] = ()) -> Workshop:
         """bubblewrap lends it this process's own Python. In a container the image has to bring the packages."""
-        given, least = self._sandbox, SandboxSettings()
+        given = self._sandbox
         lends = given.kind == "bubblewrap" and not given.plugin
         python, lent, variables = _own_python() if lends else ("python3", [], {"PYTHONPATH": IMAGE_PACKAGES})
+        return Workshop(await self._open_closed("" if lends else given.image, [*lent, *mounts]), python, variables)
+
+    async def open_browser(self) -> DevTools:
+        return await self.enter_async_context(chromium(await self._open_closed(self._sandbox.image, ())))
+
+    async def _open_closed(self, image: str, mounts: Sequence[str]) -> Sandbox:
+        """Without a network, and with at least the usual room."""
+        given, least = self._sandbox, SandboxSettings()
         settings = dataclasses.replace(
             given,
-            image="" if lends else given.image,
+            image=image,
             network=False,
-            mounts=",".join([*lent, *mounts]),
+            mounts=",".join(mounts),
             memory_mb=max(given.memory_mb, least.memory_mb),
             disk_mb=max(given.disk_mb, least.disk_mb),
             processes=max(given.processes, least.processes),
         )
-        return Workshop(await self.enter_async_context(make_sandbox(settings, "/root/workspace")), python, variables)
+        return await self.enter_async_context(make_sandbox(settings, "/root/workspace"))
 
 
 def _own_python() -> tuple[str, list[str], dict[str, str]]:

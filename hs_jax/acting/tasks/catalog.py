@@ -135,6 +135,7 @@ def _contents(key: str, task: Task, files: Sequence[File]) -> Iterator[bytes]:
     command = task.grader.command if isinstance(task.grader, CheckerGrader) else ""
     yield ascii((key, task.prompt, command, json.dumps(dict(task.metadata), default=_kind))).encode()
     yield from (ascii(part).encode() for part in (task.image, *task.follow_ups, *task.history) if part)
+    yield from (image.name.encode() for message in task.history for image in message.images)
     for file in files:
         yield from (ascii((file.path, file.executable, len(file.content))).encode(), file.content)
 

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
+from hs_jax.acting.browser.tools import with_open_page
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.sandbox.files import put_files
 from hs_jax.acting.tasks.attempt import begin_attempt, preview_attempt
@@ -79,7 +80,7 @@ async def _attempt(catalog: Catalog, key: str, settings: Settings, solve: bool) 
         task = (await begin_attempt(catalog, key, backstage, settings.tools, settings.seed)).task
         limits = catalog.sandbox_for(key, task, settings.sandbox)
         async with make_sandbox(limits, task.workspace, machine_of(task)) as sandbox:
-            before = await prepare_workspace(task, sandbox)
+            before, task = await prepare_workspace(task, sandbox), await with_open_page(task)
             log = (
                 await _run_solution(task, sandbox, min(task.max_seconds, settings.rollout.max_seconds)) if solve else ""
             )

@@ -18,6 +18,9 @@ from hs_jax.acting.tasks.suites.officeqa import OfficeQA
 from hs_jax.acting.tasks.suites.pinchbench import PinchBench
 from hs_jax.acting.tasks.table import PARQUET, SPREADSHEETS, Table
 from hs_jax.acting.tasks.task_set import TaskSet
+from hs_jax.acting.tasks.web import pages
+from hs_jax.acting.tasks.web.miniwob import MiniWob
+from hs_jax.acting.tasks.web.pages import Pages
 from hs_jax.core.errors import UserError, did_you_mean
 from hs_jax.core.files.text import copy_of, read_rows, user_path
 from hs_jax.core.plugins import call_plugin
@@ -25,20 +28,22 @@ from hs_jax.core.protocols import Grader
 from hs_jax.core.settings import TaskSettings
 
 # In the order in which a bare path is tried.
-_BENCHMARKS: dict[str, type[ClawGymBench | ClawEval | OfficeQA | PinchBench | JobBench | HarborSuite]] = {
+_BENCHMARKS: dict[str, type[ClawGymBench | ClawEval | OfficeQA | PinchBench | JobBench | HarborSuite | Pages]] = {
     "clawgym-bench": ClawGymBench,
     "claw-eval": ClawEval,
     "officeqa": OfficeQA,
     "pinchbench": PinchBench,
     "jobbench": JobBench,
     "harbor": HarborSuite,
+    "pages": Pages,
 }
 FORMATS = ("", "table", "clawgym", *_BENCHMARKS)  # Those that lie at a path. The empty one is detected.
+GENERATED = ("builtin", "miniwob")  # These need none of the user's files.
 _WORKSPACE_FIELDS = {"input_files", "hook_code", "origin_template", "sandbox_image"}
 
 
 def split_spec(spec: str) -> tuple[str, str]:
-    """One of `FORMATS` and a location; or `builtin` or a plugin's file, and the rest."""
+    """One of `FORMATS` and a location; or one of `GENERATED` or a plugin's file, and the rest."""
     kind, colon, rest = spec.partition(":")
     return (kind, rest) if colon and not user_path(spec).exists() else ("", spec)
 
@@ -55,13 +60,15 @@ def open_suite(tasks: TaskSet, settings: TaskSettings, grader: Grader | None) ->
         raise UserError(f"@prompt= names a column, and {tasks.location} is no JSONL, CSV or Parquet file.")
     if kind == "builtin":
         return BuiltinSuite(rest, settings)
+    if kind == "miniwob":
+        return MiniWob(rest)
     if kind in FORMATS:
         is_clawgym = kind == "clawgym" or (path.is_dir() and task_folders(path))
         detected = (benchmark for benchmark in _BENCHMARKS.values() if not is_clawgym and benchmark.is_at(path))
         benchmark = _BENCHMARKS.get(kind) or next(detected, None)
         return benchmark(path, settings) if benchmark else _open_clawgym(path, rest, settings)
     if "." not in kind:
-        hint = did_you_mean(kind, ["builtin", *FORMATS])
+        hint = did_you_mean(kind, [*GENERATED, *FORMATS])
         raise UserError(
             f"{tasks.location}: no suite is named {kind}.{hint} Write a path, builtin:train or FILE.py:NAME."
         )
@@ -88,7 +95,7 @@ def _is_table(path: Path, grader: Grader | None) -> bool:
     if suffix in SPREADSHEETS:
         is_officeqa = path.name.startswith("officeqa") or (not by_name and "uid" in column_names(path, ["uid"]))
         return not is_officeqa
-    if suffix in (*PARQUET, ".py") or path.name in (ENTRY, CONFIG) or ClawGymBench.is_at(path):
+    if suffix in (*PARQUET, ".py") or path.name in (ENTRY, CONFIG, pages.CONFIG) or ClawGymBench.is_at(path):
         return suffix in PARQUET
     all_have_text, columns = True, set[str]()
     for _, row in read_rows(path):

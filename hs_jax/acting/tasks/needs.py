@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from hs_jax.acting.browser.devtools import FIND_CHROMIUM
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.core.errors import first_few
@@ -9,6 +10,7 @@ from hs_jax.core.settings import SandboxSettings, Settings
 
 NETWORK, JUDGE, JUDGE_IMAGES, IMAGES = "network", "judge", "judge images", "images"
 REGISTRY = "registry"  # Its image is built here, so a cluster has to be given it.
+BROWSER = "browser"
 YAML, PYTEST, GIT, DOCUMENTS, SERVICES = "PyYAML", "pytest", "git", "document readers", "mock services"
 
 _EXTRA = "pip install '.[suites]' in a clone of hs_jax, or for a container use sandboxes/Containerfile"
@@ -16,11 +18,12 @@ _DESCRIPTIONS = {
     NETWORK: "the network (set sandbox.network)",
     JUDGE: "a judge (set judge.url and judge.model)",
     JUDGE_IMAGES: "a judge that reads images (set judge.images)",
-    IMAGES: "a model that sees images, and episodes are text only",
+    IMAGES: "pictures in its prompt or files to be shown, which is not supported",
     REGISTRY: "a registry from which the cluster can pull its image (set sandbox.registry)",
     YAML: "PyYAML in the sandbox's Python",
     PYTEST: "pytest in the sandbox's Python",
     GIT: "git in the sandbox",
+    BROWSER: "chromium-headless-shell in the sandbox (WITH_BROWSER=1 launch/setup.sh, or add it to the image)",
     DOCUMENTS: f"readers for Office and PDF files ({_EXTRA})",
     SERVICES: f"the packages of its mock services and grader ({_EXTRA})",
 }
@@ -28,6 +31,7 @@ _COMMANDS = {
     YAML: ["python3", "-c", "import yaml"],
     PYTEST: ["python3", "-c", "import pytest"],
     GIT: ["git", "--version"],
+    BROWSER: ["bash", "-c", FIND_CHROMIUM],
 }
 _MODULES = {
     DOCUMENTS: ("mammoth", "openpyxl", "pdfplumber", "PIL.Image", "pptx"),

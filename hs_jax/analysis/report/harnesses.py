@@ -24,6 +24,18 @@ LEVEL_NAMES = {
     "W0": "free workflow",
     "W1": "plan first",
     "W2": "plan and progress checks",
+    "v0": "screenshots",
+    "v1": "accessibility trees",
+    "v2": "screenshots and trees",
+    "n0": "targets in pixels",
+    "n1": "targets in thousandths",
+    "n2": "targets by number",
+    "a0": "a tool for each action",
+    "a1": "one computer tool",
+    "a2": "commands in text",
+    "k0": "all past views",
+    "k1": "two past views",
+    "k2": "no past view",
 }
 
 

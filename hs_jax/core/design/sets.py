@@ -5,15 +5,15 @@ import re
 from collections.abc import Sequence
 
 from hs_jax.core.design.perturbations import PERTURBATIONS, TRANSFER, split_name, variants_of
-from hs_jax.core.design.space import PAPER, code_of, levels_of
+from hs_jax.core.design.space import BROWSER, PAPER, Space, code_of, is_for_browsers, levels_of
 from hs_jax.core.errors import UserError, did_you_mean
 from hs_jax.core.files.text import shipped_folder
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.settings import split_list
 
 
-def _codes(digits: str) -> tuple[str, ...]:
-    return tuple(code_of(dict(zip(PAPER, map(int, row), strict=True))) for row in digits.split())
+def _codes(digits: str, space: Space = PAPER) -> tuple[str, ...]:
+    return tuple(code_of(dict(zip(space, map(int, row), strict=True))) for row in digits.split())
 
 
 SETS = {
@@ -26,6 +26,11 @@ SETS = {
     "base": _codes("00000"),
     "cover3": _codes("00000 11111 22222"),
     "all243": _codes(" ".join(map("".join, itertools.product("012", repeat=len(PAPER))))),
+    # For a browser, as `generate` gives them with seed 0. The last two need no vision.
+    "gui9": _codes("0000 0122 0211 1021 1110 1202 2012 2101 2220", BROWSER),
+    "gui9-heldout": _codes("0012 0120 0201 1000 1111 1222 2021 2102 2210", BROWSER),
+    "text9": _codes("1000 1012 1021 1101 1110 1122 1202 1211 1220", BROWSER),
+    "text9-heldout": _codes("1002 1011 1020 1100 1112 1121 1201 1210 1222", BROWSER),
 }
 
 
@@ -66,7 +71,7 @@ def _with_perturbations(item: str) -> Sequence[str]:
     if not harness or harness in (*PERTURBATIONS, TRANSFER):
         raise UserError(f"{item} needs a harness to perturb, as in base+{item.lstrip('+')}.")
     names = _expand(harness)
-    if words and not levels_of(names[0]):
+    if words and (is_for_browsers(names[0]) or not levels_of(names[0])):
         raise UserError(
             f"{item}: {harness} runs its own tools, so it cannot be perturbed. Perturbations apply to white-box "
             f"harnesses, as in base+{words[0]} or heldout18+{words[0]}."
@@ -79,7 +84,7 @@ def _expand(item: str) -> tuple[str, ...]:
         return SETS[item]
     if match := re.fullmatch(r"random18(?:@([0-9]{1,18}))?", item):
         return random18(int(match[1] or 0))
-    if levels := levels_of(item.upper()):
+    if levels := levels_of(item.upper()) or levels_of(item.lower()):
         return (code_of(levels),)
     if ":" in item or is_agent(item):
         return (item,)

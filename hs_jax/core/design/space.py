@@ -2,6 +2,8 @@
 
 A user's components follow the paper's five, as in `S0T1O3C0W1M1`. At level 0 they change nothing and are not written,
 so a harness has one name in every space, and a name can be read without its space.
+
+The harnesses of a browser are a space of their own, in small letters, as in `v2n1a0k1`.
 """
 
 import itertools
@@ -16,30 +18,39 @@ from hs_jax.core.errors import UserError
 Levels = Mapping[str, int]  # The level of each component, by its letter.
 Space = Mapping[str, int]  # How many levels each component has.
 PAPER: Space = dict.fromkeys("STOCW", 3)
+BROWSER: Space = dict.fromkeys("vnak", 3)  # The view, the naming of targets, the style of actions, the views kept.
 MOST_LEVELS = 10  # A level is one digit.
 PROGRESS_CHECK_EVERY = 3  # Turns, at level W2.
 
 _CODE = re.compile("".join(f"{letter}[0-9]" for letter in PAPER) + "(?:[A-Z][0-9])*")
+_BROWSER_CODE = re.compile("".join(f"{letter}[0-9]" for letter in BROWSER))
 
 
 def in_order(letters: Iterable[str]) -> list[str]:
-    """The paper's five, then the others by the alphabet."""
-    return [*PAPER, *sorted(set(letters).difference(PAPER))]
+    """The paper's five, then the others by the alphabet. Or else a browser's."""
+    given = set(letters)
+    return list(BROWSER) if given == set(BROWSER) else [*PAPER, *sorted(given.difference(PAPER))]
+
+
+def is_for_browsers(code: str) -> bool:
+    return bool(_BROWSER_CODE.fullmatch(code))
 
 
 def code_of(levels: Levels) -> str:
-    return "".join(f"{letter}{levels[letter]}" for letter in in_order(levels) if letter in PAPER or levels[letter])
+    written = (letter for letter in in_order(levels) if letter in PAPER or letter in BROWSER or levels[letter])
+    return "".join(f"{letter}{levels[letter]}" for letter in written)
 
 
 def levels_of(name: str) -> Levels | None:
     """None for a name that is no code, and for a perturbed one."""
-    if not _CODE.fullmatch(name):
+    if not (_CODE.fullmatch(name) or is_for_browsers(name)):
         return None
     levels = dict(zip(name[::2], map(int, name[1::2]), strict=True))
     return levels if 2 * len(levels) == len(name) else None
 
 
 def check_codes(names: Iterable[str], space: Space) -> None:
+    space = {**space, **BROWSER}
     for name in names:
         for letter, level in (levels_of(split_name(name)[0]) or {}).items():
             if level >= space.get(letter, 1):

@@ -16,7 +16,7 @@ VERSIONS = {
     "behaviours": 1,
     "best": 1,
     "checkpoint": 1,
-    "episode": 4,
+    "episode": 5,
     "metrics": 1,
     "result": 1,
     "run": 2,

@@ -39,14 +39,14 @@ def explaining_a_full_disk(place: object) -> Iterator[None]:
         ) from error
 
 
-def write_whole(path: Path, lines: Iterable[str]) -> None:
+def write_whole(path: Path, content: Iterable[str] | bytes) -> None:
     """Writes a file that, after a crash at any moment, is either as it was or complete."""
     partial = path.with_name(f".{path.name}.partial")
     with explaining_a_full_disk(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.writelines(lines)
+            with partial.open("wb") as file:
+                file.writelines([content] if isinstance(content, bytes) else map(str.encode, content))
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

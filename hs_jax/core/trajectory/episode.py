@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from hs_jax.core.trajectory.images import Image
 from hs_jax.core.trajectory.messages import Message
 from hs_jax.core.trajectory.tree import Call
 
@@ -13,6 +14,7 @@ class Status(StrEnum):
     COMPLETED = "completed"
     TURN_LIMIT = "turn_limit"
     TOKEN_LIMIT = "token_limit"
+    IMAGE_LIMIT = "image_limit"
     TIME_LIMIT = "time_limit"
     MEMORY_LIMIT = "memory_limit"
     DISK_LIMIT = "disk_limit"
@@ -54,6 +56,15 @@ class Grade:
     formula: str = ""  # The rule that made one reward of the checker's output.
 
 
+@dataclass(frozen=True)
+class Screen:
+    """A browser's window, and what was then done in it."""
+
+    image: Image
+    action: str
+    point: tuple[int, int] | None = None  # In pixels, from the left and from the top.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Episode:
     task: str
@@ -70,6 +81,7 @@ class Episode:
     calls: tuple[Call, ...] = ()
     dropped: bool = False  # It has too many dead leaves to be trained. Its reward still counts.
     set_aside: bool = False  # Its group had no signal, and `train.refill` trained another in its place.
+    screens: tuple[Screen, ...] = ()  # One for each action in a browser, whatever the model was shown of it.
 
     @property
     def reward(self) -> float | None:

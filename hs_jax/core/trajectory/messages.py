@@ -1,11 +1,15 @@
 """The words of a conversation, independent of any chat template or wire format."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 import pydantic
 
+from hs_jax.core.trajectory.images import Image
+
+NOT_TEXT = "[Only text can be shown here.]"  # An agent that opens a picture must be able to go on.
+_BREAK = "\n\n"
 _NOT_STORED = pydantic.Field(exclude=True)
 
 
@@ -52,6 +56,40 @@ class Message:
     tool_call_id: str = ""
     # What an endpoint added to its reply and may want back, such as the signature of a thought.
     server_fields: Annotated[dict[str, Any] | None, _NOT_STORED] = field(default=None, compare=False, repr=False)
+    images: tuple[Image, ...] = field(default=(), repr=False)  # Stored fingerprints hold the repr of a message.
+
+
+def join_parts(parts: Iterable[str | Image], between: str = _BREAK) -> tuple[str, tuple[Image, ...]]:
+    """A message's content, and its images, each of which knows its place in that."""
+    texts, images = list[str](), list[Image]()
+    for part in parts:
+        if isinstance(part, Image):
+            images.append(replace(part, at=len(between.join(texts))))
+        else:
+            texts.append(part)
+    return between.join(texts), tuple(images)
+
+
+def parts_of(message: Message) -> list[str | Image]:
+    """The inverse. An image takes the place of the blank line between two texts."""
+    images, text = sorted(message.images, key=lambda image: image.at), message.content
+    parts: list[str | Image] = [text[: images[0].at] if images else text]
+    for image, end in zip(images, [*(image.at for image in images[1:]), len(text)], strict=False):
+        parts += [image, text[image.at : end].removeprefix(_BREAK)]
+    return list(filter(None, parts))
+
+
+def without_images(message: Message) -> Message:
+    """A line of text stands for each."""
+    if not message.images:
+        return message
+    texts = (part if isinstance(part, str) else NOT_TEXT for part in parts_of(message))
+    return replace(message, content=_BREAK.join(texts), images=())
+
+
+def as_seen(message: Message, sees: bool) -> Message:
+    """Models take images from users and from tools only."""
+    return message if sees and message.role in ("user", "tool") else without_images(message)
 
 
 def final_reply(transcript: Sequence[Message]) -> str:

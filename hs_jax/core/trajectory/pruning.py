@@ -102,7 +102,7 @@ def _segments(calls: Sequence[Call]) -> Iterable[list[int]]:
         if call.follows is not None and calls[call.follows].role == call.role and not compacted:
             keys.append(keys[call.follows])
         else:
-            keys.append((stretch, call.parent, repr((call.messages, call.tools))))
+            keys.append((stretch, call.parent, repr((call.messages, [m.images for m in call.messages], call.tools))))
         segments.setdefault(keys[-1], []).append(index)
     return segments.values()
 

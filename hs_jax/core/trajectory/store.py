@@ -10,9 +10,10 @@ from pathlib import Path
 
 from hs_jax.core.files.bucket import BucketPath, is_url, names_in
 from hs_jax.core.files.formats import Format
-from hs_jax.core.files.logs import whole_lines, write_whole
+from hs_jax.core.files.logs import append_line, whole_lines, write_whole
 from hs_jax.core.files.text import Readable, read_rows, user_path
 from hs_jax.core.trajectory.episode import Episode
+from hs_jax.core.trajectory.image_store import store_images, with_images
 
 EPISODE = Format[Episode]("episode", Episode)
 EPISODE_LOG = "episodes.jsonl"  # The one file in episodes/ of an evaluation or a server, which append to it.
@@ -31,13 +32,19 @@ class _WithoutTornLine:
 
 
 def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
+    store_images(episodes := list(episodes), path)
     write_whole(path, map(episode_line, episodes))
+
+
+def append_episode(path: Path, episode: Episode, *, durable: bool = False) -> None:
+    store_images([episode], path)
+    append_line(path, episode_line(episode), durable=durable)
 
 
 def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
     """The episodes of a workdir, of a folder of episode files, or of one such file, in order."""
     for file in episode_files_at(path):
-        yield from (EPISODE.parse(row, where) for where, row in read_rows(file))
+        yield from (with_images(EPISODE.parse(row, where), file) for where, row in read_rows(file))
 
 
 def episode_files_at(location: str | os.PathLike[str]) -> Sequence[Readable]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from hs_jax.core.trajectory.images import ImageSpan
 from hs_jax.core.trajectory.messages import Message, Reply, ToolSpec
 
 CallRole = Literal["main", "summary", "subagent"]
@@ -20,6 +21,7 @@ class Tokens:
     logprobs: tuple[float, ...]
     weight_version: int
     routes: str = ""  # As `Sample.routes`, from the parent's last token on. So those on a path join up.
+    images: tuple[ImageSpan, ...] = ()  # Within `context`.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,15 @@ def token_ids(calls: Sequence[Call], index: int | None) -> list[int]:
         ids += tokens.context
         ids += tokens.sampled
     return ids
+
+
+def image_spans(calls: Sequence[Call], index: int | None) -> list[ImageSpan]:
+    """Within `token_ids`."""
+    spans, length = list[ImageSpan](), 0
+    for tokens in (tokens_of(calls[step]) for step in path_to(calls, index)):
+        spans += [span.moved(length) for span in tokens.images]
+        length += len(tokens.context) + len(tokens.sampled)
+    return spans
 
 
 def conversation(calls: Sequence[Call], index: int | None) -> list[Message]:

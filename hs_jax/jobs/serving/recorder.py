@@ -1,5 +1,6 @@
 """The episodes of `hs-jax serve`. A key's first request opens one, and its reward closes and stores it."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from hs_jax.acting.chat.template import ChatTemplate
 from hs_jax.acting.proxy.channel import Channel
 from hs_jax.acting.proxy.server import key_of
 from hs_jax.acting.proxy.wire import RefusalError
+from hs_jax.acting.rollout.failures import UNSEEN, has_unseen_images
 from hs_jax.core.files import logs
 from hs_jax.core.protocols import Engine, TextEngine
 from hs_jax.core.seeds import derive_seed
@@ -53,6 +55,7 @@ class Recorder:
         self._file = folder / store.EPISODE_LOG
         logs.mend_log(self._file)
         self._stored = self._stored_before = sum(1 for _ in Folder(folder).rows(store.EPISODE_LOG, RESULT_OF_EPISODE))
+        self._warn_once = functools.cache(warn)
         self._openings = itertools.count()
         self._open: dict[str, _Open] = {}
 
@@ -107,8 +110,10 @@ class Recorder:
             calls=calls,
             dropped=count_dead_leaves(calls) > self._settings.rollout.max_dead_leaves,
         )
-        logs.append_line(self._file, store.episode_line(episode), durable=True)
+        store.append_episode(self._file, episode, durable=True)
         del self._open[key]
         self._stored += 1
+        if has_unseen_images(episode):
+            self._warn_once(UNSEEN)
         self._on_stored(episode)
         return episode

@@ -38,6 +38,8 @@ from hs_jax.learning.sampler.engine import JaxEngine
 from hs_jax.learning.sampler.room import advice_on_slots, room_for
 from hs_jax.learning.update.divergence import fault_in_weights
 from hs_jax.learning.update.state import abstract_state
+from hs_jax.learning.vision.encoder import Encoder
+from hs_jax.workdir.reader import StoredRun
 from hs_jax.workdir.writer import Workdir
 
 
@@ -78,6 +80,18 @@ def copy_model_files(model: Model, target: Path) -> None:
         keep_carried(model.folder if model.workdir else find_model(model.path, weights=True), target)
 
 
+def make_encoder(settings: ModelSettings, model: Model, workdir: StoredRun) -> Encoder | None:
+    """None for a model that does not see."""
+
+    def find_weights() -> Path:
+        if (workdir.model / CARRIED).exists():  # A run that resumes may not have the model's own files.
+            return workdir.model
+        return model.folder if model.workdir else find_model(model.path, weights=True)
+
+    processor = model.template(settings).processor
+    return Encoder(processor, find_weights, compute_dtype(settings.dtype)) if processor else None
+
+
 def choose_kernels(settings: ModelSettings, model: Model) -> Kernels:
     configured = configured_kernels(settings, jax.default_backend())
     kernels, warnings = checked_kernels(configured, architecture_of(model), compute_dtype(settings.dtype))
@@ -93,8 +107,12 @@ def make_engine(
     score: Scorer | None = None,
     compile_ahead: bool = False,
     routes: bool = False,
+    encoder: Encoder | None = None,
 ) -> PolicyEngine:
-    """It has no weights until some are published. `score` is the trainer's, by which servers are probed."""
+    """It has no weights until some are published. `score` is the trainer's, by which servers are probed.
+
+    With the trainer's `encoder`, an image is encoded once for both.
+    """
     if settings.sglang.servers:
         return _make_fleet(settings, model, workdir, score, routes)
     if settings.engine.plugin:
@@ -115,6 +133,7 @@ def make_engine(
         compile_ahead=compile_ahead,
         fused=settings.model.kernels == "fused",
         routes=routes,
+        encoder=encoder or make_encoder(settings.model, model, workdir),
     )
     for warning in engine.warnings:
         warn(warning)
@@ -126,6 +145,8 @@ def _make_fleet(settings: Settings, model: Model, workdir: Workdir, score: Score
     urls = dict.fromkeys(url.rstrip("/") for url in split_list(sglang.servers))
     if settings.engine.plugin or not urls:
         raise UserError("sglang.servers must name one or more URLs, and cannot be set together with engine.plugin.")
+    if settings.model.image_size:
+        raise UserError("SGLang sizes images by the model's own preprocessor_config.json. Leave model.image_size at 0.")
     if is_url(sglang.exports or str(workdir)):
         raise UserError(
             f"The servers cannot load weights from {sglang.exports or workdir}. Set sglang.exports to a folder that "

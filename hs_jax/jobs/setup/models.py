@@ -31,7 +31,7 @@ class Model:
     own_syntax: bool = True  # Of tool calls. Otherwise they are in Hermes form.
 
     def template(self, settings: ModelSettings) -> ChatTemplate:
-        return load_template(self.folder, settings.thinking, self.own_syntax)
+        return load_template(self.folder, settings.thinking, self.own_syntax, settings.image_size)
 
     def fingerprints(self, settings: ModelSettings) -> dict[str, str]:
         return {"model.path": self.fingerprint(), TOOL_SYNTAX: self.template(settings).dialect.syntax.name}

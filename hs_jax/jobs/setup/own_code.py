@@ -19,6 +19,7 @@ from hs_jax.acting.tasks.catalog import Catalog
 from hs_jax.acting.tasks.check import TaskCheck, check_task
 from hs_jax.acting.tasks.forms import FORMATS, split_spec
 from hs_jax.acting.tasks.grader_limit import plain_reward
+from hs_jax.acting.tasks.needs import BROWSER
 from hs_jax.acting.tasks.table import Table
 from hs_jax.acting.tasks.task_set import parse_task_set
 from hs_jax.core.errors import UserError
@@ -37,6 +38,8 @@ def needs_sandbox(catalog: Catalog, tools: ToolSettings) -> bool:
     for key in _of_each_kind(catalog, catalog.entries):
         with contextlib.suppress(UserError):  # Told of elsewhere.
             task = preview_attempt(catalog, key, tools).task
+            if BROWSER in task.needs:
+                return True
             if task.workspace or any(isinstance(t, FunctionTool) and t.parameters.has_sandbox for t in task.tools):
                 return True
     return False

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hs_jax.acting.chat.endpoint import OpenAIEndpoint
-from hs_jax.acting.tasks.forms import FORMATS
+from hs_jax.acting.tasks.forms import FORMATS, GENERATED
 from hs_jax.core.config import changed, flatten
 from hs_jax.core.effects import Effect
 from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
@@ -78,7 +78,7 @@ def _starting_at(directory: str, key: str, value: str) -> str:
 
     def absolute(match: re.Match[str]) -> str:
         lead, path = match.groups()
-        is_a_name = path == "builtin" or not (key in _FOLDER_KEYS or re.search("[./]", path))
+        is_a_name = path in GENERATED or not (key in _FOLDER_KEYS or re.search("[./]", path))
         return match[0] if is_a_name or not os.path.exists(found := Path(directory, path)) else f"{lead}{found}"  # noqa: PTH110
 
     return _PATH.sub(absolute, value)
@@ -105,7 +105,7 @@ def names_code(key: str, value: Any) -> bool:
     if key in ("harnesses.train", "harnesses.heldout"):
         return ":" in str(value) or ".toml" in str(value).lower()
     if key in ("tasks.train", "eval.tasks"):
-        return not all(re.fullmatch(r"builtin:[\w:=]+", spec) for spec in split_list(str(value)))
+        return not all(re.fullmatch(rf"({'|'.join(GENERATED)}):[\w:=-]+", spec) for spec in split_list(str(value)))
     return key in _CODE_KEYS and bool(value) and value != _BUILT_IN.get(key)
 
 

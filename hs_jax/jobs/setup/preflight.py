@@ -161,6 +161,7 @@ def prepare_arena(settings: Settings, model: Model | None, tasks_key: str, suite
         settings.rollout,
         _with_absolute_image(settings.sandbox),
         model.own_syntax if model else False,
+        settings.model.image_size,
     )
     check_agents(agents, environment, tasks, _agents_at_once(settings, tasks_key, len(tasks), len(agents)))
     return Arena(environment, tasks, harnesses, fingerprints, skipped, _mix(catalog, tasks, tasks_key), has_sandbox)

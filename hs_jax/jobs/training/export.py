@@ -33,7 +33,8 @@ def export(
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not empty. Name a new folder.")
     record = run.read_record()
-    template = load_template(run.model, record.config["model"]["thinking"], not record.used_hermes)
+    image_size = record.config["model"].get("image_size", 0)
+    template = load_template(run.model, record.config["model"]["thinking"], not record.used_hermes, image_size)
     weights = load_on_host(Model(str(workdir), run.model, run, step)).named_weights()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from hs_jax.acting.chat.template import load_template
 from hs_jax.core.settings import Settings
 from hs_jax.jobs.setup.checkpoints import Checkpoints
 from hs_jax.jobs.setup.compile_cache import use_compile_cache
-from hs_jax.jobs.setup.loading import architecture_of, load_weights
+from hs_jax.jobs.setup.loading import architecture_of, load_weights, make_encoder
 from hs_jax.jobs.setup.models import locate_model, start_of
 from hs_jax.jobs.training.hosts.lockstep import is_leader, on_every_host, wait_for_all_hosts
 from hs_jax.jobs.training.prepare import longest_row
@@ -66,9 +66,11 @@ class Learner:
         # Accelerators round their matmuls, and a mixture's route may flip.
         self.is_exact = self.in_float32 and jax.default_backend() == "cpu" and not architecture.experts
         self._mesh = make_mesh(settings.mesh, architecture, jax.devices())
-        self._updates = make_updates(
+        self.encoder = make_encoder(settings.model, self._model, workdir)
+        updates = make_updates(
             settings, architecture, self._mesh, kernels, template.vocabulary_size, supervised, free_bytes
         )
+        self._updates = {role: update._replace(encoder=self.encoder) for role, update in updates.items()}
         temperature = 1.0 if supervised else settings.rollout.temperature
         self._policy_watch = PolicyWatch(self._updates["policy"], template.vocabulary_size, temperature)
         self._critic_watch = CriticWatch(self._updates["critic"]) if "critic" in self._updates else None

@@ -81,6 +81,8 @@ class Trainer:
         if isinstance(self.engine, Fleet) and self.learner.in_float32:
             check_agreement({"step": data.step, **data.metrics, **metrics}, self.engine, self.learner.is_exact)
         del metrics[FARTHEST]
+        if self.learner.encoder and (encoded := self.learner.encoder.take_count()):
+            metrics["images_encoded"] = encoded
         data.watch.lap("update")
         return metrics
 
@@ -144,7 +146,7 @@ def open_trainer(plan: Plan, workdir: Workdir, trained: int) -> Iterator[Trainer
         engine, pool = None, None
         if isinstance(plan.source, Arena) or plan.evaluator:
             ahead, routes = _compiles_ahead(plan, trained), learner.row_form.experts is not None
-            engine = make_engine(settings, plan.model, workdir, learner.score_sequence, ahead, routes)
+            engine = make_engine(settings, plan.model, workdir, learner.score_sequence, ahead, routes, learner.encoder)
             stack.callback(engine.close)
             pool = stack.enter_context(open_pool(settings, engine, workdir))
 

@@ -92,6 +92,8 @@ class Architecture:
     rotated_share: float = 1  # Of each head.
     unrotated_layers: tuple[int, ...] = ()
     recurrence: Recurrence | None = None
+    rope_sections: tuple[int, ...] = ()  # How many angles turn with the time, the row and the column in an image.
+    nested: str = ""  # As the family's.
     # These two come from a run's config, not from the model's.
     adapters: Adapters | None = None
     critic: bool = False  # It ends in a value head, not in logits.
@@ -147,6 +149,8 @@ def read_architecture(folder: Path) -> Architecture:
             rotated_share=rotated_share,
             unrotated_layers=_read_unrotated(config, path) if family.skips_rope else (),
             recurrence=_read_recurrence(config, path) if family.hybrid else None,
+            rope_sections=_rope_of(config).get("mrope_section", (11, 11, 10)) if family.hybrid else (),
+            nested=family.nested,
         )
     except KeyError as error:
         raise UserError(f"{path} lacks {error}.") from error
@@ -212,12 +216,14 @@ def _read_recurrence(config: Mapping[str, Any], path: Path) -> Recurrence:
     return recurrence
 
 
-def _read_rope(config: Mapping[str, Any], family: Family, path: Path) -> tuple[float, Llama3Scaling | None, float]:
-    """The base, its scaling, and the share of a head that is rotated.
+def _rope_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """As in transformers, the older `rope_scaling` replaces all of `rope_parameters`."""
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
 
-    As in transformers, the older `rope_scaling` replaces all of `rope_parameters`.
-    """
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+def _read_rope(config: Mapping[str, Any], family: Family, path: Path) -> tuple[float, Llama3Scaling | None, float]:
+    """The base, its scaling, and the share of a head that is rotated."""
+    rope = _rope_of(config)
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "llama3"):
         raise UserError(f"{path}: rope scaling {kind!r} is not supported, only none and 'llama3'.")

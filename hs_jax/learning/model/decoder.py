@@ -54,12 +54,13 @@ class Decoder(nnx.Module):
         dtype: jnp.dtype,
         remat: str = "none",
         replayed: Routes | None = None,
+        patches: Hidden | None = None,
     ) -> tuple[Hidden, Routes | None]:
         """The final hidden states, and the experts that the routers would choose themselves."""
         a, mesh, weights = self.architecture, around.mesh, self.named_weights()
         rounded = rounded_table(weights["embedding"], mesh, dtype)
         x = standing_in(embed(rounded, tokens, mesh), embed(weights["embedding"], tokens, mesh)).astype(dtype)
-        x, chosen = _scan_layers(a, weights, x, around, remat, replayed)
+        x, chosen = _scan_layers(a, weights, with_patches(x, tokens, patches), around, remat, replayed)
         return rms_norm(x, weights["final_norm"], a.norm_epsilon, a.norm_offset), chosen
 
 
@@ -99,6 +100,11 @@ def rounded_table(table: Table, mesh: Mesh, dtype: jnp.dtype) -> Table:
 def embed(embedding: Table, tokens: Int[Array, "rows tokens"], mesh: Mesh) -> Hidden:
     # Gathered along its width first, as every other weight is; else XLA would replicate the activations.
     return constrain(embedding, mesh, "vocabulary", None)[tokens]
+
+
+def with_patches(x: Hidden, tokens: Int[Array, "rows tokens"], patches: Hidden | None) -> Hidden:
+    """A negative token stands for a piece of an image, whose embedding is in `patches`."""
+    return x if patches is None else jnp.where(tokens[..., None] < 0, patches.astype(x.dtype), x)
 
 
 def without_adapters(decoder: Decoder, dtype: jnp.dtype) -> Decoder:

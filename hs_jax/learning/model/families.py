@@ -12,6 +12,7 @@ class Family(NamedTuple):
     sparse: bool = False
     hybrid: bool = False  # Recurrent layers, gated attention, and norms that scale by 1 + weight.
     skips_rope: bool = False  # In some layers.
+    nested: str = ""  # Where its files have a vision tower, this begins the names of the language model's tensors.
 
 
 _QWEN3_5 = Family(
@@ -19,8 +20,10 @@ _QWEN3_5 = Family(
     fixed={"attn_output_gate": True, "output_gate_type": "swish", "mamba_ssm_dtype": "float32", "norm_topk_prob": True},
     qk_norm=True,
     hybrid=True,
+    nested="model.language_model.",
 )
 FAMILIES = {
+    "idefics3": Family(fixed={"model_type": "llama"}, nested="model.text_model."),
     "llama": Family(),
     "mistral": Family({"sliding_window": 4096}),
     "qwen2": Family({"sliding_window": 4096, "max_window_layers": 28}, qkv_bias=True),

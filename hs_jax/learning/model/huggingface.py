@@ -20,7 +20,7 @@ from hs_jax.core.files.text import read_json
 from hs_jax.learning.model.architecture import Architecture, read_architecture
 from hs_jax.learning.model.decoder import Decoder
 from hs_jax.learning.model.sharding import sharding_for
-from hs_jax.learning.model.tensor_files import FUSED, NESTED, Whole, open_carried, open_tensors
+from hs_jax.learning.model.tensor_files import FUSED, Whole, open_carried, open_tensors
 from hs_jax.learning.model.weights import Weight, weight_table
 
 SHARD_BYTES = 1 << 30
@@ -61,7 +61,7 @@ def save_model(weights: Mapping[str, Any], description: Path, out: Path, dtype: 
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
     architecture = read_architecture(description)
-    prefix = NESTED if architecture.recurrence and "text_config" in config else "model."
+    prefix = architecture.nested if architecture.nested and "text_config" in config else "model."
     tensors = {re.sub(r"^model\.", prefix, key): whole for key, whole in _as_published(weights, architecture, dtype)}
     with open_carried(description) as carried:
         _write_shards(tensors | carried, out)

@@ -45,9 +45,9 @@ def _merge_rows(x: Array) -> Array:
 
 
 def rope_table(
-    positions: Int[Array, "rows tokens"], architecture: Architecture
+    positions: Int[Array, "rows tokens *3"], architecture: Architecture
 ) -> Float[Array, "2 rows tokens 1 half"]:
-    """The cosines and sines of each token's rotary angles."""
+    """The cosines and sines of each token's rotary angles. Among images, a token has a time, a row and a column."""
     rotated = int(architecture.head_width * architecture.rotated_share)
     exponents = np.arange(0, rotated, 2, dtype=np.float32) / rotated
     frequencies = 1 / (architecture.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
@@ -55,7 +55,11 @@ def rope_table(
         turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
         kept = np.clip((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor), 0, 1)
         frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
-    angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
+    axis = np.zeros(len(frequencies), int)  # The angles take the three in turn, for as long as each has some left.
+    for number, count in enumerate(architecture.rope_sections[1:], start=1):
+        axis[number : 3 * count : 3] = number
+    own = positions[:, :, None, axis] if positions.ndim == 3 else positions[:, :, None, None]
+    angles = own.astype(jnp.float32) * frequencies
     return jnp.stack([jnp.cos(angles), jnp.sin(angles)])
 
 

@@ -16,8 +16,8 @@ from hs_jax.core.terminal import warn
 from hs_jax.learning.model.architecture import read_architecture
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-NESTED = "model.language_model."  # For `model.`, where there is a vision tower.
-_UNTRAINED = ("model.visual.", "mtp.")  # That tower, and the layers that draft tokens for speculative decoding.
+# Vision towers, and the layers that draft tokens for speculative decoding.
+_UNTRAINED = ("model.visual.", "model.vision_model.", "model.connector.", "mtp.")
 FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # Each over all of a layer's experts.
 _DTYPES = ("F32", "BF16", "F16", "F64")
 
@@ -39,10 +39,10 @@ def open_tensors(folder: Path, expected: Mapping[str, tuple[int, ...]]) -> Itera
     """They are known to have the `expected` shapes."""
     with contextlib.ExitStack() as stack:
         tensors: dict[str, Tensor] = {}
-        untrained = _UNTRAINED if carries_tensors(folder) else ()
+        nested = read_architecture(folder).nested
         for key, file in _keys(stack, folder, _checked_files(folder)):
-            if not key.startswith(untrained):
-                tensors |= _renamed(key, file.get_slice(key))
+            if not (nested and key.startswith(_UNTRAINED)):
+                tensors |= _renamed(key.replace(nested or "model.language_model.", "model.", 1), file.get_slice(key))
         if _HEAD in tensors and _HEAD not in expected:  # Tied weights may be stored under either name, or both.
             _check_tied(tensors.setdefault(_EMBEDDING, tensors[_HEAD]), tensors.pop(_HEAD), folder)
         _check_shapes(tensors, expected, folder)
@@ -51,7 +51,7 @@ def open_tensors(folder: Path, expected: Mapping[str, tuple[int, ...]]) -> Itera
 
 def carries_tensors(folder: Path) -> bool:
     """Whether the model is of a family that has tensors which are never trained."""
-    return read_architecture(folder).recurrence is not None
+    return bool(read_architecture(folder).nested)
 
 
 @contextlib.contextmanager
@@ -93,7 +93,6 @@ def _checked_files(folder: Path) -> list[str]:
 
 
 def _renamed(key: str, stored: Any) -> Iterator[tuple[str, Tensor]]:
-    key = key.replace(NESTED, "model.", 1)
     if key.startswith(("embed_tokens.", "layers.", "norm.")):  # Saved without its head.
         key = f"model.{key}"
     if key.startswith(("model.", "lm_head.")) and stored.get_dtype() not in _DTYPES:

@@ -19,9 +19,11 @@ from hs_jax.learning.model.architecture import Architecture
 from hs_jax.learning.model.decoder import Decoder
 from hs_jax.learning.model.sharding import make_mesh
 from hs_jax.learning.sampler.batcher import Batcher
-from hs_jax.learning.sampler.job import Job
+from hs_jax.learning.sampler.job import Job, Patches
 from hs_jax.learning.sampler.kernels import checked_kernels, configured_kernels
 from hs_jax.learning.sampler.runner import Runner
+from hs_jax.learning.vision.encoder import Encoder
+from hs_jax.learning.vision.places import patches_of, token_keys
 
 
 def check_engine_devices(tensor: int, architecture: Architecture, on_this_host: int) -> None:
@@ -47,6 +49,7 @@ class JaxEngine:
         compile_ahead: bool = False,
         fused: bool = True,
         routes: bool = False,
+        encoder: Encoder | None = None,
     ) -> None:
         """With `compile_ahead` the first `publish` compiles every step shape. Else each waits for its first use.
 
@@ -58,6 +61,7 @@ class JaxEngine:
         self.computed_tokens = 0
         self._settings, self._compile_ahead = settings, compile_ahead
         self._valid_ids, self._max_tokens = valid_ids, max_tokens
+        self._encoder = encoder
         kernels = configured_kernels(jax.default_backend(), dtype, settings.deterministic, fused)
         kernels, self.warnings = checked_kernels(kernels, architecture, dtype)
         self._runner = Runner(architecture, mesh, settings, dtype, valid_ids, max_tokens, kernels, routes)
@@ -71,6 +75,8 @@ class JaxEngine:
     async def generate(self, request: SampleRequest) -> Sample:
         self._check(request)
         job = Job(request, Future(), list(request.prompt))
+        if request.images:
+            await asyncio.to_thread(self._look, job)
         self._send(lambda: self._batcher.waiting.append(job))
         return await asyncio.wrap_future(job.result)
 
@@ -90,7 +96,7 @@ class JaxEngine:
                 done.set_exception(error)
                 return
             self._version = version
-            self._batcher.waiting.extend(Job(job.request, job.result, list(job.request.prompt)) for job in jobs)
+            self._batcher.waiting.extend(job.afresh() for job in jobs)
             done.set_result(None)
 
         self._send(swap)
@@ -105,6 +111,15 @@ class JaxEngine:
             self._closed = True
             self._inbox.put(None)
         self._thread.join()
+
+    def _look(self, job: Job) -> None:
+        if not self._encoder:
+            raise EngineError("The model has no vision tower.")
+        images = job.request.images
+        job.tokens = token_keys(job.tokens, images).tolist()
+        job.patches = [Patches(patches_of(job.tokens, span), self._encoder(span.image)) for span in images]
+        if any(len(places) != len(embeddings) for places, embeddings in job.patches):
+            raise EngineError("An image has another number of placeholders than the vision tower gives embeddings.")
 
     def _send(self, command: Callable[[], None]) -> None:
         with self._sending:  # Or it could land behind the order to stop, and never be answered.

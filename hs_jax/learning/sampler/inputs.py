@@ -10,6 +10,8 @@ from hs_jax.learning.sampler.pages import BLANK_PAGE
 from hs_jax.learning.sampler.recurrence import StatePlan
 from hs_jax.learning.sampler.shapes import RUN_TOKENS, Shape
 from hs_jax.learning.sampler.step import Draws, StepInputs
+from hs_jax.learning.vision import places
+from hs_jax.learning.vision.places import PATCH
 
 
 def step_inputs(spans: Sequence[Span], shape: Shape, batch: int, table_width: int) -> StepInputs:
@@ -29,13 +31,30 @@ def step_inputs(spans: Sequence[Span], shape: Shape, batch: int, table_width: in
         table[row, : len(span.job.pages)] = span.job.pages
     kinds = [(singles, shape.singles, 1), (runs, shape.runs, RUN_TOKENS)]
     return StepInputs(
-        _padded(tokens, shape.tokens, 0),
+        _padded([max(token, PATCH) for token in tokens], shape.tokens, 0),
         _padded(positions, shape.tokens, -1),
         _padded(sequence, shape.tokens, 0),
         table,
         [_padded(members, rows * width, shape.tokens).reshape(rows, width) for members, rows, width in kinds if rows],
         _padded(last, batch, 0),
     )
+
+
+def with_images(spans: Sequence[Span], inputs: StepInputs) -> StepInputs:
+    """A step that reads no image has no patches, and one that follows none has no further positions."""
+    if not any(span.job.patches for span in spans):
+        return inputs
+    rotary: Any = np.zeros((len(inputs.tokens), 3), np.int32)
+    patches: Any = None
+    first = 0
+    for job, start, end in spans:
+        rotary[first : first + end - start] = places.positions(job.request.images, start, end)
+        for own, embeddings in (image for image in job.patches if image.places[-1] >= start):
+            if (read := (start <= own) & (own < end)).any():
+                patches = np.zeros((len(rotary), embeddings.shape[1]), embeddings.dtype) if patches is None else patches
+                patches[own[read] - start + first] = embeddings[read]
+        first += end - start
+    return inputs._replace(rotary=rotary, patches=patches)
 
 
 def state_plan(spans: Sequence[Span], inputs: StepInputs, slots: int, taps: int) -> StatePlan:

@@ -1,19 +1,31 @@
 """A request as the engine works on it."""
 
 from array import array
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from jaxtyping import Float, Int
+
 from hs_jax.core.protocols import Sample, SampleRequest
 from hs_jax.core.trajectory.routes import Routes
+
+
+class Patches(NamedTuple):
+    """Of one image in a prompt."""
+
+    places: Int[np.ndarray, "patches"]
+    embeddings: Float[np.ndarray, "patches width"]
 
 
 @dataclass(eq=False)
 class Job:
     request: SampleRequest
     result: Future[Sample]
-    tokens: list[int]  # The prompt, then what has been sampled.
+    tokens: list[int]  # The prompt's keys, then what has been sampled.
+    patches: Sequence[Patches] = ()
     logprobs: list[float] = field(default_factory=list)
     pages: "array[int]" = field(default_factory=lambda: array("i"))  # NumPy is slow to read a list.
     page_names: list[bytes] = field(default_factory=list)
@@ -24,6 +36,9 @@ class Job:
     source: int = 0
     slot: int = 0
     stops: dict[int, bytes] = field(default_factory=dict)  # After so many tokens, a snapshot of this name is due.
+
+    def afresh(self) -> "Job":
+        return Job(self.request, self.result, self.tokens[: len(self.request.prompt)], self.patches)
 
     @property
     def pending(self) -> int:

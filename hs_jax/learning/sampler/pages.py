@@ -1,6 +1,6 @@
 """Bookkeeping for the paged KV cache: who holds which page, and which prefixes are still there.
 
-A full page is named by a digest of all tokens up to its end, so sequences with a common prefix share its
+A full page is named by a digest of all tokens' keys up to its end, so sequences with a common prefix share its
 pages, whether they are turns of one episode or rollouts of one group. A page that nobody holds stays
 findable until its room is needed. So does the partly filled page that a sequence ends in, but it is never
 shared: the first request to continue that sequence takes it over.
@@ -35,7 +35,7 @@ def partial_name(names: Sequence[bytes], tokens: Sequence[int], end: int) -> byt
     """Of the page in which `tokens[:end]` ends. It is longer than any full page's name."""
     index = (end - 1) // PAGE_TOKENS
     before = names[index - 1] if index else bytes(_DIGEST_BYTES)
-    return before + array("i", tokens[index * PAGE_TOKENS : end]).tobytes()
+    return before + array("q", tokens[index * PAGE_TOKENS : end]).tobytes()
 
 
 def name_at(names: Sequence[bytes], tokens: Sequence[int], end: int) -> bytes:

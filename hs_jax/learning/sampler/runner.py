@@ -20,7 +20,7 @@ from hs_jax.learning.model.layer import Layer, rotations
 from hs_jax.learning.model.sharding import sharding_for
 from hs_jax.learning.model.weights import RECURRENT, weight_table
 from hs_jax.learning.sampler.attention import Cache, cache_axes, stored_dtype
-from hs_jax.learning.sampler.inputs import state_plan, step_draws, step_inputs
+from hs_jax.learning.sampler.inputs import state_plan, step_draws, step_inputs, with_images
 from hs_jax.learning.sampler.job import Span
 from hs_jax.learning.sampler.kernels import SamplerKernels
 from hs_jax.learning.sampler.pages import PAGE_TOKENS
@@ -139,7 +139,7 @@ class Runner:
         return list(map(of_layer, range(a.layers)))
 
     def _inputs(self, spans: Sequence[Span], shape: Shape, draws: int) -> tuple[StepInputs, Draws]:
-        inputs = step_inputs(spans, shape, self._draw_sizes[-1], self._table_width)
+        inputs = with_images(spans, step_inputs(spans, shape, self._draw_sizes[-1], self._table_width))
         if recurrence := self._architecture.recurrence:
             inputs = inputs._replace(states=state_plan(spans, inputs, self.room.slots, recurrence.taps))
         return inputs, step_draws(spans, draws)

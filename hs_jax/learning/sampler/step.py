@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from hs_jax.learning.kernels.repeatable import compiler_options
 from hs_jax.learning.model.architecture import Architecture
-from hs_jax.learning.model.decoder import embed
+from hs_jax.learning.model.decoder import embed, with_patches
 from hs_jax.learning.model.layer import Hidden, Layer, Surroundings, run_layer
 from hs_jax.learning.model.ops import policy_logits, rms_norm, rope_table
 from hs_jax.learning.model.sharding import constrain
@@ -53,6 +53,8 @@ class StepInputs(NamedTuple):
     members: list[Int[Array, "rows span"]]  # For each kind of row, the index of its tokens, or one past the last.
     last: Int[Array, "batch"]  # The index of each token that a draw follows.
     states: StatePlan | None = None
+    rotary: Int[Array, "tokens 3"] | None = None  # The positions for rope, where images have moved them.
+    patches: Float[Array, "tokens width"] | None = None
 
 
 class Draws(NamedTuple):
@@ -113,13 +115,14 @@ def compile_step(
 
 
 def begin(program: Program, outer: Named, inputs: StepInputs) -> tuple[Hidden, Array, Plans]:
-    tokens, positions, sequence, table, members, _, states = inputs
-    x = embed(outer["embedding"], tokens[None], program.mesh)
+    tokens, positions, sequence, table, members, _, states, rotary, patches = inputs
+    x = with_patches(embed(outer["embedding"], tokens[None], program.mesh), tokens[None], patches)
+    rope = rope_table((positions if rotary is None else rotary)[None], program.architecture)
     page = table[sequence, positions // PAGE_TOKENS]
     slot = jnp.where(positions < 0, PAGE_TOKENS, positions % PAGE_TOKENS)
     rows = [Rows(table[sequence[m[:, 0]]], positions.at[m].get(mode="fill", fill_value=-1)) for m in members]
     plan = PagePlan(page, slot, members, [program.kernels.reader.plan(some) for some in rows])
-    return _replicated((x, rope_table(positions[None], program.architecture), (plan, states)), program.mesh)
+    return _replicated((x, rope, (plan, states)), program.mesh)
 
 
 def run_layers(

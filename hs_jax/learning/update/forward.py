@@ -112,7 +112,8 @@ def _hidden_states(
     around = Surroundings(mesh, rope_table(jnp.asarray(rows.position), a), attend, recur, kernels.grouped_matmul)
     fits = sum(activation_bytes(a, mesh, rows.token.size, policy.dtype)) <= policy.spare_bytes
     remat = "keep_matmuls" if fits and policy.remat == "layers" else policy.remat
-    return decoder(jnp.asarray(rows.token), around, policy.dtype, remat, replayed)
+    patches = None if rows.patches is None else jnp.asarray(rows.patches)
+    return decoder(jnp.asarray(rows.token), around, policy.dtype, remat, replayed, patches)
 
 
 def _rerouted(replayed: Routes, own: Routes) -> Int[Array, "2"]:

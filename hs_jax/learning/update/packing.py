@@ -2,7 +2,7 @@
 
 Sorted token sequences are their own prefix tree in depth-first order: each adds what it does not share with
 the one before. A row takes some of them, and another row repeats the trunk. A path is never divided, so
-each target lands in exactly one row.
+each target lands in exactly one row. Tokens are compared by their keys, which tell images apart.
 
 A recurrent layer has a state to branch from only after each chunk. So there, sharing is rounded down to whole chunks,
 and each path is padded to the end of its last. A token that paths share has one route: that of the first in its row.
@@ -20,8 +20,9 @@ from hs_jax.core.errors import UserError
 from hs_jax.core.trajectory.routes import UNROUTED, Routes, unpack_routes
 from hs_jax.learning.model.sharding import ROW_ALIGNMENT
 from hs_jax.learning.update.paths import Path, Stretch, join_targets
-from hs_jax.learning.update.rows import PLAIN, RowForm, Rows, blank_targets, padding_rows
+from hs_jax.learning.update.rows import PLAIN, RowForm, Rows, Shown, blank_targets, padding_rows
 from hs_jax.learning.update.splitting import Forest, split_forest
+from hs_jax.learning.vision.places import PATCH, patches_of, positions
 
 _SIXTEENTHS = (1, 2, 4, 7, 11, 14, 16)  # Of the longest row. Plain halvings would pad about twice as much.
 
@@ -39,7 +40,8 @@ def bucket_sizes(row_tokens: int) -> list[int]:
 
 def pack(paths: Sequence[Path], buckets: Sequence[int], rows_per_batch: int, form: RowForm = PLAIN) -> Packed:
     """Micro-batches of `rows_per_batch` rows of one length, so that every device has the same load."""
-    paths = sorted(paths, key=lambda path: path.tokens.astype(">u4").tobytes())
+    paths = sorted(paths, key=lambda path: path.tokens.astype(">i8").tobytes())
+    form = form._replace(images=any(path.images for path in paths))
     tokens = np.array([len(path.tokens) for path in paths], int)
     targets = np.array([len(path.targets.token) for path in paths], int)
     if (longest := np.maximum(tokens, targets).max(initial=0)) > buckets[-1]:
@@ -50,7 +52,8 @@ def pack(paths: Sequence[Path], buckets: Sequence[int], rows_per_batch: int, for
     micro_batches, tree_tokens = [], 0
     for capacity, members in split_forest(forest, buckets, rows_per_batch):
         rows, used = zip(*(_row([paths[index] for index in row], capacity, form) for row in members), strict=True)
-        micro_batches.append(jax.tree.map(lambda *columns: np.stack(columns), *rows))
+        stacked = jax.tree.map(lambda *columns: np.stack(columns), *(row._replace(images=()) for row in rows))
+        micro_batches.append(stacked._replace(images=[row.images[0] for row in rows]) if form.images else stacked)
         tree_tokens += sum(used)
     return Packed(micro_batches, int(tokens.sum()), tree_tokens)
 
@@ -68,14 +71,18 @@ def _common_prefix(a: np.ndarray, b: np.ndarray) -> int:
 def _row(paths: Sequence[Path], capacity: int, form: RowForm) -> tuple[Rows, int]:
     """The row of these sorted paths, and how many of its tokens are real."""
     row = jax.tree.map(lambda column: column[0], padding_rows(1, capacity, form))
-    targets = []
+    targets, shown = [], list[Shown]()
     places = np.zeros(0, np.int32)  # Where each token of the current path stands in the row.
     used = real = 0
     for path, common in zip(paths, _shared_with_previous(paths, form.chunk), strict=False):
         new = np.arange(used, used + len(path.tokens) - common, dtype=np.int32)
-        row.token[new], row.position[new] = path.tokens[common:], np.arange(common, len(path.tokens))
+        row.token[new], end = np.maximum(path.tokens[common:], PATCH), len(path.tokens)
+        row.position[new] = positions(path.images, common, end) if form.images else np.arange(common, end)
         places = np.concatenate([places[:common], new])
         row.subtree_end[places] = used + len(new)
+        for span in (span for span in path.images if span.stop > common):
+            own = patches_of(path.tokens, span)
+            shown += [Shown(span.image, places[own[own >= common]], int(np.sum(own < common)))] * bool(len(own))
         if row.chunk_parent is not None:
             chunks = places[:: form.chunk] // form.chunk
             row.chunk_parent[chunks[1:]] = chunks[:-1]
@@ -86,7 +93,7 @@ def _row(paths: Sequence[Path], capacity: int, form: RowForm) -> tuple[Rows, int
         targets.append(path.targets._replace(source=places[path.targets.source]))
         used, real = used + len(new) + -len(new) % form.chunk, real + len(new)
     padding = blank_targets(capacity - sum(len(part.token) for part in targets))
-    return row._replace(targets=join_targets([*targets, padding])), real
+    return row._replace(targets=join_targets([*targets, padding]), images=[shown]), real
 
 
 def _unpacked(stretch: Stretch, form: RowForm) -> Routes:

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
-from hs_jax.core.trajectory.tree import Call, path_to, token_ids, tokens_of
+from hs_jax.core.trajectory.images import ImageSpan
+from hs_jax.core.trajectory.tree import Call, image_spans, path_to, token_ids, tokens_of
 from hs_jax.learning.update.rows import Targets, blank_targets
+from hs_jax.learning.vision.places import Keys, token_keys
 
 
 class Stretch(NamedTuple):
@@ -19,9 +20,10 @@ class Stretch(NamedTuple):
 
 
 class Path(NamedTuple):
-    tokens: Int[np.ndarray, "tokens"]
+    tokens: Keys
     targets: Targets  # Their sources index `tokens`.
     routes: Sequence[Stretch] = ()
+    images: Sequence[ImageSpan] = ()
 
 
 def episode_paths(
@@ -56,15 +58,16 @@ def episode_paths(
                         rollout_logprob=np.array(tokens.logprobs, np.float32),
                     )
                 )
+        images = image_spans(calls, leaf)
         # The last token is only ever predicted, so it needs no place in a row.
-        paths.append(Path(np.array(token_ids(calls, leaf)[:-1], np.int32), join_targets(parts), routes))
+        paths.append(Path(token_keys(token_ids(calls, leaf)[:-1], images), join_targets(parts), routes, images))
     return paths
 
 
 def cut_path(path: Path, length: int) -> Path:
     """The first `length` tokens, with the targets that follow from them."""
     kept = path.targets.source < length
-    return Path(path.tokens[:length], Targets(*(column[kept] for column in path.targets)))
+    return Path(path.tokens[:length], Targets(*(column[kept] for column in path.targets)), images=path.images)
 
 
 def join_targets(parts: list[Targets]) -> Targets:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float
@@ -20,6 +21,7 @@ from hs_jax.learning.update.objective import Objective
 from hs_jax.learning.update.rows import Rows
 from hs_jax.learning.update.sketch import Coordinates, sketch
 from hs_jax.learning.update.state import Gradients, TrainState, abstract_state, shardings_of
+from hs_jax.learning.vision.encoder import Encoder
 
 
 class StepStats(NamedTuple):
@@ -38,10 +40,26 @@ class Update(NamedTuple):
     state: TrainState  # Abstract, as it is kept between updates.
     state_on_device: TrainState
     rows: NamedSharding
+    encoder: Encoder | None = None
 
     def place(self, rows: Rows) -> Rows:
         """Every host has all the rows, and hands its own devices theirs."""
-        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self.rows, x.__getitem__), rows)
+        arrays = rows._replace(images=())
+        placed = jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self.rows, x.__getitem__), arrays)
+        if not rows.images:
+            return placed
+        shape = (*rows.token.shape, self.state.params.architecture.width)
+        patches = jax.make_array_from_callback(shape, self.rows, functools.partial(self._patches, rows))
+        return placed._replace(patches=patches)
+
+    def _patches(self, rows: Rows, index: Any) -> Float[np.ndarray, "rows tokens width"]:
+        """Of one device's rows."""
+        assert self.encoder, "Only a model that sees is given images."
+        patches = np.zeros((*rows.token[index[0]].shape, self.state.params.architecture.width), self.encoder.dtype)
+        for row, shown in zip(patches, rows.images[index[0]], strict=True):
+            for image, places, skipped in shown:
+                row[places] = self.encoder(image)[skipped : skipped + len(places)]
+        return patches
 
 
 def accumulate(

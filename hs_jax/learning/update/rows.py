@@ -1,10 +1,12 @@
 """Tree rows: a forest of token sequences in depth-first order, and the tokens to predict from it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from hs_jax.core.trajectory.images import Image
 from hs_jax.core.trajectory.routes import UNROUTED
 from hs_jax.learning.model.architecture import Architecture, Experts
 
@@ -33,17 +35,28 @@ def blank_targets(*shape: int) -> Targets:
     return Targets(*[np.zeros(shape, np.int32)] * 4, *[np.zeros(shape, np.float32)] * 5)
 
 
+class Shown(NamedTuple):
+    """An image in a row. If the row shares its beginning, that is shown before."""
+
+    image: Image
+    places: Int[np.ndarray, "patches"]
+    skipped: int  # Of its embeddings.
+
+
 class Rows(NamedTuple):
     """Key k is visible to query q exactly when k <= q < subtree_end[k]. Padding sees only itself."""
 
     token: Int[Array | np.ndarray, "*rows tokens"]
-    position: Int[Array | np.ndarray, "*rows tokens"]  # The depth in the tree.
+    position: Int[Array | np.ndarray, "*rows tokens *3"]  # The depth in the tree. With images, on three axes.
     subtree_end: Int[Array | np.ndarray, "*rows tokens"]
     targets: Targets
     old_logprob: Floats | None = None  # None means the current weights, as in a step's first update.
     reference_logprob: Floats | None = None
     chunk_parent: Int[Array | np.ndarray, "*rows chunks"] | None = None  # For recurrent layers. A root has -1.
     routes: Int[Array | np.ndarray, "*rows tokens layers per_token"] | None = None  # To replay, or else UNROUTED.
+    # The host has the images of each row. As the rows go to the devices, they become the embeddings of the patches.
+    images: Sequence[Sequence[Shown]] = ()
+    patches: Float[Array | np.ndarray, "*rows tokens width"] | None = None
 
 
 class RowForm(NamedTuple):
@@ -52,6 +65,7 @@ class RowForm(NamedTuple):
     chunk: int = 1  # Paths share whole chunks of so many tokens, and are padded to whole ones.
     layers: int = 0
     experts: Experts | None = None  # If their routes are replayed.
+    images: bool = False
 
 
 PLAIN = RowForm()
@@ -66,6 +80,8 @@ def padding_rows(rows: int, tokens: int, form: RowForm = PLAIN) -> Rows:
     token, position = np.zeros((2, rows, tokens), np.int32)
     subtree_end = np.tile(np.arange(1, tokens + 1, dtype=np.int32), (rows, 1))
     padding = Rows(token, position, subtree_end, blank_targets(rows, tokens))
+    if form.images:
+        padding = padding._replace(position=np.zeros((rows, tokens, 3), np.int32))
     if form.chunk > 1:
         padding = padding._replace(chunk_parent=np.full((rows, tokens // form.chunk), -1, np.int32))
     if form.experts:

@@ -14,6 +14,7 @@ from hs_jax.core.errors import ToolError, UserError, did_you_mean
 from hs_jax.core.protocols import Sandbox, Tool, ToolResult
 from hs_jax.core.redaction import hide_variables, redact
 from hs_jax.core.settings import ToolSettings, split_list
+from hs_jax.core.trajectory.images import Image
 
 WORKSPACE_TOOLS = (Bash.spec.name, FileEditor.spec.name, CodeInterpreter.spec.name)
 _BUILT_IN = (*WORKSPACE_TOOLS, WebSearch.spec.name, WebFetch.spec.name)
@@ -32,6 +33,8 @@ class _Discreet:
             raise ToolError(redact(str(error))) from error
         if not hasattr(result, "text"):
             raise UserError(f"The tool {self.spec.name} must return hs_jax.ToolResult(text).")
+        if not (isinstance(result.images, tuple | list) and all(isinstance(one, Image) for one in result.images)):
+            raise UserError(f"The tool {self.spec.name} must give its images as (hs_jax.Image.of(...),).")
         return dataclasses.replace(result, text=hide_variables(result.text))
 
 

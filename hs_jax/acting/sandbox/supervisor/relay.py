@@ -30,6 +30,7 @@ class Relay:
     def listen(self, number: int, port: int) -> None:
         listener = _socket.socket()
         try:
+            listener.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)  # Else a short message may wait 40 ms.
             listener.bind(("127.0.0.1", port))
             listener.listen(128)
         except OSError:

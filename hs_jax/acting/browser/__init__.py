@@ -1,0 +1,1 @@
+"""Chromium in a sandbox of its own, driven from the host."""

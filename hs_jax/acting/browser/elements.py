@@ -1,0 +1,106 @@
+"""What is in the window: Chromium's accessibility tree, joined with the places of its nodes.
+
+That tree has no role for a span or a shape that reacts to clicks, so the DOM is walked, and each node looked up in it.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+STYLES = ["overflow-x", "overflow-y", "position", "visibility", "display"]
+_TEXT_NODE = 3
+_WITHOUT_MEANING = {"", "generic", "none", "paragraph", "LabelText", "LineBreak", "RootWebArea", "MenuListPopup"}
+_STATES = ("checked", "selected", "expanded", "disabled", "focused")
+
+Point = tuple[int, int]
+
+
+class Box(NamedTuple):
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    def within(self, other: "Box") -> "Box":
+        return Box(*map(max, self[:2], other[:2]), *map(min, self[2:], other[2:]))
+
+    @property
+    def is_empty(self) -> bool:
+        return self.right - self.left < 1 or self.bottom - self.top < 1
+
+    @property
+    def centre(self) -> Point:
+        return int((self.left + self.right) / 2), int((self.top + self.bottom) / 2)
+
+
+class Element(NamedTuple):
+    node: int  # Chromium's id, which lasts as long as the node.
+    depth: int
+    role: str
+    name: str
+    details: tuple[str, ...]  # Its value and its states.
+    box: Box  # As much as is in view, and of text that wraps the first line. It may be empty.
+    reacts: bool
+
+
+class _Inherited(NamedTuple):
+    clip: Box
+    absolute_clip: Box  # What holds for a descendant that is positioned absolutely.
+    depth: int = 0
+    said: str = ""  # By the nearest element that is listed, so that its text is not listed again.
+
+
+def elements_of(snapshot: Mapping[str, Any], tree: Mapping[str, Any], window: Box) -> Iterator[Element]:
+    """In the order of the document, without what lies in frames."""
+    strings, document = snapshot["strings"], snapshot["documents"][0]
+    nodes, layout = document["nodes"], document["layout"]
+    accessible = {node.get("backendDOMNodeId"): node for node in tree["nodes"] if not node["ignored"]}
+    clickable, boxes = set(nodes["isClickable"]["index"]), _boxes(document)
+    laid_out = dict(zip(reversed(layout["nodeIndex"]), reversed(layout["styles"]), strict=True))
+    passed = {-1: _Inherited(window, window)}
+    for index, parent in enumerate(nodes["parentIndex"]):
+        passed[index] = above = passed[parent]
+        tag = strings[nodes["nodeName"][index]].lower()
+        if not laid_out.get(index) or tag in ("html", "body") or tag.startswith("::"):
+            continue
+        *overflow, position, visibility, display = (strings[style] for style in laid_out[index])
+        is_text, (whole, first_line) = nodes["nodeType"][index] == _TEXT_NODE, boxes[index]
+        clip = above.clip if is_text else {"fixed": window, "absolute": above.absolute_clip}.get(position, above.clip)
+        inner = clip if set(overflow) == {"visible"} or display == "inline" else clip.within(whole)
+        passed[index] = above._replace(clip=inner, absolute_clip=above.absolute_clip if position == "static" else inner)
+
+        node = accessible.get(nodes["backendNodeId"][index], {})
+        role, name = (" ".join(str(node.get(key, {}).get("value", "")).split()) for key in ("role", "name"))
+        properties = {one["name"]: one["value"].get("value") for one in node.get("properties", ())}
+        reacts = index in clickable or bool(properties.get("focusable"))
+        if is_text:
+            role, reacts, is_listed = "text", False, name not in above.said
+        else:
+            is_listed = reacts or role not in _WITHOUT_MEANING or bool(name)
+        if is_listed and visibility == "visible" and not whole.is_empty:
+            box = (first_line if is_text or display == "inline" else whole).within(clip)
+            role, details = tag if role in _WITHOUT_MEANING else role, _details(node, properties)
+            yield Element(nodes["backendNodeId"][index], above.depth, role, name, details, box, reacts)
+            passed[index] = passed[index]._replace(depth=above.depth + (not box.is_empty), said=name)
+
+
+def _boxes(document: Mapping[str, Any]) -> dict[int, tuple[Box, Box]]:
+    """Of each node, in the window: the whole, and its first line of text. The middle of the whole may miss that."""
+    owners, parents, lines = document["layout"]["nodeIndex"], document["nodes"]["parentIndex"], document["textBoxes"]
+
+    def box(left: float, top: float, width: float, height: float) -> Box:
+        left, top = left - document["scrollOffsetX"], top - document["scrollOffsetY"]
+        return Box(left, top, left + width, top + height)
+
+    first: dict[int, Box] = {}
+    for at, bounds in zip(lines["layoutIndex"], lines["bounds"], strict=True):
+        node = owners[at]
+        while node >= 0 and node not in first:
+            first[node], node = box(*bounds), parents[node]
+    wholes = {node: box(*bounds) for node, bounds in zip(owners[::-1], document["layout"]["bounds"][::-1], strict=True)}
+    return {node: (whole, first.get(node, whole)) for node, whole in wholes.items()}
+
+
+def _details(node: Mapping[str, Any], properties: Mapping[str, Any]) -> tuple[str, ...]:
+    value = node.get("value", {}).get("value", "")
+    states = (state for state in _STATES if properties.get(state) in (True, "true"))
+    return *[f"value={value!r}"] * (value != ""), *states

@@ -1,0 +1,13 @@
+// Runs in each document before its own scripts. It is called with the page's seed.
+(seed) => {
+  Math.random = () => {
+    seed = (seed + 0x9e3779b9) | 0; // SplitMix, in 32 bits.
+    let bits = Math.imul(seed ^ (seed >>> 16), 0x21f0aaad);
+    bits = Math.imul(bits ^ (bits >>> 15), 0x735a2d97);
+    return ((bits ^ (bits >>> 15)) >>> 0) / 2 ** 32;
+  };
+  // A native list of options is a window of its own, which no screenshot shows. A caret blinks by the real clock.
+  const sheet = new CSSStyleSheet();
+  sheet.replaceSync("select:not([multiple], [size]), ::picker(select) { appearance: base-select } * { caret-animation: manual }");
+  document.adoptedStyleSheets.push(sheet);
+}

@@ -1,0 +1,1 @@
+"""Tasks on a web page."""

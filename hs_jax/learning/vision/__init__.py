@@ -1,0 +1,1 @@
+"""From an image to the embeddings that replace its placeholders."""
