@@ -60,7 +60,7 @@ elif ((${#missing[@]})); then
   install_system_packages "${missing[@]}" python3-yaml # Some ClawGym checkers import it; runs warn if it is absent.
 fi
 
-if [[ ${WITH_BROWSER:-} ]] && ! command -v chromium-headless-shell chromium google-chrome >/dev/null; then
+if [[ ${WITH_BROWSER:-} ]] && ! command -v chromium-headless-shell >/dev/null; then
   install_system_packages --no-install-recommends chromium-headless-shell fonts-liberation
 fi
 

@@ -18,16 +18,25 @@ from hs_jax.core.trajectory.episode import Status
 
 Json = dict[str, Any]
 
-FIND_CHROMIUM = "command -v chromium-headless-shell || command -v chrome-headless-shell"
+CHROMIUM = "chromium-headless-shell"
 PATIENCE_SECONDS = 60.0
 _PORT, _LONGEST_MESSAGE = 47802, 256 << 20
 _FONTS = Path(__file__).with_name("fonts.conf").read_bytes()
-_START = f'cat >"$FONTCONFIG_FILE"; exec "$({FIND_CHROMIUM})" "${{@:2}}" 3<>"/dev/tcp/127.0.0.1/$1" 4>&3'
-_VARIABLES = {"FONTCONFIG_FILE": "/tmp/fonts.conf"}
+_START = """
+import os, socket, sys
+with open("/tmp/fonts.conf", "wb") as fonts:
+    fonts.write(sys.stdin.buffer.read())
+pipe = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+pipe.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+os.set_inheritable(os.dup2(pipe.fileno(), 3), True)
+os.dup2(3, 4)
+os.execvpe(sys.argv[2], sys.argv[2:], dict(os.environ, FONTCONFIG_FILE=fonts.name))
+"""
 _FLAGS = (
     *("--remote-debugging-pipe", "--user-data-dir=/tmp/profile", "--disable-background-networking"),
     *("--no-sandbox", "--no-zygote"),  # Its own sandbox needs namespaces, which ours denies.
-    *("--disable-gpu", "--in-process-gpu", "--disable-smooth-scrolling", "--disable-partial-raster"),
+    *("--disable-gpu", "--disable-software-rasterizer", "--disable-site-isolation-trials"),
+    *("--deterministic-mode", "--disable-smooth-scrolling", "--disable-partial-raster"),
 )
 
 
@@ -83,13 +92,13 @@ class DevTools:
 
 @contextlib.asynccontextmanager
 async def chromium(sandbox: Sandbox) -> AsyncIterator[DevTools]:
-    """Attached to its one tab."""
+    """It draws a frame only when it is told to."""
     tasks: list[asyncio.Task[Any]] = []
     try:
         with await sandbox.listen(_PORT) as listener:
             listener.setblocking(False)
-            command = ["bash", "-c", _START, "bash", str(listener.getsockname()[1]), *_FLAGS]
-            running = asyncio.create_task(sandbox.run(command, seconds=None, stdin=_FONTS, env=_VARIABLES))
+            command = ["python3", "-I", "-S", "-c", _START, str(listener.getsockname()[1]), CHROMIUM, *_FLAGS]
+            running = asyncio.create_task(sandbox.run(command, seconds=None, stdin=_FONTS))
             accepting = asyncio.create_task(asyncio.get_running_loop().sock_accept(listener))
             tasks += [running, accepting]
             await asyncio.wait(tasks, timeout=PATIENCE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
@@ -102,8 +111,7 @@ async def chromium(sandbox: Sandbox) -> AsyncIterator[DevTools]:
             tools = DevTools(writer)
             tasks.append(asyncio.create_task(tools.read(reader)))
             try:
-                tab = await tools.call("Target.createTarget", url="about:blank")
-                tools.session = (await tools.call("Target.attachToTarget", **tab, flatten=True))["sessionId"]
+                await tools.call("Browser.getVersion")
             except LimitReachedError as error:
                 raise await _why_not(running) from error
             yield tools

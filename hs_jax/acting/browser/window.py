@@ -1,10 +1,13 @@
 """One page in Chromium: what can be seen of it, and the mouse and the keyboard.
 
-The page's clock stands still except in `wait`. So neither a slow model nor a busy machine changes what happens, and the
-rollouts of a group see the same pixels for as long as they act alike.
+The page's clock stands still except in `wait`, and its frames go by that clock. So neither a slow model nor a busy
+machine changes what happens, and the rollouts of a group see the same pixels while they act alike.
 """
 
+import asyncio
 import functools
+import math
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,28 +18,37 @@ from hs_jax.acting.browser.site import ORIGIN, Page, answer
 from hs_jax.core.errors import ToolError
 from hs_jax.core.trajectory.images import Image, from_base64
 
-_SETUP = Path(__file__).with_name("setup.js").read_text()
+_SETUP, _SCROLL = (Path(__file__).with_name(name).read_text() for name in ("setup.js", "scroll.js"))
 _FIRST_MOMENT = 1_750_000_000  # In June 2025.
-_LOADING_SECONDS = 1.0
+_LOADING_SECONDS = 0.5
+_FRAME_SECONDS, _MOST_FRAMES = 0.125, 40  # The second is for one wait.
+_INSTANT, _LOADING_PATIENCE = 0.125, 10.0  # In the page's milliseconds, and in real seconds.
 _BUSY_TASKS = 10_000  # After so many in a row, time passes for a page that never rests.
 
 
 class Window:
     def __init__(self, tools: DevTools, page: Page) -> None:
         self._tools, self._page = tools, page
+        self._now = 0.0  # The page's monotonic clock, in milliseconds.
+        self._loading: set[str] = set()
 
     async def load(self) -> None:
         tools, page = self._tools, self._page
+        size = {"width": page.width, "height": page.height}
+        tab = await tools.call("Target.createTarget", url="about:blank", enableBeginFrameControl=True, **size)
+        tools.session = (await tools.call("Target.attachToTarget", **tab, flatten=True))["sessionId"]
         tools.handlers["Fetch.requestPaused"] = self._serve
         dismiss = functools.partial(tools.send, "Page.handleJavaScriptDialog", accept=True)
         tools.handlers["Page.javascriptDialogOpening"] = lambda dialog: dismiss()
-        for domain in ("Inspector", "Page", "Fetch"):
+        tools.handlers["Network.requestWillBeSent"] = lambda request: self._loading.add(request["requestId"])
+        for end in ("Network.loadingFinished", "Network.loadingFailed"):
+            tools.handlers[end] = lambda request: self._loading.discard(request["requestId"])
+        for domain in ("Inspector", "Page", "Network", "Fetch"):
             await tools.call(f"{domain}.enable")
-        size = {"width": page.width, "height": page.height, "deviceScaleFactor": 1, "mobile": False}
-        await tools.call("Emulation.setDeviceMetricsOverride", **size)
         await tools.call("Emulation.setFocusEmulationEnabled", enabled=True)
         await tools.call("Page.addScriptToEvaluateOnNewDocument", source=f"({_SETUP})({page.seed % 2**31})")
-        await tools.call("Emulation.setVirtualTimePolicy", policy="pause", initialVirtualTime=_FIRST_MOMENT)
+        clock = await tools.call("Emulation.setVirtualTimePolicy", policy="pause", initialVirtualTime=_FIRST_MOMENT)
+        self._now = clock["virtualTimeTicksBase"]
         await tools.call("Page.navigate", url=f"{ORIGIN}/{page.start}")
         await self.wait(_LOADING_SECONDS)
 
@@ -48,7 +60,11 @@ class Window:
         return found["result"].get("value")
 
     async def screenshot(self) -> Image:
-        return from_base64((await self._tools.call("Page.captureScreenshot"))["data"])
+        for _ in range(_MOST_FRAMES):  # The first frames of a new page may be empty.
+            if data := (await self._frame(screenshot={"format": "png"})).get("screenshotData"):
+                return from_base64(data)
+            await self.wait(_FRAME_SECONDS)
+        raise ToolError("the page draws nothing.")
 
     async def elements(self) -> list[Element]:
         snapshot = await self._tools.call("DOMSnapshot.captureSnapshot", computedStyles=STYLES)
@@ -61,20 +77,51 @@ class Window:
             await self._mouse(kind, point, button="left", clickCount=1)
 
     async def scroll(self, point: Point, right: int, down: int) -> None:
-        await self._mouse("mouseWheel", point, deltaX=right, deltaY=down)
+        await self.evaluate(f"({_SCROLL})({point[0]}, {point[1]}, {right}, {down})")
 
     async def press(self, events: Iterable[Json]) -> None:
         for event in events:
-            await self._tools.call("Input.dispatchKeyEvent", **event)
+            await self._input("Input.dispatchKeyEvent", **event)
 
     async def wait(self, seconds: float) -> None:
         """By the page's clock, which takes as little real time as its scripts need."""
-        policy = {"policy": "pauseIfNetworkFetchesPending", "maxVirtualTimeTaskStarvationCount": _BUSY_TASKS}
-        self._tools.send("Emulation.setVirtualTimePolicy", **policy, budget=1000 * seconds)
+        frames = min(math.ceil(seconds / _FRAME_SECONDS), _MOST_FRAMES)
+        for _ in range(frames):
+            await self._finish_loading()
+            await self._advance(math.ceil(1000 * seconds / frames))
+            await self._frame()
+        await self._finish_loading()
+
+    async def _finish_loading(self) -> None:
+        """Requests take real time, and almost none of the page's."""
+        deadline = time.monotonic() + _LOADING_PATIENCE
+        while self._loading and time.monotonic() < deadline:
+            await self._advance(_INSTANT)
+            await asyncio.sleep(0.002)
+        self._loading.clear()
+
+    async def _advance(self, milliseconds: float) -> None:
+        policy = {"policy": "advance", "maxVirtualTimeTaskStarvationCount": _BUSY_TASKS}
+        self._tools.send("Emulation.setVirtualTimePolicy", **policy, budget=milliseconds)
         await self._tools.wait_for("Emulation.virtualTimeBudgetExpired")
+        self._now += milliseconds
+
+    async def _frame(self, **more: Any) -> Json:
+        await self._advance(_INSTANT)  # No two frames may be at one time.
+        return await self._tools.call("HeadlessExperimental.beginFrame", frameTimeTicks=self._now, **more)
+
+    async def _input(self, method: str, **event: Any) -> None:
+        """A page takes some events only with its next frame."""
+        taken = asyncio.ensure_future(self._tools.call(method, **event))
+        try:
+            while not (await asyncio.wait([taken], timeout=0.02))[0]:
+                await self._frame()
+            await taken
+        finally:
+            taken.cancel()
 
     async def _mouse(self, kind: str, point: Point, **more: Any) -> None:
-        await self._tools.call("Input.dispatchMouseEvent", type=kind, x=point[0], y=point[1], **more)
+        await self._input("Input.dispatchMouseEvent", type=kind, x=point[0], y=point[1], **more)
 
     def _serve(self, request: Json) -> None:
         if found := answer(self._page, request["request"]["url"]):

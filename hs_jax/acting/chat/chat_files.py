@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import pydantic
 
+from hs_jax.acting.chat.chat_images import take_images
 from hs_jax.acting.chat.openai_format import Json, MaybeQuoted, WireCalls, WireMessage, WireTools, json_list
 from hs_jax.acting.chat.padding import as_declared, is_padded, without_nulls
 from hs_jax.acting.chat.parsing import parse_reply
@@ -75,7 +76,9 @@ class _Chat(pydantic.BaseModel, extra="allow"):
     reward: pydantic.FiniteFloat | None = None
 
 
-def read_chat(row: Any, where: str, default_tools: tuple[Json, ...]) -> Chat:
+def read_chat(row: Any, where: str, default_tools: tuple[Json, ...], folder: Path = Path()) -> Chat:
+    """The paths of its images start at `folder`."""
+    row, images = take_images(row, folder, where)
     padded = is_padded(row)
     row = without_nulls(row) if padded else row
     chat = validated(_Chat.model_validate, row, f"{where} is not a chat.")
@@ -85,7 +88,7 @@ def read_chat(row: Any, where: str, default_tools: tuple[Json, ...]) -> Chat:
     tools = _wrapped(json_list(row.get("tools"))) or default_tools
     messages = tuple(message.as_written(tools if padded else None) for message in chat.messages)
     return Chat(
-        messages=messages,
+        messages=tuple(replace(one, images=images[at]) if at in images else one for at, one in enumerate(messages)),
         trained=trained,
         tools=tools,
         reward=chat.reward,

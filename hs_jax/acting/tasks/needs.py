@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from hs_jax.acting.browser.devtools import FIND_CHROMIUM
+from hs_jax.acting.browser.devtools import CHROMIUM
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.core.errors import first_few
@@ -23,7 +23,7 @@ _DESCRIPTIONS = {
     YAML: "PyYAML in the sandbox's Python",
     PYTEST: "pytest in the sandbox's Python",
     GIT: "git in the sandbox",
-    BROWSER: "chromium-headless-shell in the sandbox (WITH_BROWSER=1 launch/setup.sh, or add it to the image)",
+    BROWSER: f"{CHROMIUM} in the sandbox (WITH_BROWSER=1 launch/setup.sh, or add it to the image)",
     DOCUMENTS: f"readers for Office and PDF files ({_EXTRA})",
     SERVICES: f"the packages of its mock services and grader ({_EXTRA})",
 }
@@ -31,7 +31,7 @@ _COMMANDS = {
     YAML: ["python3", "-c", "import yaml"],
     PYTEST: ["python3", "-c", "import pytest"],
     GIT: ["git", "--version"],
-    BROWSER: ["bash", "-c", FIND_CHROMIUM],
+    BROWSER: ["sh", "-c", f"command -v {CHROMIUM}"],
 }
 _MODULES = {
     DOCUMENTS: ("mammoth", "openpyxl", "pdfplumber", "PIL.Image", "pptx"),

@@ -19,7 +19,7 @@ from hs_jax.analysis.trained import config_at, groups_without_signal, why_untrai
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.core.trajectory.store import EPISODE
-from hs_jax.workdir.layout import EPISODES, MODEL
+from hs_jax.workdir.layout import EPISODE_LOG, EPISODES, MODEL
 
 MOST_STEPS = 12
 
@@ -37,13 +37,14 @@ def read_evaluated(evaluation: Evaluation, featured: Collection[str], sample: Sa
     """Each `featured` task has its own share of the sample, as the page links to it."""
     episodes = Episodes(evaluation.name, sample)
     graded = defaultdict[str, list[Episode]](list, {"": []})
+    file = evaluation.folder.path / EPISODE_LOG
     for episode in evaluation.episodes():
         for suite in {"", suite_of(episode.task)}:
             graded[suite].append(replace(episode, messages=(), calls=()))
         counts = count_conduct(episode, may_omit_tools=bool(evaluation.imported))
         episodes.conduct[episode.harness] = total([episodes.conduct.get(episode.harness, {}), counts])
         about = {"category": evaluation.category_of(episode.task), "untrained": ""}
-        entry = functools.partial(_entry, episode, evaluation.trained_under, about, counts, {}, None)
+        entry = functools.partial(_entry, episode, evaluation.trained_under, about, counts, {}, None, file)
         _offer(sample, episode, episode.task if episode.task in featured else episode.harness, entry)
     episodes.sub_scores.update({suite: SubScores.of(graded[suite]) for suite in sorted(graded)})
     return episodes
@@ -56,13 +57,14 @@ def read_trained(run: Run, sample: Sample) -> Episodes:
     steps = [sorted(files)[index] for index in spaced]
     tokenizer, metrics = _tokenizer(run) if steps else None, {row["step"]: row for row in run.metrics}
     for step in steps:
+        file = run.folder.path / EPISODES / files[step]
         batch = list((run.folder / EPISODES).rows(files[step], EPISODE))
         flat, config = groups_without_signal(batch), config_at(run.record, step)
         weights = {"main": 1.0} | {key: config.get(f"loss.{key}_weight", 0) for key in ("summary", "subagent", "dead")}
         for episode in batch:
             reason = why_untrained(episode, config, metrics.get(step), episode.group in flat)
             about = {"category": suite_of(episode.task), "untrained": reason}
-            entry = functools.partial(_entry, episode, run.record.trained_under, about, None, weights, tokenizer)
+            entry = functools.partial(_entry, episode, run.record.trained_under, about, None, weights, tokenizer, file)
             _offer(sample, episode, episode.harness, entry)
     scope = f"in {len(steps)} evenly spaced steps of {len(files)}" if len(steps) < len(files) else ""
     return Episodes(f"{run.name}, training", sample, scope)
@@ -80,6 +82,7 @@ def _entry(
     counts: Counts | None,
     weights: Mapping[str, float],
     tokenizer: Tokenizer | None,
+    file: object,
 ) -> Entry:
     counts = counts or count_conduct(episode)
     reward = episode.reward
@@ -90,7 +93,7 @@ def _entry(
         "setting": setting_of(episode.harness, trained_under),
         "levels": level_names(episode.harness),
         "marks": [mark for mark in MARKS if counts.get(mark)],
-        "packed": pack(episode, weights, tokenizer),
+        "packed": pack(episode, weights, tokenizer, file),
     }
 
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from hs_jax.analysis.report.pictures import pictures_of
 from hs_jax.core.trajectory.episode import Episode
+from hs_jax.core.trajectory.images import Image
 from hs_jax.core.trajectory.messages import Message, ToolSpec
 from hs_jax.core.trajectory.tree import Call, Tokens
 
@@ -17,8 +19,11 @@ MOST_CHARACTERS = 6000  # Of one text.
 _MOST_TOKENS = 2000  # Of one reply.
 
 
-def pack(episode: Episode, weights: Mapping[str, float], tokenizer: Tokenizer | None) -> str:
-    """`weights` are those of the loss, by role and for `dead` calls. Without them nothing counts as trained."""
+def pack(episode: Episode, weights: Mapping[str, float], tokenizer: Tokenizer | None, file: object = "") -> str:
+    """`weights` are those of the loss, by role and for `dead` calls. Without them nothing counts as trained.
+
+    The episode's images are found by its `file`.
+    """
     grade = episode.grade
     shown = {
         "error": _clip(episode.error),
@@ -26,6 +31,10 @@ def pack(episode: Episode, weights: Mapping[str, float], tokenizer: Tokenizer | 
         "files": _clip("\n".join(f"{change}: {path}" for path, change in episode.changed_files.items())),
         "calls": [_call(call, weights, tokenizer) for call in episode.calls],
         "messages": [] if episode.calls else list(map(_message, episode.messages)),
+        "screens": [
+            _image(one.image) | {"action": _clip(one.action, 200), "point": one.point} for one in episode.screens
+        ],
+        "pictures": pictures_of(episode, file),
     }
     return base64.b64encode(zlib.compress(json.dumps(shown, separators=(",", ":")).encode())).decode()
 
@@ -51,7 +60,12 @@ def _tool(tool: ToolSpec) -> list[str]:
 
 def _message(message: Message) -> dict[str, Any]:
     calls = [[call.name, _clip(json.dumps(call.arguments, ensure_ascii=False))] for call in message.tool_calls]
-    return {"role": message.role, "text": _clip(message.content), "thought": _clip(message.reasoning), "calls": calls}
+    shown = {"role": message.role, "text": _clip(message.content), "thought": _clip(message.reasoning), "calls": calls}
+    return shown | ({"images": list(map(_image, message.images))} if message.images else {})
+
+
+def _image(image: Image) -> dict[str, Any]:
+    return {"name": image.name, "width": image.width, "height": image.height}
 
 
 def _tokens(tokens: Tokens, tokenizer: Tokenizer) -> dict[str, Any]:

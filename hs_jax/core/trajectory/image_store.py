@@ -17,7 +17,7 @@ from hs_jax.core.trajectory.messages import Message
 from hs_jax.core.trajectory.tree import Call
 
 IMAGES = "images"
-_BELOW_THE_WORKDIR = re.compile(r"((/eval(/before_change_\d+)?/step_\d+)?/episodes)?/[^/]*$")
+_BELOW_THE_WORKDIR = re.compile(r"(/eval(/before_change_\d+)?/step_\d+)?/episodes/[^/]*\.jsonl$|/[^/]*$")
 
 
 def image_folder(episode_file: object) -> Path | BucketPath:
@@ -37,8 +37,11 @@ def store_images(episodes: Iterable[Episode], episode_file: Path) -> None:
 
 def with_images(episode: Episode, episode_file: object) -> Episode:
     """A stored line has only their names and sizes."""
-    folder = image_folder(episode_file)
-    return map_images(episode, lambda image: dataclasses.replace(image, data=_read(folder, image.name)))
+    return map_images(episode, functools.partial(load_image, episode_file=episode_file))
+
+
+def load_image(image: Image, episode_file: object) -> Image:
+    return dataclasses.replace(image, data=_read(image_folder(episode_file), image.name))
 
 
 def images_of(episode: Episode) -> list[Image]:

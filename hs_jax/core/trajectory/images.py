@@ -36,9 +36,11 @@ class Image:
             source = file.getvalue()
         elif isinstance(source, str | os.PathLike):
             try:
-                source = user_path(source).read_bytes()
+                return cls.of(user_path(source).read_bytes())
             except OSError as error:
                 raise_unreadable(error)
+            except UserError as error:
+                raise UserError(f"{source}: {error}") from error
         if not (known := _SIZES.get(digest := hashlib.sha256(source).hexdigest())):
             if len(_SIZES) >= _REMEMBERED:
                 _SIZES.clear()

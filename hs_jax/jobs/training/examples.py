@@ -2,23 +2,26 @@
 
 import dataclasses
 import hashlib
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 
+from hs_jax.acting.chat.budget import TokenBudget
 from hs_jax.acting.chat.chat_files import Chat, read_chat, read_tools
 from hs_jax.acting.chat.openai_format import Json
 from hs_jax.acting.chat.template import ChatTemplate
 from hs_jax.acting.chat.tokenise import Deviation, Tokeniser
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import read_rows, user_path
-from hs_jax.core.settings import SftSettings, split_list
+from hs_jax.core.protocols import ImageLimitError
+from hs_jax.core.settings import RolloutSettings, SftSettings, split_list
 from hs_jax.core.terminal import warn
 from hs_jax.core.trajectory.atif.load import load_atif
 from hs_jax.core.trajectory.episode import Episode
+from hs_jax.core.trajectory.image_store import with_images
 from hs_jax.core.trajectory.messages import ToolSpec
 from hs_jax.core.trajectory.store import EPISODE, episode_files_at
 from hs_jax.core.trajectory.tree import Call
@@ -40,7 +43,17 @@ class Examples:
             calls = tokeniser.chat(example) if isinstance(example, Chat) else tokeniser.episode(example)
         except jinja2.TemplateError as error:
             raise UserError(f"{self.sources[index]}: the chat template refuses it: {error}") from error
+        except ImageLimitError as error:
+            raise UserError(f"{self.sources[index]}: {error}") from error
         return calls, sorted(tokeniser.deviations)
+
+    def check_images(self, template: ChatTemplate, limits: RolloutSettings) -> None:
+        for example, source in zip(self.items, self.sources, strict=True):
+            parts: Sequence[Chat | Call] = [example] if isinstance(example, Chat) else example
+            try:
+                TokenBudget(limits, 0).admit(image for part in parts for image in template.images_in(part.messages))
+            except ImageLimitError as error:
+                raise UserError(f"{source}: {error}") from error
 
 
 class _Record(NamedTuple):
@@ -103,11 +116,14 @@ def _records(source: str, tools: tuple[Json, ...], specs: Sequence[ToolSpec]) ->
         warn(f"sft.data: only the .jsonl files of {source} are read. Move its ATIF trajectories to another folder.")
     if not files:
         raise UserError(f"sft.data: {source} holds no .jsonl file and no ATIF trajectory.")
-    for where, row in itertools.chain.from_iterable(map(read_rows, files)):
-        if isinstance(row, dict) and "format_version" in row:
-            yield _Record(where, EPISODE.parse(row, where), row, needs_reward=True)
-        else:
-            yield _Record(where, read_chat(row, where, tools), row, needs_reward=False)
+    for file in files:
+        for where, row in read_rows(file):
+            if isinstance(row, dict) and "format_version" in row:
+                yield _Record(where, with_images(EPISODE.parse(row, where), file), row, needs_reward=True)
+            else:
+                chat = read_chat(row, where, tools, Path(str(file)).parent)
+                names = [image.name for message in chat.messages for image in message.images]
+                yield _Record(where, chat, (row, names) if names else row, needs_reward=False)
 
 
 def _imported(source: str, specs: Sequence[ToolSpec]) -> Iterator[_Record]:

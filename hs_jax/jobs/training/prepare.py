@@ -108,6 +108,7 @@ def plan_sft(settings: Settings, workdir: StoredRun | None = None) -> Plan:
     check_rules("sft", settings)
     settings, model, parent = _with_model(settings, workdir)
     examples = read_examples(settings.sft)
+    examples.check_images(model.template(settings.model), settings.rollout)
     if settings.sft.epochs:
         steps = math.ceil(settings.sft.epochs * len(examples.items) / settings.sft.batch_size)
         settings = changed(settings, {"train.steps": steps})

@@ -9,6 +9,7 @@ from hs_jax.core.files.logs import write_whole
 from hs_jax.core.files.text import user_path
 from hs_jax.core.trajectory.atif.write import atif_text
 from hs_jax.core.trajectory.episode import Episode
+from hs_jax.core.trajectory.image_store import store_images
 
 _LONGEST_PART = 80  # Of a file's name, which may have 255 bytes.
 
@@ -24,7 +25,8 @@ def export_atif(episodes: Iterable[tuple[str, Episode, str]], out: str) -> None:
                 text = atif_text(episode, model)
             except ValueError as error:
                 raise UserError(f"Episode {name} cannot be written as ATIF: {error}. Filter it out.") from error
-            write_whole(folder / _file_name(name, episode), [text, "\n"])
+            store_images([episode], file := folder / _file_name(name, episode))
+            write_whole(file, [text, "\n"])
             count += 1
     except OSError as error:
         raise UserError(f"Cannot write to {out}: {error.strerror}. Choose another --atif.") from error

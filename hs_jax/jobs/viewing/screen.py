@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from hs_jax.core.trajectory.messages import Message
+from hs_jax.core.trajectory.messages import Message, parts_of
 from hs_jax.core.trajectory.tree import Call, token_ids, tokens_of
 
 Decode = Callable[[Sequence[int]], str]
@@ -115,7 +115,8 @@ def _with_role(message: Message) -> str:
 
 def _words(message: Message) -> str:
     calls = (f"[call] {call.name} {_json(call.arguments)}" for call in message.tool_calls)
-    return "\n".join(filter(None, [message.reasoning and f"[thought] {message.reasoning}", message.content, *calls]))
+    parts = (part if isinstance(part, str) else f"[image] {part.name}" for part in parts_of(message))
+    return "\n".join(filter(None, [message.reasoning and f"[thought] {message.reasoning}", *parts, *calls]))
 
 
 def _json(value: object) -> str:

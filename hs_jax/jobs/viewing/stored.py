@@ -22,6 +22,7 @@ from hs_jax.core.files.text import user_path
 from hs_jax.core.settings import Settings
 from hs_jax.core.terminal import say, warn
 from hs_jax.core.trajectory.episode import Episode
+from hs_jax.core.trajectory.image_store import images_of, with_images
 from hs_jax.jobs.setup.models import Model
 from hs_jax.jobs.viewing.filters import Filters
 from hs_jax.jobs.viewing.screen import Decode, Mark, Table, as_messages, as_tokens, print_episode
@@ -75,7 +76,9 @@ def whole_episodes(run: StoredRun, filters: Filters, held_out: bool) -> Iterator
     model = settings.endpoint.model if settings.endpoint.url else settings.model.path
     for log in _logs(run, filters, held_out):
         kept = (one for one in log.outlines() if filters.keep(one.episode))
-        yield from ((f"{log.prefix}{one.number}", one.whole(), model) for one in kept)
+        yield from (
+            (f"{log.prefix}{one.number}", with_images(one.whole(), log.folder.path / log.name), model) for one in kept
+        )
 
 
 def _logs(run: StoredRun, filters: Filters, held_out: bool) -> list[_Log]:
@@ -125,6 +128,7 @@ def print_with_facts(name: str, episode: Episode, more: Mapping[str, str], body:
         "error": episode.error.strip(),
         "reward": f"{grade.reward:g}{', as the grader crashed' * grade.crashed}" if grade else "none",
         "scores": _listed(grade.scores, ", ") if grade else "",
+        "images": "\n".join(f"{image.name}, {image.width} x {image.height}" for image in images_of(episode)),
         **more,
     }
     files = "\n".join(f"{change}: {path}" for path, change in episode.changed_files.items())

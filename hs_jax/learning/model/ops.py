@@ -45,7 +45,7 @@ def _merge_rows(x: Array) -> Array:
 
 
 def rope_table(
-    positions: Int[Array, "rows tokens *3"], architecture: Architecture
+    positions: Int[Array, "rows tokens *axes"], architecture: Architecture
 ) -> Float[Array, "2 rows tokens 1 half"]:
     """The cosines and sines of each token's rotary angles. Among images, a token has a time, a row and a column."""
     rotated = int(architecture.head_width * architecture.rotated_share)

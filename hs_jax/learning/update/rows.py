@@ -47,7 +47,7 @@ class Rows(NamedTuple):
     """Key k is visible to query q exactly when k <= q < subtree_end[k]. Padding sees only itself."""
 
     token: Int[Array | np.ndarray, "*rows tokens"]
-    position: Int[Array | np.ndarray, "*rows tokens *3"]  # The depth in the tree. With images, on three axes.
+    position: Int[Array | np.ndarray, "*rows tokens"]  # The depth in the tree. With images it has a last axis of 3.
     subtree_end: Int[Array | np.ndarray, "*rows tokens"]
     targets: Targets
     old_logprob: Floats | None = None  # None means the current weights, as in a step's first update.

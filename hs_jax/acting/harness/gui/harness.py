@@ -1,4 +1,4 @@
-"""The loop of a browser's harnesses: look, reply, act. It ends with the page's task, or at a reply without an action."""
+"""A browser harness's loop: look, reply, act. It ends with the page's task, or at a reply without an action."""
 
 import dataclasses
 from collections.abc import Sequence

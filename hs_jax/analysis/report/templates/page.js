@@ -7,6 +7,7 @@ const form = byId("filters");
 const field = (name) => form.elements[name];
 const PAGE = 100;
 let opened = null;
+let pictures = {}; // Of that episode, by name.
 
 function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -128,7 +129,8 @@ async function open(entry) {
   const bytes = Uint8Array.from(atob(entry.packed), (character) => character.charCodeAt(0));
   const episode = await new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).json();
   if (opened !== entry) return;
-  const { calls } = episode;
+  const { calls, screens } = episode;
+  pictures = episode.pictures;
   const leaves = [...calls.keys()].filter((index) => !calls.some((call) => call.parent === index));
   const describe = (leaf) => `${calls[leaf].dead ? "dead" : calls[leaf].role}, ${pathTo(calls, leaf).length} call(s)`;
   const branch = element("select", { id: "branch" }, leaves.map((leaf, n) => option(leaf, `${n + 1} of ${leaves.length}: ${describe(leaf)}`)));
@@ -152,7 +154,9 @@ async function open(entry) {
       element("div", { className: "controls" },
         leaves.length > 1 && element("label", {}, "Branch ", branch),
         calls.length > 0 && calls.every((call) => call.tokens) && element("label", {}, "Show ", view)),
-      extra("Error", episode.error, true), body, extra("Grader's output", episode.grader), extra("Changed files", episode.files)),
+      extra("Error", episode.error, true),
+      screens.length > 0 && element("div", { className: "screens" }, screens.map((one, n) => showImage(one, `${n + 1}. ${one.action}`))),
+      body, extra("Grader's output", episode.grader), extra("Changed files", episode.files)),
   );
   byId("episode").scrollTop = 0;
 }
@@ -181,12 +185,22 @@ function showCall(call, entry) {
   ];
 }
 
-function showMessage({ role, text, thought, calls }, kind = "", notes = []) {
+function showMessage({ role, text, thought, calls, images = [] }, kind = "", notes = []) {
   return element("div", { className: `message ${kind}` },
     element("p", { className: "label" }, [role, ...notes].join(" · ")),
     thought && element("pre", { className: "thought" }, thought),
     text && element("pre", { className: role === "tool" ? "" : "prose" }, text),
+    images.map((image) => showImage(image)),
     calls.map(([name, given]) => element("pre", {}, element("b", {}, name), " ", given)));
+}
+
+function showImage({ name, width, height, point }, caption = "") {
+  const alt = `An image of ${width} × ${height} pixels`;
+  if (!pictures[name]) return element("p", { className: "note" }, `${caption} [${alt} is left out]`);
+  const ring = point && element("i", { className: "point" });
+  if (ring) Object.assign(ring.style, { left: `${(100 * point[0]) / width}%`, top: `${(100 * point[1]) / height}%` });
+  const picture = element("div", {}, element("img", { src: pictures[name], alt }), ring);
+  return element("figure", { className: "picture" }, picture, caption && element("figcaption", {}, caption));
 }
 
 function showTokens(call, entry) {

@@ -21,6 +21,7 @@ from hs_jax.core.trajectory.atif.schema import OURS, Trajectory
 from hs_jax.core.trajectory.atif.steps import Reader
 from hs_jax.core.trajectory.atif.trials import Outcome, Trial, is_trial, trial_around
 from hs_jax.core.trajectory.episode import Episode, Grade, Status
+from hs_jax.core.trajectory.image_store import with_images
 from hs_jax.core.trajectory.store import EPISODE
 
 _SIGN = re.compile(r'"schema_version"\s*:\s*"ATIF')  # It cannot stand within a string, where each quote is escaped.
@@ -137,7 +138,7 @@ def _of_a_file(document: Trajectory, path: Path, reader: Reader) -> Episode:
     named = {key: extra.get(key) for key in ("task", "harness", "status")}
     episode = EPISODE.parse(extra[OURS] | named if isinstance(extra[OURS], dict) else None, f"{path}, extra.{OURS}")
     grade = None if reward is None else dataclasses.replace(episode.grade or Grade(reward), reward=reward)
-    return dataclasses.replace(episode, grade=grade)
+    return dataclasses.replace(with_images(episode, path), grade=grade)
 
 
 def _episode(task: str, harness: str, outcome: Outcome, reader: Reader) -> Episode:

@@ -19,9 +19,14 @@ class _Model(BaseModel):
         return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
+class Source(_Model):
+    path: str = ""
+
+
 class Part(_Model):
     type: str
     text: str = ""
+    source: Source = Source()
 
 
 Content = Annotated[list[Part], BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v)]

@@ -4,17 +4,20 @@ Invariant: a step becomes a call only if a model wrote it there. Copied and scri
 trained twice. A reference is followed only within the folder of the file that holds it, and each file is read once.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from hs_jax.core.errors import validated
+from hs_jax.core.errors import UserError, validated
 from hs_jax.core.files.text import read_json
 from hs_jax.core.trajectory.atif.schema import OURS, Part, Reference, Step, StepMarks, ToolUse, Trajectory
-from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec
+from hs_jax.core.trajectory.images import Image
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec, join_parts, without_images
 from hs_jax.core.trajectory.tree import Call, CallRole, conversation, tools_of
 
 _SHELLS = {"bash", "bash_command", "execute_bash", "exec_command", "run_shell_command", "shell", "terminal"}
@@ -41,7 +44,7 @@ class Reader:
         self.digest = hashlib.sha256()
         self._calls: list[Call] = []
         self._marks: list[StepMarks] = []
-        self._is_ours = False
+        self._is_ours, self._folder = False, Path()
 
     def read(self, file: Path, role: CallRole = "main") -> Trajectory:
         """Takes in a file with all that it refers to, and returns its own document."""
@@ -97,6 +100,7 @@ class Reader:
             if step.extra.is_sidechain:
                 thread = side.setdefault(str(step.extra.agent_id), _Thread("subagent", ()))
             role: CallRole = "summary" if step.extra.context_management else "subagent"
+            self._folder = folder
             self._add(step, thread, following)
             for reference in _references(step):
                 if reference.trajectory_id in embedded:
@@ -119,7 +123,7 @@ class Reader:
             said.append(reply := self._reply(step))
             self._add_reply(step, reply, thread)
         elif not marks.unsent:
-            said.append(Message(step.source, self._text(step.message)))
+            said.append(self._message(step.source, step.message))
             thread.pending += said
         results = list(self._results(step))
         thread.pending += results
@@ -150,7 +154,7 @@ class Reader:
         thread.parent, thread.pending = len(self._calls) - 1, []
 
     def _reply(self, step: Step) -> Message:
-        text, thought = self._text(step.message), step.reasoning_content
+        text, thought = without_images(self._message("assistant", step.message)).content, step.reasoning_content
         is_echo = thought == text and not self._is_ours  # Harbor gives mini-swe-agent's text as its reasoning too.
         return Message("assistant", text, "" if is_echo else thought, tuple(map(self._tool_call, step.tool_calls)))
 
@@ -170,13 +174,25 @@ class Reader:
             named = result.extra.hs_jax.get("tool_call_id", result.source_call_id)
             if named is None and result.content is None:
                 continue
-            named, text = next(waiting, None) if named is None else named, self._text(result.content or ())
-            yield Message("user", text) if named is None else Message("tool", text, tool_call_id=named)
+            named, message = (
+                next(waiting, None) if named is None else named,
+                self._message("user", result.content or ()),
+            )
+            yield message if named is None else dataclasses.replace(message, role="tool", tool_call_id=named)
 
-    def _text(self, parts: Sequence[Part]) -> str:
-        if any(part.type != "text" for part in parts):
-            self.notes.add("Images and audio are replaced by a remark")
-        return "\n".join(part.text if part.type == "text" else f"[{part.type} omitted]" for part in parts)
+    def _message(self, role: Any, parts: Sequence[Part]) -> Message:
+        content, images = join_parts(map(self._part, parts), "\n\n" if self._is_ours else "\n")
+        return Message(role, content, images=images)
+
+    def _part(self, part: Part) -> str | Image:
+        if part.type == "text":
+            return part.text
+        if part.type == "image" and (file := file_within(self._folder, part.source.path)):
+            with contextlib.suppress(UserError):
+                self.digest.update((image := Image.of(file)).name.encode())
+                return image
+        self.notes.add("Audio, and an image that is no file in the trajectory's folder, is replaced by a remark")
+        return f"[{part.type} omitted]"
 
 
 def file_within(folder: Path, name: str) -> Path | None:

@@ -17,7 +17,9 @@ import pydantic_core
 from hs_jax.core.files.text import parse_json
 from hs_jax.core.trajectory.atif.schema import MINOR_VERSION, OURS
 from hs_jax.core.trajectory.episode import Episode
-from hs_jax.core.trajectory.messages import Message, ToolCall, ToolSpec
+from hs_jax.core.trajectory.image_store import IMAGES
+from hs_jax.core.trajectory.images import Image
+from hs_jax.core.trajectory.messages import Message, ToolCall, ToolSpec, parts_of
 from hs_jax.core.trajectory.store import EPISODE
 from hs_jax.core.trajectory.tree import Call, conversation, path_to, token_ids, tools_of
 
@@ -86,7 +88,7 @@ class _Steps:
         results, named = self._results(), message.tool_call_id
         is_known = any(call["tool_call_id"] == named for call in self.steps[-1].get("tool_calls", ()))
         source: Json = {"source_call_id": named} if is_known else {"extra": {OURS: {"tool_call_id": named}}}
-        results.append(source | {"content": message.content})
+        results.append(source | {"content": _content(message)})
 
     def _results(self) -> list[Json]:
         if not self.steps:
@@ -153,9 +155,18 @@ def _key(reply: Message) -> str:
 
 def _step(message: Message) -> Json:
     if message.role != "assistant":
-        return {"source": message.role, "message": message.content}
+        return {"source": message.role, "message": _content(message)}
     more = {"reasoning_content": message.reasoning, "tool_calls": list(map(_tool_call, message.tool_calls))}
     return {"source": "agent", "message": message.content} | {key: value for key, value in more.items() if value}
+
+
+def _content(message: Message) -> str | list[Json]:
+    def part(one: str | Image) -> Json:
+        if isinstance(one, str):
+            return {"type": "text", "text": one}
+        return {"type": "image", "source": {"media_type": one.media_type, "path": f"{IMAGES}/{one.name}"}}
+
+    return list(map(part, parts_of(message))) if message.images else message.content
 
 
 def _tool_call(call: ToolCall) -> Json:
