@@ -23,6 +23,7 @@ import jax
 import pytest
 from xdist.scheduler import LoadFileScheduling
 
+from hs_jax.acting.browser.devtools import CHROMIUM
 from hs_jax.acting.chat.template import load_template
 from hs_jax.acting.sandbox.bubblewrap import BubblewrapSandbox
 from hs_jax.acting.sandbox.kubernetes.cluster import close_clusters
@@ -31,6 +32,7 @@ from hs_jax.core.settings import SandboxSettings
 from tests.support.containers import IMAGE, podman
 from tests.support.kube import programs, running_cluster
 from tests.support.models import SMOLLM2, write_model
+from tests.support.vision import write_seeing_qwen
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # Or each lowered operation carries a Python stack.
@@ -125,6 +127,12 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    """A random Qwen3.5 with a vision tower."""
+    return write_seeing_qwen(tmp_path_factory.mktemp("seeing"))
+
+
+@pytest.fixture(scope="session")
 def template(tiny_model):
     return load_template(tiny_model)
 
@@ -145,6 +153,12 @@ def clawgym():
 def bubblewrap():
     if not shutil.which("bwrap"):
         pytest.skip("bubblewrap is not installed")
+
+
+@pytest.fixture(scope="session")
+def chromium(bubblewrap):
+    if not shutil.which(CHROMIUM):
+        pytest.skip("run: WITH_BROWSER=1 launch/setup.sh test")
 
 
 @pytest.fixture(scope="session")

@@ -96,7 +96,7 @@ def write_moe(folder, **changes):
     return write_model(folder, "qwen3_moe", **{"tie_word_embeddings": False} | experts | changes)
 
 
-def write_qwen3_5(folder, kind="qwen3_5", chat_template="qwen3_5_nothink", **changes):
+def write_qwen3_5(folder, kind="qwen3_5", chat_template="qwen3_5_nothink", tower=(), **changes):
     """As published, with a vision tower, unless `kind` ends in _text. It has two periods of three layers."""
     shape = {
         "num_hidden_layers": 6,
@@ -111,7 +111,7 @@ def write_qwen3_5(folder, kind="qwen3_5", chat_template="qwen3_5_nothink", **cha
         shape |= {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
         shape |= {"shared_expert_intermediate_size": 40, "tie_word_embeddings": False}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
-    vision = None if kind.endswith("_text") else vision | {"patch_size": 2, "num_position_embeddings": 4}
+    vision = None if kind.endswith("_text") else vision | {"patch_size": 2, "num_position_embeddings": 4} | dict(tower)
     return write_model(folder, kind, chat_template, vision=vision, **shape | changes)
 
 

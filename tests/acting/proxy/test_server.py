@@ -17,10 +17,10 @@ import hs_jax
 from hs_jax.acting.chat.factory import make_budget, make_chat
 from hs_jax.acting.proxy import channel, server
 from hs_jax.acting.proxy.responses import Responses, Stored
-from hs_jax.acting.proxy.wire import NOT_TEXT, OverflowRefusalError, RefusalError, read_body
+from hs_jax.acting.proxy.wire import OverflowRefusalError, RefusalError, read_body
 from hs_jax.core.errors import ContextOverflowError, EngineError
 from hs_jax.core.settings import RolloutSettings
-from hs_jax.core.trajectory.messages import Message, Reply, ToolCall
+from hs_jax.core.trajectory.messages import NOT_TEXT, Message, Reply, ToolCall
 from hs_jax.core.trajectory.tree import token_ids
 from tests.support import proxy
 from tests.support.plugins import LookingEngine

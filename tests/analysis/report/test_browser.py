@@ -9,11 +9,13 @@ from playwright.sync_api import expect
 from hs_jax.analysis.report import findings
 from hs_jax.analysis.report.write import write_report
 from hs_jax.core.design.sets import SETS
+from hs_jax.core.trajectory.episode import Screen
 from hs_jax.core.trajectory.messages import Message, Reply
 from hs_jax.core.trajectory.store import write_episodes
 from hs_jax.core.trajectory.tree import Call, Tokens
 from hs_jax.workdir.writer import Workdir
 from tests.support.browser import CHROMIUM, chromium
+from tests.support.vision import picture
 from tests.support.workdirs import episode, write_config, write_evaluation, write_results, write_rows
 
 pytestmark = pytest.mark.ci
@@ -152,3 +154,16 @@ def test_branches_and_trained_tokens(visit, tmp_path, tiny_model):
     page.locator(".entry", has_text="flat").click()
     expect(page.locator("#episode")).to_contain_text("Not trained: its whole group scored the same")
     expect(page.locator(".trained")).to_have_count(0)
+
+
+def test_each_action_is_drawn_on_its_screenshot(visit, tmp_path):
+    screens = Screen(picture(200, 100), "click", (50, 75)), Screen(picture(200, 100, seed=1), f"type {MARKUP}")
+    played = dataclasses.replace(episode(TASKS[0], "v0n0a0k0", 1.0), screens=screens)
+    run = write_config(tmp_path / "run", "train", {"train.steps": 1})
+    write_episodes(Workdir(run).episodes_of(1), [played])
+    page = visit(run)
+    expect(page.locator(".screens figcaption")).to_have_text(["1. click", f"2. type {MARKUP}"])
+    page.wait_for_function("() => [...document.images].every((image) => image.naturalWidth == 200)")
+    image, ring = page.locator(".screens img").first.bounding_box(), page.locator(".point").bounding_box()
+    centre = [ring[axis] + ring[size] / 2 - image[axis] for axis, size in (("x", "width"), ("y", "height"))]
+    assert centre == pytest.approx([50, 75], abs=1)

@@ -101,7 +101,7 @@ def test_an_old_trajectory_with_parts_and_results_without_ids(tmp_path):
         tmp_path / "a.json", trajectory(step("user", parts), acting, step("agent", "Done."), version=2)
     )
     first, second = episode.calls
-    assert first.messages[0].content == "Look.\n[image omitted]" and "Images" in warnings and "a.json" in warnings
+    assert first.messages[0].content == "Look.\n[image omitted]" and "an image" in warnings and "a.json" in warnings
     assert (first.reply.message.reasoning, first.tokens) == ("", None)
     expected = [("tool", "b", "for b"), ("tool", "a", "for a"), ("user", "", "Hurry.")]
     assert [(one.role, one.tool_call_id, one.content) for one in second.messages] == expected

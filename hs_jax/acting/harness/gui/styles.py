@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from hs_jax.core.errors import ToolError
 from hs_jax.core.trajectory.messages import Message, ToolCall, ToolSpec
 
+_QUOTED = "|".join(rf"{mark}(?:[^{mark}\\\n]|\\.)*+{mark}" for mark in "\"'")
+
 
 class OneToolEach:
     def __init__(self, actions: Sequence[ToolSpec]) -> None:
@@ -62,7 +64,7 @@ class Commands(OneComputer):
 
     def calls(self, reply: Message) -> Sequence[ToolCall]:
         names = "|".join(action.name for action in self.actions)
-        found = re.findall(rf"\b({names})(\(.*\)|\(.*)", reply.content)
+        found = re.findall(rf"\b({names})(\((?:{_QUOTED}|[^)\n])*+\)?)", reply.content)
         return [ToolCall("", name, arguments) for name, arguments in found[-1:]]
 
     def resolve(self, call: ToolCall) -> ToolCall:
