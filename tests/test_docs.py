@@ -21,7 +21,7 @@ from tests.support.runs import flags, metrics, using_devices
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
-GUIDES = ["training", "tasks", "harnesses", "agents", "evaluation"]
+GUIDES = ["training", "tasks", "harnesses", "agents", "browser", "evaluation"]
 GUIDES += ["experiments", "scaling", "launching", "extending", "troubleshooting"]
 OTHERS = ["quickstart", "concepts", "status", "configuration", "workdir", "security", "performance"]
 OTHERS += ["architecture", "testing"]
@@ -140,8 +140,10 @@ def clone(tmp_path, monkeypatch, bubblewrap):
 
 @pytest.mark.ci
 @pytest.mark.parametrize("guide", GUIDES)
-def test_a_guide_opens_with_a_command_that_runs_as_written(guide, clone, capsys):
+def test_a_guide_opens_with_a_command_that_runs_as_written(guide, clone, capsys, request):
     """Shortened, but with nothing put in place of its words."""
+    if guide == "browser":
+        request.getfixturevalue("chromium")
     introduction, _, rest = (DOCS / f"{guide}.md").read_text().partition("```bash\n")
     assert len(introduction.split()) < 50
     program, *words = shlex.split(rest.replace("\\\n", " ").splitlines()[0], comments=True)
