@@ -125,7 +125,7 @@ def check_tasks(arguments: Namespace) -> int:
     from hs_jax.acting.tasks.check import TaskCheck, check_task
     from hs_jax.acting.tasks.coverage import coverage, describe_suite
     from hs_jax.acting.tasks.needs import by_reason
-    from hs_jax.core.terminal import printable, progress_bar, say
+    from hs_jax.core.terminal import printable, progress_bar, say, warn
     from hs_jax.jobs.setup.own_code import trials
     from hs_jax.jobs.setup.preflight import check_sandbox
 
@@ -152,6 +152,9 @@ def check_tasks(arguments: Namespace) -> int:
     suites = coverage(catalog, catalog.entries.keys() - skipped, settings)
     for problem in problems:
         say(f"{problem.suite}/{problem.id}: {problem.status}\n{problem.detail.strip()[-1000:]}")
+    if noisy := [result for result in results if result.status == "ok" and result.detail]:
+        first = noisy[0]
+        warn(f"{len(noisy)} page(s) had errors. Those of {first.suite}/{first.id}:\n{printable(first.detail)}")
     if arguments.json:
         asking = ({"asks_for_network": True} if catalog.asks_for_network(key) else {} for key in catalog.entries)
         rows = [dataclasses.asdict(result) | asks for result, asks in zip(results, asking, strict=True)]

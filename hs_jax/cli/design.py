@@ -13,6 +13,7 @@ from hs_jax.core.design.generate import MOST_HARNESSES, generate, smallest_array
 from hs_jax.core.design.neighbours import distances_of, exposure, nearest
 from hs_jax.core.design.sets import parse_set
 from hs_jax.core.design.space import BROWSER, Space, balance_of, check_codes, is_for_browsers
+from hs_jax.core.errors import UserError
 from hs_jax.core.settings import ScheduleSettings, Settings
 from hs_jax.core.terminal import printable
 from hs_jax.learning.schedule.assignment import repeats_of
@@ -25,7 +26,10 @@ def describe_design(settings: Settings, harnesses: str | None, budget: int | Non
     space, added = load_space(settings.harnesses.space)
     train, heldout = list(parse_set(settings.harnesses.train if harnesses is None else harnesses)), list[str]()
     if all(map(is_for_browsers, train)):
-        space, added = BROWSER, {}
+        is_text = budget is None and all(name.startswith("v1") for name in train)  # Then the view is no choice.
+        space, added = {letter: size for letter, size in BROWSER.items() if not (is_text and letter == "v")}, {}
+    elif any(map(is_for_browsers, train)):
+        raise UserError("A browser's harnesses have other components than the rest. Give each kind on its own.")
     if budget is None:
         check_codes(train, space)
     else:

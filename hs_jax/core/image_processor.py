@@ -110,7 +110,7 @@ class _Idefics3(ImageProcessor):
     placeholder, _class_name = "<image>", "Idefics3ImageProcessorPil"
 
     def text_for(self, image: Image) -> str:
-        _, rows, columns = self.backend.get_number_of_image_patches(image.height, image.width, {})
+        rows, columns = self._tiles(image.height, image.width)
         edge, tile = "<fake_token_around_image>", self.placeholder * (self._side // self._merge) ** 2
         lines = ["".join(f"{edge}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)) for r in range(rows)]
         return "\n".join([*lines, *[""] * bool(lines), f"{edge}<global-img>{tile}{edge}"])
@@ -123,6 +123,19 @@ class _Idefics3(ImageProcessor):
 
     def _size(self, own: dict[str, int]) -> dict[str, int]:
         return {"longest_edge": self._longest_edge}
+
+    def _tiles(self, height: int, width: int) -> tuple[int, int]:
+        """Found by cutting a blank image, since `get_number_of_image_patches` miscounts under some sizes."""
+        if (height, width) not in self._grids:
+            quick = {"resample": 0, "do_rescale": False, "do_normalize": False, "do_pad": False}
+            blank = np.zeros((3, height, width), np.uint8)
+            cut = self.backend([[blank]], return_row_col_info=True, input_data_format="channels_first", **quick)
+            self._grids[height, width] = cut["rows"][0][0], cut["cols"][0][0]
+        return self._grids[height, width]
+
+    @functools.cached_property
+    def _grids(self) -> dict[tuple[int, int], tuple[int, int]]:
+        return {}
 
     @property
     def _merge(self) -> int:

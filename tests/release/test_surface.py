@@ -45,6 +45,8 @@ def members(name, kind):
         public = attribute in ("__call__", "__aenter__", "__aexit__") or not attribute.startswith("_")
         if public and isinstance(value, property):
             yield f"{name}.{attribute}"
+        elif public and isinstance(value, classmethod):
+            yield from parameters(f"{name}.{attribute}", getattr(kind, attribute))
         elif public and inspect.isfunction(value) and not dataclasses.is_dataclass(kind):
             yield from parameters(f"{name}.{attribute}", value)
     if issubclass(kind, Exception) and "__init__" in vars(kind):

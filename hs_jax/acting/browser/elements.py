@@ -3,7 +3,8 @@
 That tree has no role for a span or a shape that reacts to clicks, so the DOM is walked, and each node looked up in it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 STYLES = ["overflow-x", "overflow-y", "position", "visibility", "display"]
@@ -38,8 +39,13 @@ class Element(NamedTuple):
     role: str
     name: str
     details: tuple[str, ...]  # Its value and its states.
-    box: Box  # As much as is in view, and of text that wraps the first line. It may be empty.
+    box: Box  # As much as is in view, and of text that wraps the first such line. It may be empty.
     reacts: bool
+
+
+class _Line(NamedTuple):
+    box: Box
+    text: str
 
 
 class _Inherited(NamedTuple):
@@ -54,7 +60,8 @@ def elements_of(snapshot: Mapping[str, Any], tree: Mapping[str, Any], window: Bo
     strings, document = snapshot["strings"], snapshot["documents"][0]
     nodes, layout = document["nodes"], document["layout"]
     accessible = {node.get("backendDOMNodeId"): node for node in tree["nodes"] if not node["ignored"]}
-    clickable, boxes = set(nodes["isClickable"]["index"]), _boxes(document)
+    clickable, lines = set(nodes["isClickable"]["index"]), _lines(document, strings)
+    boxes = _boxes(document, lines)
     laid_out = dict(zip(reversed(layout["nodeIndex"]), reversed(layout["styles"]), strict=True))
     passed = {-1: _Inherited(window, window)}
     for index, parent in enumerate(nodes["parentIndex"]):
@@ -78,26 +85,38 @@ def elements_of(snapshot: Mapping[str, Any], tree: Mapping[str, Any], window: Bo
             is_listed = reacts or role not in _WITHOUT_MEANING or bool(name)
         if is_listed and visibility == "visible" and not whole.is_empty:
             box = (first_line if is_text or display == "inline" else whole).within(clip)
+            shown = [line for line in lines.get(index, ()) if is_text and not line.box.within(clip).is_empty]
+            if shown and len(shown) < len(lines[index]):
+                box, name = shown[0].box.within(clip), " ".join(word for line in shown for word in line.text.split())
             role, details = tag if role in _WITHOUT_MEANING else role, _details(node, properties)
             yield Element(nodes["backendNodeId"][index], above.depth, role, name, details, box, reacts)
             passed[index] = passed[index]._replace(depth=above.depth + (not box.is_empty), said=name)
 
 
-def _boxes(document: Mapping[str, Any]) -> dict[int, tuple[Box, Box]]:
-    """Of each node, in the window: the whole, and its first line of text. The middle of the whole may miss that."""
-    owners, parents, lines = document["layout"]["nodeIndex"], document["nodes"]["parentIndex"], document["textBoxes"]
+def _lines(document: Mapping[str, Any], strings: Sequence[str]) -> dict[int, list[_Line]]:
+    """Of each node of text."""
+    layout, boxes, found = document["layout"], document["textBoxes"], defaultdict[int, list[_Line]](list)
+    for at, bounds, start, length in zip(*map(boxes.get, ("layoutIndex", "bounds", "start", "length")), strict=True):
+        units = strings[layout["text"][at]].encode("utf-16-le", "surrogatepass")  # In which Chromium counts.
+        text = units[2 * start : 2 * (start + length)].decode("utf-16-le", "replace")
+        found[layout["nodeIndex"][at]].append(_Line(_in_window(document, *bounds), text))
+    return found
 
-    def box(left: float, top: float, width: float, height: float) -> Box:
-        left, top = left - document["scrollOffsetX"], top - document["scrollOffsetY"]
-        return Box(left, top, left + width, top + height)
 
-    first: dict[int, Box] = {}
-    for at, bounds in zip(lines["layoutIndex"], lines["bounds"], strict=True):
-        node = owners[at]
+def _boxes(document: Mapping[str, Any], lines: Mapping[int, Sequence[_Line]]) -> dict[int, tuple[Box, Box]]:
+    """Of each node: the whole, and its first line of text. The middle of the whole may miss that."""
+    layout, parents, first = document["layout"], document["nodes"]["parentIndex"], dict[int, Box]()
+    for node, own in lines.items():
         while node >= 0 and node not in first:
-            first[node], node = box(*bounds), parents[node]
-    wholes = {node: box(*bounds) for node, bounds in zip(owners[::-1], document["layout"]["bounds"][::-1], strict=True)}
+            first[node], node = own[0].box, parents[node]
+    placed = zip(layout["nodeIndex"][::-1], layout["bounds"][::-1], strict=True)
+    wholes = {node: _in_window(document, *bounds) for node, bounds in placed}
     return {node: (whole, first.get(node, whole)) for node, whole in wholes.items()}
+
+
+def _in_window(document: Mapping[str, Any], left: float, top: float, width: float, height: float) -> Box:
+    left, top = left - document["scrollOffsetX"], top - document["scrollOffsetY"]
+    return Box(left, top, left + width, top + height)
 
 
 def _details(node: Mapping[str, Any], properties: Mapping[str, Any]) -> tuple[str, ...]:

@@ -31,14 +31,15 @@ class Naming(abc.ABC):
         return await self.visit.screenshot()
 
     async def tree(self) -> str:
-        """It lists only what is in view, so that it tells no more than a screenshot."""
+        """It lists only what lies in the window, so that it must be scrolled as a screenshot must."""
         elements = await self.visit.elements()
         lines = [self._line(element) for element in elements if not element.box.is_empty]
         hidden = len(elements) - len(lines)
         return "\n".join(lines + [f"({hidden} more out of view)"] * bool(hidden)) or "(The page is empty.)"
 
     def _line(self, element: Element) -> str:
-        name = [f'"{element.name[:_MOST_NAME]}{"..." * (len(element.name) > _MOST_NAME)}"'] * bool(element.name)
+        is_cut = element.role != "text" and len(element.name) > _MOST_NAME  # The window bounds a text.
+        name = [f'"{element.name[:_MOST_NAME]}..."' if is_cut else f'"{element.name}"'] * bool(element.name)
         return "  " * element.depth + " ".join([f"[{self.label(element)}]", element.role, *name, *element.details])
 
 

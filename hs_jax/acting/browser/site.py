@@ -1,9 +1,7 @@
 """A page, and the answers to its requests. The browser has neither a network nor the page's files, but only these."""
 
 import base64
-import hashlib
 import mimetypes
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +9,9 @@ from typing import Any
 
 from yarl import URL
 
+from hs_jax.acting.browser.script_policy import only_own_scripts
+
 ORIGIN = URL("https://page.test")
-_INLINE_SCRIPT = re.compile(rb"<script[^>]*>(.*?)</script>", re.DOTALL)
 _TYPES = mimetypes.MimeTypes()  # Python's own table, and not this machine's.
 
 
@@ -28,7 +27,7 @@ class Page:
     instruction: str  # It runs once the page has loaded, and gives what the agent is asked.
     ended: str  # Whether the page is done with the agent.
     check: str  # The reward, or an object of scores that has it as `reward`.
-    only_own_scripts: bool = False  # Then nothing that the agent types can run, even if the page takes it for HTML.
+    any_scripts: bool = False  # Otherwise only the files' own run, even if the page takes typed text for HTML or code.
 
 
 ANY_PAGE = Page(files={}, start="", width=1280, height=720, seed=0, instruction="", ended="", check="")  # For previews.
@@ -44,9 +43,9 @@ def answer(page: Page, url: str) -> dict[str, Any] | None:
     content, kind = file.read_bytes(), _TYPES.guess_type(file.name)[0] or "application/octet-stream"
     is_utf8 = kind.startswith("text/") and content.decode(errors="replace").encode() == content
     headers = {"Content-Type": kind + "; charset=utf-8" * is_utf8}
-    if page.only_own_scripts and kind == "text/html":
-        scripts = _INLINE_SCRIPT.findall(re.sub(rb"\r\n?", b"\n", content))
-        digests = (base64.b64encode(hashlib.sha256(script).digest()).decode() for script in scripts)
-        headers["Content-Security-Policy"] = " ".join(["script-src 'self'", *(f"'sha256-{one}'" for one in digests)])
+    if kind == "text/html" and not page.any_scripts:
+        headers["Content-Security-Policy"] = only_own_scripts(
+            content.decode("utf-8" if is_utf8 else "cp1252", "replace")
+        )
     listed = [{"name": name, "value": value} for name, value in headers.items()]
     return {"responseCode": 200, "responseHeaders": listed, "body": base64.b64encode(content).decode()}

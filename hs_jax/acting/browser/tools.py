@@ -17,7 +17,7 @@ _SECONDS = {"type": "number", "exclusiveMinimum": 0, "maximum": 60}
 
 @dataclass
 class Action:
-    """Its result is empty, since harnesses differ in how they show the page."""
+    """Its result leaves out the page, since harnesses differ in how they show that."""
 
     spec: ToolSpec
     naming: Naming
@@ -29,7 +29,7 @@ class Action:
         rest = {name: value for name, value in arguments.items() if name not in target}
         point = {"point": await self.naming.point(target)} if target else {}
         await getattr(self.naming.visit, self.spec.name)(**rest, **point)
-        return ToolResult("")
+        return ToolResult(self.naming.visit.take_dialogs())
 
 
 def actions(naming: Naming) -> list[Action]:
@@ -51,8 +51,8 @@ def actions(naming: Naming) -> list[Action]:
 
 class _WithTree(Action):
     async def __call__(self, arguments: Mapping[str, Any], sandbox: Sandbox) -> ToolResult:
-        await super().__call__(arguments, sandbox)
-        return ToolResult(ENDED if self.naming.visit.has_ended else await self.naming.tree())
+        dialogs = (await super().__call__(arguments, sandbox)).text
+        return ToolResult(f"{dialogs}\n{ENDED if self.naming.visit.has_ended else await self.naming.tree()}".lstrip())
 
 
 class _Screenshot(Action):

@@ -1,6 +1,5 @@
 """One episode's time on its page: the five actions, their record, and the grade."""
 
-import contextlib
 import itertools
 import json
 import numbers
@@ -10,7 +9,7 @@ from hs_jax.acting.browser.devtools import DevTools
 from hs_jax.acting.browser.elements import Element, Point
 from hs_jax.acting.browser.keys import chord_events, key_events
 from hs_jax.acting.browser.site import Page
-from hs_jax.acting.browser.window import Window
+from hs_jax.acting.browser.window import Window, note
 from hs_jax.core.errors import SandboxError, ToolError
 from hs_jax.core.protocols import LimitReachedError, Sandbox, Task
 from hs_jax.core.trajectory.episode import Grade, Screen
@@ -47,6 +46,7 @@ class Visit:
             self.instruction = str(await self.window.evaluate(self.page.instruction))
             await self.window.wait(_SETTLING_SECONDS)
             await self.elements()  # So that a failure here is not the policy's.
+            await self._look_for_the_end()  # So that a mistake in that script is noted.
         except (ToolError, LimitReachedError) as error:
             raise SandboxError(f"The page {self.page.start} did not load: {error}") from error
 
@@ -90,7 +90,11 @@ class Visit:
         if not isinstance(reward := scores.pop("reward", None), numbers.Real):
             advice = "It must give a boolean, a number, or an object that has one as `reward`."
             return Grade(0.0, output=f"The check gave {json.dumps(found):.200}. {advice}", crashed=True)
-        return Grade(float(reward), scores)
+        return Grade(float(reward), scores, output="\n".join(self.window.errors))
+
+    def take_dialogs(self) -> str:
+        said, self.window.dialogs = self.window.dialogs, []
+        return "\n".join(f"A dialog was accepted. It said: {text}" for text in said)
 
     async def _act(self, action: str, do: Callable[[], Awaitable[None]], point: Point | None = None) -> None:
         if self.has_ended:  # MiniWoB++ would offer another try.
@@ -99,5 +103,11 @@ class Visit:
         self._screenshot = self._elements = None
         await do()
         await self.window.wait(_SETTLING_SECONDS)
-        with contextlib.suppress(ToolError):  # The agent may be on a page that the script does not fit.
-            self.has_ended = bool(await self.window.evaluate(self.page.ended))
+        self.has_ended = await self._look_for_the_end()
+
+    async def _look_for_the_end(self) -> bool:
+        try:
+            return bool(await self.window.evaluate(self.page.ended))
+        except ToolError as error:  # The agent may be on a page that the script does not fit.
+            note(self.window.errors, f"`ended` raised {error}")
+            return False

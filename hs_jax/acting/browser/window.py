@@ -1,11 +1,11 @@
 """One page in Chromium: what can be seen of it, and the mouse and the keyboard.
 
-The page's clock stands still except in `wait`, and its frames go by that clock. So neither a slow model nor a busy
-machine changes what happens, and the rollouts of a group see the same pixels while they act alike.
+The page's clock stands still except in `wait`, and its frames go by that clock. So a slow model changes nothing, and a
+busy machine moves an event by a few milliseconds at most. Rollouts that act alike therefore see the same pixels, unless
+an animation began with such an event.
 """
 
 import asyncio
-import functools
 import math
 import time
 from collections.abc import Iterable
@@ -23,6 +23,7 @@ _FIRST_MOMENT = 1_750_000_000  # In June 2025.
 _LOADING_SECONDS = 0.5
 _FRAME_SECONDS, _MOST_FRAMES = 0.125, 40  # The second is for one wait.
 _INSTANT, _LOADING_PATIENCE = 0.125, 10.0  # In the page's milliseconds, and in real seconds.
+_MOST_NOTES, _NOTE_CHARACTERS = 10, 300
 _BUSY_TASKS = 10_000  # After so many in a row, time passes for a page that never rests.
 
 
@@ -30,7 +31,10 @@ class Window:
     def __init__(self, tools: DevTools, page: Page) -> None:
         self._tools, self._page = tools, page
         self._now = 0.0  # The page's monotonic clock, in milliseconds.
+        self._due = 0.0  # What it would be without the instants that loading and input take, whose number varies.
         self._loading: set[str] = set()
+        self.dialogs: list[str] = []  # What they said. Each is accepted at once.
+        self.errors: list[str] = []  # As the browser's console would show them.
 
     async def load(self) -> None:
         tools, page = self._tools, self._page
@@ -38,25 +42,26 @@ class Window:
         tab = await tools.call("Target.createTarget", url="about:blank", enableBeginFrameControl=True, **size)
         tools.session = (await tools.call("Target.attachToTarget", **tab, flatten=True))["sessionId"]
         tools.handlers["Fetch.requestPaused"] = self._serve
-        dismiss = functools.partial(tools.send, "Page.handleJavaScriptDialog", accept=True)
-        tools.handlers["Page.javascriptDialogOpening"] = lambda dialog: dismiss()
+        tools.handlers["Page.javascriptDialogOpening"] = self._accept
+        tools.handlers["Runtime.exceptionThrown"] = lambda said: note(self.errors, _problem(said["exceptionDetails"]))
+        tools.handlers["Log.entryAdded"] = self._log
         tools.handlers["Network.requestWillBeSent"] = lambda request: self._loading.add(request["requestId"])
         for end in ("Network.loadingFinished", "Network.loadingFailed"):
             tools.handlers[end] = lambda request: self._loading.discard(request["requestId"])
-        for domain in ("Inspector", "Page", "Network", "Fetch"):
+        for domain in ("Inspector", "Page", "Network", "Fetch", "Log", "Runtime"):
             await tools.call(f"{domain}.enable")
         await tools.call("Emulation.setFocusEmulationEnabled", enabled=True)
         await tools.call("Page.addScriptToEvaluateOnNewDocument", source=f"({_SETUP})({page.seed % 2**31})")
         clock = await tools.call("Emulation.setVirtualTimePolicy", policy="pause", initialVirtualTime=_FIRST_MOMENT)
-        self._now = clock["virtualTimeTicksBase"]
+        self._now = self._due = clock["virtualTimeTicksBase"]
         await tools.call("Page.navigate", url=f"{ORIGIN}/{page.start}")
         await self.wait(_LOADING_SECONDS)
 
     async def evaluate(self, script: str) -> Any:
-        """The value of its last statement."""
-        found = await self._tools.call("Runtime.evaluate", expression=script, returnByValue=True)
-        if problem := found.get("exceptionDetails"):
-            raise ToolError(problem.get("exception", {}).get("description") or problem["text"])
+        """The value of its last statement. It runs as a block, so that it may declare a name again."""
+        found = await self._tools.call("Runtime.evaluate", expression=f"{{\n{script}\n}}", returnByValue=True)
+        if details := found.get("exceptionDetails"):
+            raise ToolError(_problem(details))
         return found["result"].get("value")
 
     async def screenshot(self) -> Image:
@@ -88,7 +93,8 @@ class Window:
         frames = min(math.ceil(seconds / _FRAME_SECONDS), _MOST_FRAMES)
         for _ in range(frames):
             await self._finish_loading()
-            await self._advance(math.ceil(1000 * seconds / frames))
+            self._due += math.ceil(1000 * seconds / frames)
+            await self._advance(max(self._due - self._now, _INSTANT))
             await self._frame()
         await self._finish_loading()
 
@@ -123,8 +129,28 @@ class Window:
     async def _mouse(self, kind: str, point: Point, **more: Any) -> None:
         await self._input("Input.dispatchMouseEvent", type=kind, x=point[0], y=point[1], **more)
 
+    def _accept(self, dialog: Json) -> None:
+        note(self.dialogs, dialog["message"])
+        self._tools.send("Page.handleJavaScriptDialog", accept=True)
+
+    def _log(self, said: Json) -> None:
+        if (entry := said["entry"])["level"] == "error":
+            note(self.errors, f"{entry.get('url', '')}: {entry['text']}")
+
     def _serve(self, request: Json) -> None:
         if found := answer(self._page, request["request"]["url"]):
             self._tools.send("Fetch.fulfillRequest", requestId=request["requestId"], **found)
         else:  # Unlike any other failure, this leaves the page where it is.
             self._tools.send("Fetch.failRequest", requestId=request["requestId"], errorReason="Aborted")
+            note(self.errors, f"{request['request']['url']} is not among the page's files, and there is no network.")
+
+
+def note(notes: list[str], text: str) -> None:
+    """A page may repeat itself without end."""
+    short = " ".join(text[:_NOTE_CHARACTERS].split()).encode(errors="replace").decode()
+    if short and short not in notes and len(notes) < _MOST_NOTES:
+        notes.append(short)
+
+
+def _problem(details: Json) -> str:
+    return details.get("exception", {}).get("description") or details["text"]

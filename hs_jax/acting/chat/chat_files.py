@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from hs_jax.acting.chat.chat_images import take_images
+from hs_jax.acting.chat.chat_images import has_image_parts, take_images
 from hs_jax.acting.chat.openai_format import Json, MaybeQuoted, WireCalls, WireMessage, WireTools, json_list
 from hs_jax.acting.chat.padding import as_declared, is_padded, without_nulls
 from hs_jax.acting.chat.parsing import parse_reply
@@ -32,6 +32,7 @@ class Chat:
     reward: float | None
     unused_keys: frozenset[str]
     lost_nulls: bool = field(compare=False)  # Some were taken out of its arguments, as padding.
+    unread_images: str = ""  # Why those that the row lists could not be read.
 
 
 class _Message(WireMessage, extra="allow"):
@@ -78,7 +79,12 @@ class _Chat(pydantic.BaseModel, extra="allow"):
 
 def read_chat(row: Any, where: str, default_tools: tuple[Json, ...], folder: Path = Path()) -> Chat:
     """The paths of its images start at `folder`."""
-    row, images = take_images(row, folder, where)
+    try:
+        (row, images), unread_images = take_images(row, folder, where), ""
+    except UserError as error:
+        if has_image_parts(row):
+            raise
+        images, unread_images = {}, str(error)  # A model without vision can still learn from its text.
     padded = is_padded(row)
     row = without_nulls(row) if padded else row
     chat = validated(_Chat.model_validate, row, f"{where} is not a chat.")
@@ -90,6 +96,7 @@ def read_chat(row: Any, where: str, default_tools: tuple[Json, ...], folder: Pat
     return Chat(
         messages=tuple(replace(one, images=images[at]) if at in images else one for at, one in enumerate(messages)),
         trained=trained,
+        unread_images=unread_images,
         tools=tools,
         reward=chat.reward,
         unused_keys=frozenset(_given(chat)).union(*(message.unused_keys() for message in chat.messages)),

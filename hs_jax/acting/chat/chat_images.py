@@ -43,6 +43,11 @@ def take_images(row: Any, folder: Path, where: str) -> tuple[Any, dict[int, tupl
     return {key: value for key, value in row.items() if key not in _COLUMNS} | {"messages": messages}, found
 
 
+def has_image_parts(row: dict[str, Any]) -> bool:
+    contents = (message.get("content") for message in row["messages"] if isinstance(message, dict))
+    return any(isinstance(part, tuple) for content in contents for part in _parts(content, has_list=False))
+
+
 def _parts(content: Any, has_list: bool) -> Iterator[str | tuple[Any]]:
     """An image is its source in a tuple, or None there for the next that is listed."""
     parts = content if isinstance(content, list) else [{"text": content}]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import email.utils
 import json
 import os
@@ -37,7 +38,7 @@ class OpenAIEndpoint:
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"${settings.key_variable} holds a line break or another character that no key has.")
         self._dialect = ServerDialect(settings.model, json.loads(settings.body or "{}"))
-        self._opens_thoughts = False
+        self._opens_thoughts = self._has_refused_images = False
         self._not_before = 0.0  # What the last Retry-After asked for holds for every request.
 
     async def greet(self, request: ReplyRequest) -> None:
@@ -57,10 +58,11 @@ class OpenAIEndpoint:
             tried.append(body)
             answer, text = await self._post(body)
             if isinstance(answer, Reply):
+                if not (dialect.sees or self._has_refused_images):
+                    self._has_refused_images = True
+                    warn(f"Where the endpoint takes no images, a line of text stands for each. {problems[0]}")
                 if len(tried) > 1 and not is_a_guess:
-                    if self._dialect.sees and not dialect.sees:
-                        warn(f"The endpoint takes no images, so a line of text stands for each. {problems[0]}")
-                    self._dialect = dialect
+                    self._dialect = dataclasses.replace(dialect, sees=True)  # It may have minded just one image.
                 return answer, text
             problems.append(f"The endpoint answered with {answer.summary}: {self._excerpt(text)}")
             if answer.too_long:

@@ -45,7 +45,8 @@ def harness_for(
     if is_for_browsers(code):
         if not (visit := visit_of(task)):
             raise UserError(f"{name} drives a browser, and {task.id} has no page. See docs/browser.md.")
-        if user or settings.components or not all(isinstance(tool, Action) for tool in task.tools):
+        further = tools.builtin not in ("auto", "none") or not all(isinstance(tool, Action) for tool in task.tools)
+        if user or settings.components or further:
             raise UserError(f"{name} takes no further tools, components or user. Use a harness such as base for those.")
         return BrowserHarness(levels_of(code) or {}, visit, tools.max_output_chars)
     if user and not levels_of(code):

@@ -153,11 +153,16 @@ def _bound(kind: type, name: str) -> Function:
 def _as_result(value: Any) -> ToolResult:
     if isinstance(value, ToolResult):
         return value
-    if isinstance(value, Image) or type(value).__module__.startswith("PIL."):
-        return ToolResult("", images=(value if isinstance(value, Image) else Image.of(value),))
+    items = value if isinstance(value, list | tuple) else [value]
+    if images := [item if isinstance(item, Image) else Image.of(item) for item in items if _is_image(item)]:
+        return ToolResult("\n".join(_as_result(item).text for item in items if not _is_image(item)), images=(*images,))
     if value is None or isinstance(value, str):
         return ToolResult("OK" if value is None else value)
     return ToolResult(pydantic_core.to_json(value, fallback=_as_json).decode())
+
+
+def _is_image(value: Any) -> bool:
+    return isinstance(value, Image) or type(value).__module__.startswith("PIL.")
 
 
 def _as_json(value: Any) -> Any:

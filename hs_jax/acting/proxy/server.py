@@ -26,7 +26,7 @@ from hs_jax.core.redaction import redact
 from hs_jax.core.trajectory.messages import Reply
 from hs_jax.core.trajectory.tree import CallRole
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 64 << 20  # An agent sends all its images again with each request.
 KEEP_ALIVE_SECONDS = 10.0
 ROLE_HEADER = "X-HS-Role"
 MODELS_ROUTE = "/v1/models"

@@ -16,8 +16,9 @@ from hs_jax.acting.sglang import replica
 from hs_jax.acting.sglang.client import RETRIES, RefusedError, ServerError, SglangClient
 from hs_jax.acting.sglang.exports import Exports
 from hs_jax.acting.sglang.replica import Release, Replica, Terms, UnfitError
+from hs_jax.acting.sglang.wire import has_stray_placeholder
 from hs_jax.core.background import BackgroundLoop, wait_for
-from hs_jax.core.errors import EngineError, UserError
+from hs_jax.core.errors import ContextOverflowError, EngineError, UserError
 from hs_jax.core.protocols import Sample, SampleRequest
 
 _REMEMBERED_GROUPS = 4096
@@ -65,6 +66,8 @@ class Fleet:
         self._exports.remove()
 
     async def _generate(self, request: SampleRequest) -> Sample:
+        if has_stray_placeholder(request):  # The policy's doing, so its episode must be scored.
+            raise ContextOverflowError("The model wrote an image's placeholder, which SGLang would take for an image.")
         failures: Counter[Replica] = Counter()
         while True:
             await self._until(lambda: not self._switching and bool(self._serving()))

@@ -108,6 +108,12 @@ def request_body(request: SampleRequest, rid: str, banned: range, with_routes: b
     }
 
 
+def has_stray_placeholder(request: SampleRequest) -> bool:
+    prompt, spans = request.prompt, request.images
+    in_images = sum(prompt[span.start : span.stop].count(prompt[span.start]) for span in spans)
+    return bool(spans) and prompt.count(prompt[spans[0].start]) > in_images
+
+
 def _prompt_fields(request: SampleRequest) -> dict[str, Any]:
     """SGLang wants one placeholder for each image, and repeats it itself."""
     prompt, spans = list(request.prompt), request.images

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
-from hs_jax.acting.browser.tools import with_open_page
+from hs_jax.acting.browser.tools import visit_of, with_open_page
 from hs_jax.acting.sandbox.factory import make_sandbox
 from hs_jax.acting.sandbox.files import put_files
 from hs_jax.acting.tasks.attempt import begin_attempt, preview_attempt
@@ -56,7 +56,7 @@ async def check_task(catalog: Catalog, key: str, settings: Settings) -> TaskChec
         if trial_of(task) and idle.reward >= _FULL_MARKS:  # Some of ClawGym's tasks are known to, and stay valid.
             return TaskCheck(suite.name, task_id, "passes_untouched", idle.reward, detail=idle.output)
         if not task.solution:
-            return TaskCheck(suite.name, task_id, "ok", idle.reward)
+            return TaskCheck(suite.name, task_id, "ok", idle.reward, detail=idle.output if visit_of(task) else "")
         solved, log = await _attempt(catalog, key, settings, solve=True)
     except UserError as error:
         return TaskCheck(suite.name, task_id, "invalid", detail=str(error))

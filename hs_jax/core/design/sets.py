@@ -91,5 +91,5 @@ def _expand(item: str) -> tuple[str, ...]:
     names = [*SETS, "random18", *shipped_agents()]
     raise UserError(
         f"Unknown harness {item}.{did_you_mean(item, names)} Choose from {', '.join(names)}, "
-        "a code like S0T1O2C0W1, FILE.toml or FILE.py:NAME."
+        "a code like S0T1O2C0W1 or v1n2a2k2, FILE.toml or FILE.py:NAME."
     )

@@ -55,7 +55,8 @@ def check_codes(names: Iterable[str], space: Space) -> None:
         for letter, level in (levels_of(split_name(name)[0]) or {}).items():
             if level >= space.get(letter, 1):
                 has = f"{letter} has levels 0 to {space[letter] - 1}" if letter in space else f"there is no {letter}"
-                raise UserError(f"Unknown harness {name}: {has}. harnesses.space adds components and levels.")
+                advice = " harnesses.space adds components and levels." * (letter not in BROWSER)
+                raise UserError(f"Unknown harness {name}: {has}.{advice}")
 
 
 def hamming(a: str, b: str) -> int:

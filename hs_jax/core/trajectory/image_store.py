@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from hs_jax.core.errors import UserError
-from hs_jax.core.files.bucket import BucketPath, is_url
+from hs_jax.core.files.bucket import BucketPath, is_url, names_in
 from hs_jax.core.files.logs import write_whole
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.core.trajectory.images import Image
@@ -17,14 +17,21 @@ from hs_jax.core.trajectory.messages import Message
 from hs_jax.core.trajectory.tree import Call
 
 IMAGES = "images"
-_BELOW_THE_WORKDIR = re.compile(r"(/eval(/before_change_\d+)?/step_\d+)?/episodes/[^/]*\.jsonl$|/[^/]*$")
+_BELOW_THE_WORKDIR = re.compile(r"/episodes/[^/]*\.jsonl$|/[^/]*$")
+_DURING_TRAINING = re.compile(r"/eval(/before_change_\d+)?/step_\d+$")
 
 
 def image_folder(episode_file: object) -> Path | BucketPath:
     """A run's steps and evaluations share one. A file outside a workdir has it as a neighbour."""
     location = str(episode_file) if is_url(str(episode_file)) else str(Path(str(episode_file)).absolute())
-    folder = _BELOW_THE_WORKDIR.sub(f"/{IMAGES}", location, count=1)
-    return BucketPath.parse(folder) if is_url(folder) else Path(folder)
+    return _shared_by(_BELOW_THE_WORKDIR.sub("", location, count=1))
+
+
+def _shared_by(folder: str) -> Path | BucketPath:
+    """An evaluation with a config is a workdir of its own, whatever its name."""
+    place = BucketPath.parse if is_url(folder) else Path
+    run = _DURING_TRAINING.sub("", folder)
+    return place(f"{run if run != folder and 'config.json' not in names_in(place(folder)) else folder}/{IMAGES}")
 
 
 def store_images(episodes: Iterable[Episode], episode_file: Path) -> None:
@@ -37,7 +44,8 @@ def store_images(episodes: Iterable[Episode], episode_file: Path) -> None:
 
 def with_images(episode: Episode, episode_file: object) -> Episode:
     """A stored line has only their names and sizes."""
-    return map_images(episode, functools.partial(load_image, episode_file=episode_file))
+    folder = functools.cache(lambda: image_folder(episode_file))
+    return map_images(episode, lambda image: dataclasses.replace(image, data=_read(folder(), image.name)))
 
 
 def load_image(image: Image, episode_file: object) -> Image:

@@ -17,12 +17,13 @@ from hs_jax.acting.tasks.attempt import preview_attempt
 from hs_jax.acting.tasks.catalog import open_catalog
 from hs_jax.core.design.sets import SETS
 from hs_jax.core.protocols import Harness, ReplyRequest, ShownTool, Task
-from hs_jax.core.settings import Settings
+from hs_jax.core.settings import RolloutSettings, Settings
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec
 from hs_jax.jobs.setup.pools import open_pool
 
 CLAIM = "The task is done, and I have checked the result."
+_LIMITS = ("max_turns", "max_new_tokens", "max_prompt_tokens", "max_response_tokens")
 
 
 @dataclass
@@ -96,7 +97,10 @@ class Stage:
             return self
         harnesses = dataclasses.replace(self.environment.harnesses, components="")
         tools = dataclasses.replace(self.environment.tools, builtin=SHELL)
-        environment = dataclasses.replace(self.environment, harnesses=harnesses, tools=tools)
+        own = self.environment.rollout  # Its limits suit its own harness, whose prompt may be far shorter.
+        limits = {key: max(getattr(own, key), getattr(RolloutSettings(), key)) for key in _LIMITS}
+        rollout = dataclasses.replace(own, **limits)
+        environment = dataclasses.replace(self.environment, harnesses=harnesses, tools=tools, rollout=rollout)
         return Stage(SETS["base"][0], self.settings, environment, self.tasks)
 
     def shell(self, command: Any, key: str = "") -> ToolCall:

@@ -12,10 +12,11 @@ from hs_jax.core.errors import UserError, did_you_mean
 from hs_jax.core.files.logs import write_json
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.terminal import printable, say, warn
-from hs_jax.core.trajectory.store import read_episodes
+from hs_jax.core.trajectory.store import EPISODE
 from hs_jax.jobs.training.changes import SCORING_KEYS
 from hs_jax.jobs.training.prepare import Plan
 from hs_jax.workdir import layout
+from hs_jax.workdir.folder import Folder
 from hs_jax.workdir.layout import Cell, Validation, Validations
 from hs_jax.workdir.writer import Workdir
 
@@ -82,7 +83,8 @@ class Ranking:
             reward = evaluator.summarise(results)["pass_at_1"]["value"]
             return {} if reward is None else {_REWARD: reward}
         cells = {result.cell for result in results}
-        return mean_scores(e for e in read_episodes(folder) if Cell(e.task, e.harness, e.rollout) in cells)
+        episodes = Folder(folder).rows(layout.EPISODE_LOG, EPISODE)  # Without their images, which are not fetched.
+        return mean_scores(e for e in episodes if Cell(e.task, e.harness, e.rollout) in cells)
 
     def _explain_no_score(self, step: int) -> None:
         problem = f"checkpoint.best: no episode in the evaluation of step {step} has a score named {self._name}."

@@ -22,7 +22,7 @@ from hs_jax.core.terminal import warn
 from hs_jax.core.trajectory.atif.load import load_atif
 from hs_jax.core.trajectory.episode import Episode
 from hs_jax.core.trajectory.image_store import with_images
-from hs_jax.core.trajectory.messages import ToolSpec
+from hs_jax.core.trajectory.messages import Message, ToolSpec
 from hs_jax.core.trajectory.store import EPISODE, episode_files_at
 from hs_jax.core.trajectory.tree import Call
 from hs_jax.workdir.reader import is_imported
@@ -49,9 +49,10 @@ class Examples:
 
     def check_images(self, template: ChatTemplate, limits: RolloutSettings) -> None:
         for example, source in zip(self.items, self.sources, strict=True):
-            parts: Sequence[Chat | Call] = [example] if isinstance(example, Chat) else example
+            if isinstance(example, Chat) and example.unread_images and template.processor:
+                raise UserError(example.unread_images)
             try:
-                TokenBudget(limits, 0).admit(image for part in parts for image in template.images_in(part.messages))
+                TokenBudget(limits, 0).admit(template.images_in(_messages(example)))
             except ImageLimitError as error:
                 raise UserError(f"{source}: {error}") from error
 
@@ -104,7 +105,14 @@ def read_examples(settings: SftSettings) -> Examples:
         "sft.data": digest.hexdigest(),
         "sft.tools": hashlib.sha256(ascii(specs).encode()).hexdigest(),
     }
+    if names := [image.name for item in examples.items for said in _messages(item) for image in said.images]:
+        examples.fingerprints["sft.data (images)"] = hashlib.sha256(ascii(names).encode()).hexdigest()
     return examples
+
+
+def _messages(example: Chat | tuple[Call, ...]) -> list[Message]:
+    parts: Sequence[Chat | Call] = [example] if isinstance(example, Chat) else example
+    return [message for part in parts for message in part.messages]
 
 
 def _records(source: str, tools: tuple[Json, ...], specs: Sequence[ToolSpec]) -> Iterator[_Record]:
@@ -121,9 +129,7 @@ def _records(source: str, tools: tuple[Json, ...], specs: Sequence[ToolSpec]) ->
             if isinstance(row, dict) and "format_version" in row:
                 yield _Record(where, with_images(EPISODE.parse(row, where), file), row, needs_reward=True)
             else:
-                chat = read_chat(row, where, tools, Path(str(file)).parent)
-                names = [image.name for message in chat.messages for image in message.images]
-                yield _Record(where, chat, (row, names) if names else row, needs_reward=False)
+                yield _Record(where, read_chat(row, where, tools, Path(str(file)).parent), row, needs_reward=False)
 
 
 def _imported(source: str, specs: Sequence[ToolSpec]) -> Iterator[_Record]:

@@ -58,7 +58,10 @@ class Encoder:
         padding = (0, _padded_length(count, int(np.lcm(QUERIES, per_token))) - count), (0, 0)
         places, grid = np.pad(patch_places(rows, columns, tower.merge), padding), np.array([rows, columns])
         encoded = [encode(tower, weights, np.pad(tile, padding), places, grid) for tile in tiles]
-        return np.concatenate([tokens[: count // per_token] for tokens in jax.device_get(encoded)])
+        whole = np.concatenate([tokens[: count // per_token] for tokens in jax.device_get(encoded)])
+        if len(whole) != (wanted := self._processor.text_for(image).count(self._processor.placeholder)):
+            raise RuntimeError(f"The image {image.name} has {len(whole)} embeddings for {wanted} placeholders.")
+        return whole
 
 
 def _padded_length(count: int, unit: int) -> int:

@@ -35,14 +35,18 @@ def positions(images: Sequence[ImageSpan], start: int, stop: int) -> Int[np.ndar
 
     A grid that begins at p takes (p, p + row, p + column), and text goes on at p + max(rows, columns).
     """
-    places, shift = np.arange(start, stop), 0
-    found = np.repeat(places[:, None], 3, axis=1)
-    for span in (span for span in images if span.columns and span.start < stop):
-        count, first = span.stop - span.start, span.start - shift
+    places, grids = np.arange(start, stop), [span for span in images if span.columns and span.start < stop]
+    shift = sum(_places_saved(span) for span in grids if span.stop <= start)  # While decoding, that is all of them.
+    found = np.repeat(places[:, None] - shift, 3, axis=1)
+    for span in (span for span in grids if span.stop > start):
         inside = (span.start <= places) & (places < span.stop)
         row, column = np.divmod(places[inside] - span.start, span.columns)
-        found[inside] = first + np.stack([0 * row, row, column], axis=1)
-        saved = count - max(count // span.columns, span.columns)
-        found[places >= span.stop] -= saved
-        shift += saved
+        found[inside] = span.start - shift + np.stack([0 * row, row, column], axis=1)
+        found[places >= span.stop] -= _places_saved(span)
+        shift += _places_saved(span)
     return found.astype(np.int32)
+
+
+def _places_saved(span: ImageSpan) -> int:
+    count = span.stop - span.start
+    return count - max(count // span.columns, span.columns)

@@ -49,7 +49,7 @@ async def test_markup_that_a_page_is_given_cannot_set_the_reward(chromium, guard
     """As a page would that puts what the agent typed into its HTML."""
     async with Backstage(SandboxSettings()) as backstage:
         visit = visit_of(Catalog("miniwob:enter-text", TaskSettings()).load("miniwob-train/enter-text-0", backstage))
-        visit.page = dataclasses.replace(visit.page, only_own_scripts=guarded)
+        visit.page = dataclasses.replace(visit.page, any_scripts=not guarded)
         await visit.begin()
         await visit.window.evaluate("""area.innerHTML = '<img src=x onerror="core.endEpisode(1)">'""")
         await visit.wait()

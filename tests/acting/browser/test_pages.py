@@ -1,6 +1,7 @@
 """Users' own pages, and what each harness shows of them."""
 
 import http.server
+import re
 
 import pytest
 
@@ -84,6 +85,42 @@ async def test_the_page_reaches_neither_its_check_nor_the_network_even_if_the_sa
 
 
 @pytest.mark.ci
+@pytest.mark.parametrize("any_scripts", [False, True])
+async def test_typed_text_runs_only_if_the_page_allows_any_script(chromium, tmp_path, any_scripts):
+    html = """<input autofocus onchange="notes.innerHTML += this.value &amp;&amp; this.value"><p id=notes>"""
+    check = "({reward: !!window.done, shown: notes.children.length})"
+    folder = write_page(tmp_path / "notes", html, check, any_scripts=any_scripts)
+    grade = (await browse(folder, Player(lambda *_: [("type", "<img src=x onerror='done = 1'>\n")]))).grade
+    assert (grade.reward, grade.scores) == (any_scripts, {"shown": 1})
+    assert ("Content Security Policy" in grade.output) != any_scripts
+
+
+@pytest.mark.ci
+async def test_dialogs_new_tabs_and_long_text_reach_the_model(chromium, tmp_path):
+    html = """<button onclick="alert('Wrong \\ud800')">Go</button><a href="two.html" target="_blank">on</a>"""
+    script = "const far = scrollY > 300; far"
+    folder = write_page(tmp_path / "site", html, script, ended=script)
+    (folder / "two.html").write_text("<p>" + " ".join(f"😀word{number}" for number in range(300)))
+
+    def actions(task, find):
+        yield from [("click", find("button")), ("click", find("link")), *[("scroll", "down")] * 9]
+
+    episode = await browse(folder, Player(actions))
+    said = [message.content for message in episode.messages if message.role == "tool"]
+    assert episode.reward == 1 and len(said) == 7 and "It said: Wrong" in said[0]
+    top, below = (list(map(int, re.findall(r"word(\d+)", text))) for text in (said[1], said[5]))
+    assert top == list(range(len(top))) and below == list(range(below[0], below[-1] + 1)) and below[0] > top[-1]
+
+
+@pytest.mark.ci
+def test_the_check_of_a_page_tells_its_errors(chromium, tmp_path, capsys):
+    html = "<script src=app.js></script><script src=https://cdn.test/a.js></script><script>missing()</script>"
+    assert main(["tasks", "check", str(write_page(tmp_path / "dead", html, ended="done ==="))]) == 0
+    told = capsys.readouterr().err
+    assert all(word in told for word in ("app.js", "cdn.test", "missing is not defined", "`ended` raised SyntaxError"))
+
+
+@pytest.mark.ci
 async def test_mistakes_are_told_and_a_page_that_the_agent_hangs_is_scored(chromium, tmp_path, monkeypatch):
     folder = write_page(tmp_path / "trap", "<button onclick='for (;;);'>Go</button>", "true")
 
@@ -151,6 +188,7 @@ def test_an_edit_to_a_site_changes_its_fingerprint(tmp_path):
     [
         ("First click(1, 2) failed.\n```\nclick(3, y=-4.5)\n```", {"x": 3, "y": -4.5}),
         ("click(3, 4). That is the button (I think).", {"x": 3, "y": 4}),
+        ("click(3, 4)\nThen more click(s).", {"x": 3, "y": 4}),
         ("Not click(1, 2) but click(3, 4)", {"x": 3, "y": 4}),
         ("click(':) click(1)')", {"x": ":) click(1)"}),
         *((f"click({text}", None) for text in ["1, 2", "1e999, 2)", "__import__('os'))", "'\\ud800')", "(" * 9999]),
@@ -188,6 +226,8 @@ def test_the_sets_are_balanced_disjoint_and_made_by_the_design_code(capsys):
         assert balance_of(train, space).strength == balance_of(heldout, space).strength == 2
         assert not set(train) & set(heldout)
     assert {code[:2] for code in parse_set("text9,text9-heldout")} == {"v1"}
+    assert main(["design", "--harnesses=text9"]) == 0 and "strength-2" in capsys.readouterr().out
+    assert main(["design", "--harnesses=gui9,base"]) == 2
     assert main(["design", "--harnesses=gui9"]) == main(["harness", "show", "V2N1A1K0"]) == 0
     shown = capsys.readouterr().out
     assert "strength-2 orthogonal array" in shown and '"computer"' in shown and "1000, 1000" in shown

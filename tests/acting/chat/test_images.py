@@ -20,13 +20,15 @@ from hs_jax.acting.proxy.mcp import answer_mcp
 from hs_jax.acting.rollout.proxied import make_toolbox
 from hs_jax.acting.sglang.client import SglangClient
 from hs_jax.acting.sglang.gateway import serve_engine
-from hs_jax.acting.sglang.wire import Generated, reply_body, request_body
+from hs_jax.acting.sglang.wire import Generated, has_stray_placeholder, reply_body, request_body
 from hs_jax.core.errors import UserError
+from hs_jax.core.image_processor import load_processor
 from hs_jax.core.protocols import ReplyRequest, Sample, SampleRequest
-from hs_jax.core.settings import EndpointSettings, RolloutSettings
+from hs_jax.core.settings import EndpointSettings, RolloutSettings, SftSettings
 from hs_jax.core.trajectory.images import Image, ImageSpan
 from hs_jax.core.trajectory.messages import NOT_TEXT, Message, ToolCall, join_parts, parts_of, without_images
 from hs_jax.core.trajectory.tree import image_spans, token_ids
+from hs_jax.jobs.training.examples import read_examples
 from tests.support import endpoint
 from tests.support.scripted import ScriptedEngine
 from tests.support.vision import Reference, opened, picture, write_idefics
@@ -110,6 +112,22 @@ async def test_a_function_may_return_an_image_and_an_agent_gets_it_over_mcp():
     assert CallToolResult.model_validate(answer["result"]).content[1].data == Image.of(plot(3)).data
 
 
+async def test_a_function_may_return_text_and_several_images():
+    def plots() -> list:
+        """Draws."""
+        return ["Two plots", opened(ONE), TWO]
+
+    result = await as_tool(plots)({}, None)
+    assert result.text == "Two plots" and [image.width for image in result.images] == [40, 16]
+
+
+@pytest.mark.parametrize("size", [0, 16, 24, 25, 31])
+def test_tiles_are_counted_as_they_are_cut(tmp_path, size):
+    processor = load_processor(write_idefics(tmp_path), size)
+    for image in (picture(128, 72), picture(16, 21), picture(3, 1), picture(1, 90), picture(50, 50)):
+        assert processor.text_for(image).count("<image>") == 4 * len(processor.patches(image).values)
+
+
 def said(first, second):
     turns = [first, "A cat.", second, "A dog."]
     return {"messages": [{"role": ["user", "assistant"][at % 2], "content": turn} for at, turn in enumerate(turns)]}
@@ -157,6 +175,14 @@ def test_a_data_sets_mistake_names_its_row(images, complaint):
         read_chat(BARE | {"images": images}, "line 7", ())
 
 
+def test_a_missing_file_stops_only_a_model_that_would_see_it(seeing_model, tiny_model, tmp_path):
+    (tmp_path / "chats.jsonl").write_text(json.dumps(said("<image>", "And?") | {"image": "gone.png"}))
+    examples = read_examples(SftSettings(data=str(tmp_path / "chats.jsonl")))
+    examples.check_images(load_template(tiny_model), RolloutSettings())
+    with pytest.raises(UserError, match=r"line 1.*gone\.png"):
+        examples.check_images(load_template(seeing_model), RolloutSettings())
+
+
 async def test_an_endpoint_gets_images_from_the_user_and_one_without_vision_gets_lines(capsys):
     history = [message("user", "A", ONE), Message("assistant", "", tool_calls=(ToolCall("a", "look", {}),))]
     request = ReplyRequest((*history, message("tool", "B", TWO, tool_call_id="a")), (), 9, 1.0, 0)
@@ -176,7 +202,10 @@ async def test_an_endpoint_gets_images_from_the_user_and_one_without_vision_gets
     with endpoint.serving(blind) as (url, requests):
         server = OpenAIEndpoint(EndpointSettings(url, "m"))
         assert [(await server.reply(request)).message.content for _ in range(2)] == ["No."] * 2
-    assert len(requests) == 3 and requests[-1]["messages"][-1]["content"] == f"B\n\n{NOT_TEXT}"
+    assert requests[-1]["messages"][-1]["content"] == f"B\n\n{NOT_TEXT}"
+    assert ["image_url" in json.dumps(body) for body in requests] == [True, False] * 2, (
+        "One refusal blinds one request."
+    )
     assert capsys.readouterr().err.count("takes no images") == 1
 
 
@@ -188,6 +217,8 @@ async def test_sglang_gets_one_placeholder_for_each_image_and_must_count_as_we_d
     )
     body = request_body(request, "", range(0), False)
     assert (body["input_ids"], body["image_data"]) == ([1, 9, 2, 9, 3], [ONE.url, TWO.url])
+    assert has_stray_placeholder(dataclasses.replace(request, prompt=(*request.prompt, 9)))
+    assert not has_stray_placeholder(request)
     with pytest.raises(ValueError, match="read 9 tokens for a prompt of 10"):
         Generated.model_validate(reply_body(sample, dataclasses.replace(request, prompt=(0,) * 9))).sample(request)
 

@@ -49,10 +49,10 @@ def test_each_image_is_stored_once_and_comes_back(run):
     for source in (run, run / "eval" / "step_000000"):
         episode, _ = hs_jax.read_episodes(source)
         assert episode == EPISODE and [image.data for image in images_of(episode)] == [SHOWN.data, SCREEN.data]
-    assert (
-        str(image_folder("gs://bucket/run/eval/before_change_1/step_000002/episodes/episodes.jsonl"))
-        == "gs://bucket/run/images"
-    )
+    (evaluation := run / "eval/before_change_1/step_000002").mkdir(parents=True)
+    assert image_folder(evaluation / "episodes/episodes.jsonl") == run / "images"
+    (evaluation / "config.json").touch()  # Then it is a workdir that is merely named so.
+    assert image_folder(evaluation / "episodes/episodes.jsonl") == evaluation / "images"
 
 
 @pytest.mark.parametrize(

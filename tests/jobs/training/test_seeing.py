@@ -61,5 +61,5 @@ def test_sft_learns_what_only_the_pixels_tell(seeing_model, tmp_path):
     with pytest.raises(UserError, match=r"line 1.*max_image_pixels"):
         run(hs_jax.sft, tmp_path / "small", changes | {"rollout.max_image_pixels": 99})
     shutil.copy(tmp_path / "a.png", tmp_path / "b.png")
-    with pytest.raises(UserError, match=r"sft\.data names is not what it was"):
+    with pytest.raises(UserError, match=r"sft\.data \(images\) names is not what it was"):
         run(hs_jax.sft, tmp_path / "run", changes | {"train.steps": 20})

@@ -14,7 +14,7 @@ from hs_jax.core.errors import ToolError
 from hs_jax.core.protocols import Session
 from hs_jax.core.trajectory.episode import Status
 from hs_jax.core.trajectory.images import Image
-from hs_jax.core.trajectory.messages import Message, ToolCall, join_parts
+from hs_jax.core.trajectory.messages import Message, join_parts
 
 _VIEWS = ("a screenshot", "the accessibility tree", "the accessibility tree and a screenshot")
 _PAST_VIEWS = (None, 2, 0)  # None keeps all.
@@ -54,7 +54,7 @@ class BrowserHarness:
             reply = await session.chat.complete(self._context(history), self.style.tools())
             history.append(_Said(reply.message))
             session.transcript.append(reply.message)
-            answers = await self._act(self.style.calls(reply.message), session)
+            answers = await self._act(reply.message, session)
             if not answers and not (reply.truncated or reply.unparsed_calls):
                 return Status.COMPLETED
             *earlier, last = answers or [Message("user", _UNREAD)]
@@ -65,17 +65,17 @@ class BrowserHarness:
             session.transcript.extend(said.shown() for said in new)
         return Status.TURN_LIMIT
 
-    async def _act(self, written: Sequence[ToolCall], session: Session) -> list[Message]:
+    async def _act(self, reply: Message, session: Session) -> list[Message]:
         """The answer to each call. The reply in the transcript learns what its calls meant."""
         answers, meant = [], []
-        for call in written:
+        for call in self.style.calls(reply):
             try:
                 plain = with_canonical_form(self.style.resolve(call), self._actions)
                 text = (await run_call(plain, self._actions, session.sandbox, self._max_chars)).text
             except ToolError as error:
                 plain, text = call, f"Error: {error}"
             meant.append(dataclasses.replace(plain, name=call.name, arguments=call.arguments))
-            text = text or (ENDED if self._visit.has_ended else "Done.")
+            text = (text or (ENDED if self._visit.has_ended else "Done.")) + self.style.remark(reply)
             answers.append(Message("tool", text, tool_call_id=call.id) if call.id else Message("user", text))
         if self.style.tools():
             session.transcript[-1] = dataclasses.replace(session.transcript[-1], tool_calls=tuple(meant))

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -27,6 +28,10 @@ class OneToolEach:
 
     def resolve(self, call: ToolCall) -> ToolCall:
         return call
+
+    def remark(self, reply: Message) -> str:
+        """It follows the answer to a call."""
+        return ""
 
 
 class OneComputer(OneToolEach):
@@ -63,9 +68,23 @@ class Commands(OneComputer):
         return "\n".join([lead, *self._listed()])
 
     def calls(self, reply: Message) -> Sequence[ToolCall]:
+        """The last command. Prose such as "the key(s)" counts only if there is no other."""
+        found = self._commands(reply)
+        return list(itertools.islice(filter(self._is_readable, reversed(found)), 1)) or found[-1:]
+
+    def remark(self, reply: Message) -> str:
+        return " Only the last command was run." * (sum(map(self._is_readable, self._commands(reply))) > 1)
+
+    def _commands(self, reply: Message) -> list[ToolCall]:
         names = "|".join(action.name for action in self.actions)
         found = re.findall(rf"\b({names})(\((?:{_QUOTED}|[^)\n])*+\)?)", reply.content)
-        return [ToolCall("", name, arguments) for name, arguments in found[-1:]]
+        return [ToolCall("", name, arguments) for name, arguments in found]
+
+    def _is_readable(self, call: ToolCall) -> bool:
+        try:
+            return bool(self.resolve(call))
+        except ToolError:
+            return False
 
     def resolve(self, call: ToolCall) -> ToolCall:
         names = next(action.parameters["properties"] for action in self.actions if action.name == call.name)

@@ -72,7 +72,6 @@ class MiniWob(TaskSuite):
             instruction=_BEGIN.format(seed=seed, split=self._split),
             ended="WOB_DONE_GLOBAL",
             check=_CHECK,
-            only_own_scripts=True,
         )
         metadata = {"category": name, "miniwob": self._version}
         return page_task(task_id, "The page gives the instruction.", page, backstage, metadata)

@@ -30,6 +30,7 @@ class _Config(Table):
     start: _Text = "index.html"
     width: _Pixels = 1280
     height: _Pixels = 720
+    any_scripts: bool = False
 
 
 class Pages(TaskSuite):

@@ -189,8 +189,7 @@ class Reader:
             return part.text
         if part.type == "image" and (file := file_within(self._folder, part.source.path)):
             with contextlib.suppress(UserError):
-                self.digest.update((image := Image.of(file)).name.encode())
-                return image
+                return Image.of(file)
         self.notes.add("Audio, and an image that is no file in the trajectory's folder, is replaced by a remark")
         return f"[{part.type} omitted]"
 
