@@ -18,7 +18,7 @@ _DESCRIPTIONS = {
     NETWORK: "the network (set sandbox.network)",
     JUDGE: "a judge (set judge.url and judge.model)",
     JUDGE_IMAGES: "a judge that reads images (set judge.images)",
-    IMAGES: "pictures in its prompt or files to be shown, which is not supported",
+    IMAGES: "a model to be shown the pictures in its prompt or files, which is not supported",
     REGISTRY: "a registry from which the cluster can pull its image (set sandbox.registry)",
     YAML: "PyYAML in the sandbox's Python",
     PYTEST: "pytest in the sandbox's Python",

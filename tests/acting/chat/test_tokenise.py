@@ -247,7 +247,7 @@ def test_a_call_in_the_text_is_trained_once(template):
     [
         (MESSAGES[:2], "no assistant reply"),
         ([{"role": "robot", "content": ""}], r"messages\.0\.role"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "only text"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], "only text"),
         ([USER, {"role": "assistant", "content": [{"type": "thinking", "text": "Hm"}]}], "only text"),
         ([USER, MESSAGES[4] | {"loss_weight": 0.5}], "whole or not at all"),
     ],

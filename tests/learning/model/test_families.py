@@ -35,7 +35,7 @@ def tensors_in(folder):
 
 
 def test_every_family_is_tested():
-    assert FAMILIES.keys() == families.FAMILIES.keys()
+    assert {*FAMILIES, "idefics3"} == families.FAMILIES.keys()  # That one is in tests/learning/vision.
 
 
 @pytest.mark.parametrize("kind", [k if k in QUICK else pytest.param(k, marks=pytest.mark.ci) for k in FAMILIES])
