@@ -136,6 +136,22 @@ def test_missing_credentials_are_explained(gcs, monkeypatch):
         StoredRun(RUN).read_record()
 
 
+def test_an_image_that_is_stored_during_a_sync_goes_up_before_its_episode(gcs, monkeypatch):
+    workdir, read = Workdir(RUN), mirror._whole_content
+
+    def read_late(path):
+        write_whole(workdir.path / "images/a.png", b"pixels")
+        return read(path)
+
+    with workdir.lock():
+        write_whole(workdir.path / "episodes/episodes.jsonl", ["1\n"])
+        monkeypatch.setattr(mirror, "_whole_content", read_late)
+        gcs.requests.clear()
+        workdir.sync()
+        posted = [name for method, name in gcs.requests if method == "POST"]
+    assert posted == ["run/.lock", "run/images/a.png", "run/episodes/episodes.jsonl"]
+
+
 def test_only_changes_are_uploaded_with_episodes_before_their_index(gcs):
     workdir = Workdir(RUN)
 
