@@ -86,10 +86,8 @@ class Mirror:
             changed = sorted((name for name in present if present[name] != self._stamps.get(name)), key=_upload_order)
             # Read in the opposite order, so that an index is never ahead of its episodes while both grow.
             contents = {name: _whole_content(self.local / name) for name in reversed(changed)}
-            for (
-                name,
-                stamp,
-            ) in self._local_stamps().items():  # An episode just read may name an image newer than the list.
+            # An episode that was just read may name an image that is newer than the list.
+            for name, stamp in self._local_stamps().items():
                 if name.startswith(f"{IMAGES}/") and name not in present:
                     present[name], contents[name] = stamp, _whole_content(self.local / name)
             for name in sorted(contents, key=_upload_order):

@@ -96,9 +96,10 @@ def elements_of(snapshot: Mapping[str, Any], tree: Mapping[str, Any], window: Bo
 def _lines(document: Mapping[str, Any], strings: Sequence[str]) -> dict[int, list[_Line]]:
     """Of each node of text."""
     layout, boxes, found = document["layout"], document["textBoxes"], defaultdict[int, list[_Line]](list)
+    # In the units in which Chromium counts.
+    units = {at: strings[layout["text"][at]].encode("utf-16-le", "surrogatepass") for at in set(boxes["layoutIndex"])}
     for at, bounds, start, length in zip(*map(boxes.get, ("layoutIndex", "bounds", "start", "length")), strict=True):
-        units = strings[layout["text"][at]].encode("utf-16-le", "surrogatepass")  # In which Chromium counts.
-        text = units[2 * start : 2 * (start + length)].decode("utf-16-le", "replace")
+        text = units[at][2 * start : 2 * (start + length)].decode("utf-16-le", "replace")
         found[layout["nodeIndex"][at]].append(_Line(_in_window(document, *bounds), text))
     return found
 

@@ -10,7 +10,7 @@ from typing import Any
 from hs_jax.acting.chat.openai_format import message_to_wire, tool_to_wire
 from hs_jax.core.protocols import ReplyRequest
 from hs_jax.core.trajectory.images import Image
-from hs_jax.core.trajectory.messages import Message, as_seen, join_parts, parts_of
+from hs_jax.core.trajectory.messages import Message, as_seen, message_of, parts_of
 
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
 _ONLY_TEXT = re.compile(
@@ -91,8 +91,8 @@ def _with_images_from_the_user(messages: Sequence[Message]) -> Iterator[Message]
     for are_results, run in itertools.groupby(messages, lambda message: message.role == "tool"):
         results = list(run)
         if are_results and (images := [image for result in results for image in result.images]):
-            text, moved = join_parts([_RESULTS_IMAGES, *images])
-            results = [*(dataclasses.replace(one, images=()) for one in results), Message("user", text, images=moved)]
+            results = [dataclasses.replace(one, images=()) for one in results]
+            results.append(message_of("user", [_RESULTS_IMAGES, *images]))
         yield from results
 
 

@@ -11,7 +11,7 @@ from hs_jax.acting.harness.wording import Wording
 from hs_jax.core.protocols import Blueprint, Session
 from hs_jax.core.seeds import derive_seed
 from hs_jax.core.trajectory.episode import Status
-from hs_jax.core.trajectory.messages import Message, Reply, join_parts
+from hs_jax.core.trajectory.messages import Message, Reply, message_of
 
 Respondent = Callable[[Message], Awaitable[str]]  # The user's answer to a reply. An empty one ends the conversation.
 
@@ -46,8 +46,7 @@ class WhiteBoxHarness:
             for call in calls:
                 result = await run_call(call, blueprint.tools, session.sandbox, self.max_output_chars)
                 text = blueprint.observe(call.name, result, Random(derive_seed(session.seed, call.id)))
-                content, images = join_parts([text, *result.images])
-                transcript.append(Message("tool", content, tool_call_id=call.id, images=images))
+                transcript.append(message_of("tool", [text, *result.images], tool_call_id=call.id))
 
             notices = self._notices(reply, turn)
             if not calls and not notices:

@@ -9,9 +9,9 @@ import pydantic
 from pydantic.alias_generators import to_camel
 
 from hs_jax.acting.proxy import wire
-from hs_jax.acting.proxy.wire import Json, OverflowRefusalError, RefusalError, event, message_of
+from hs_jax.acting.proxy.wire import Json, OverflowRefusalError, RefusalError, event
 from hs_jax.core.trajectory.images import Image
-from hs_jax.core.trajectory.messages import NOT_TEXT, Message, Reply, ToolCall, tool_spec
+from hs_jax.core.trajectory.messages import NOT_TEXT, Message, Reply, ToolCall, message_of, tool_spec
 
 _ERRORS = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 404: "NOT_FOUND", 413: "INVALID_ARGUMENT"}
 

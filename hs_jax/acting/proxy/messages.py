@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from hs_jax.acting.proxy import wire
-from hs_jax.acting.proxy.wire import Json, OverflowRefusalError, Parts, RefusalError, event, message_of
-from hs_jax.core.trajectory.messages import NOT_TEXT, Message, Reply, ToolCall, tool_spec
+from hs_jax.acting.proxy.wire import Json, OverflowRefusalError, Parts, RefusalError, event
+from hs_jax.core.trajectory.messages import NOT_TEXT, Message, Reply, ToolCall, message_of, tool_spec
 
 _BILLING_LINE = "x-anthropic-billing-header"  # It changes with each request, so no two would share a prefix.
 _ERRORS = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}

@@ -12,8 +12,8 @@ import pydantic
 
 from hs_jax.acting.chat.syntax.reading import read_arguments
 from hs_jax.acting.proxy.chat_completions import openai_error
-from hs_jax.acting.proxy.wire import Json, Parts, RefusalError, event, message_of, unsupported
-from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, join_parts, tool_spec, without_images
+from hs_jax.acting.proxy.wire import Json, Parts, RefusalError, event, unsupported
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, join_parts, message_of, tool_spec, without_images
 
 T = TypeVar("T")
 

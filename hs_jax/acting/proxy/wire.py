@@ -13,7 +13,7 @@ import pydantic
 from hs_jax.core.errors import UserError
 from hs_jax.core.files.text import parse_json
 from hs_jax.core.trajectory.images import Image, from_base64
-from hs_jax.core.trajectory.messages import NOT_TEXT, Message, Reply, ToolSpec, join_parts, without_images
+from hs_jax.core.trajectory.messages import NOT_TEXT, Message, Reply, ToolSpec, without_images
 
 Json = dict[str, Any]
 MAX_VALUES, MAX_NESTING = 200_000, 100
@@ -101,11 +101,6 @@ def _read_parts(content: Any) -> list[str | Image]:
 
 
 Parts = Annotated[Sequence[str | Image], pydantic.PlainValidator(_read_parts)]
-
-
-def message_of(role: Any, parts: Iterable[str | Image], **more: Any) -> Message:
-    content, images = join_parts(parts)
-    return Message(role, content, images=images, **more)
 
 
 def unsupported(advice: str) -> Any:

@@ -70,6 +70,11 @@ def join_parts(parts: Iterable[str | Image], between: str = _BREAK) -> tuple[str
     return between.join(texts), tuple(images)
 
 
+def message_of(role: Any, parts: Iterable[str | Image], between: str = _BREAK, **more: Any) -> Message:
+    content, images = join_parts(parts, between)
+    return Message(role, content, images=images, **more)
+
+
 def parts_of(message: Message) -> list[str | Image]:
     """The inverse. An image takes the place of the blank line between two texts."""
     images, text = sorted(message.images, key=lambda image: image.at), message.content

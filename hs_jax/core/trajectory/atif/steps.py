@@ -17,7 +17,7 @@ from hs_jax.core.errors import UserError, validated
 from hs_jax.core.files.text import read_json
 from hs_jax.core.trajectory.atif.schema import OURS, Part, Reference, Step, StepMarks, ToolUse, Trajectory
 from hs_jax.core.trajectory.images import Image
-from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec, join_parts, without_images
+from hs_jax.core.trajectory.messages import Message, Reply, ToolCall, ToolSpec, message_of, without_images
 from hs_jax.core.trajectory.tree import Call, CallRole, conversation, tools_of
 
 _SHELLS = {"bash", "bash_command", "execute_bash", "exec_command", "run_shell_command", "shell", "terminal"}
@@ -174,15 +174,12 @@ class Reader:
             named = result.extra.hs_jax.get("tool_call_id", result.source_call_id)
             if named is None and result.content is None:
                 continue
-            named, message = (
-                next(waiting, None) if named is None else named,
-                self._message("user", result.content or ()),
-            )
+            named = next(waiting, None) if named is None else named
+            message = self._message("user", result.content or ())
             yield message if named is None else dataclasses.replace(message, role="tool", tool_call_id=named)
 
     def _message(self, role: Any, parts: Sequence[Part]) -> Message:
-        content, images = join_parts(map(self._part, parts), "\n\n" if self._is_ours else "\n")
-        return Message(role, content, images=images)
+        return message_of(role, map(self._part, parts), "\n\n" if self._is_ours else "\n")
 
     def _part(self, part: Part) -> str | Image:
         if part.type == "text":
