@@ -2,7 +2,6 @@ import ast
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
@@ -138,7 +137,7 @@ def test_the_job_outlives_connections_and_the_launcher(pod, plan, tmp_path):
     pod.play(offline=4)
     first.wait_for("gcloud failed; trying again")
     wait_until(lambda: not pod.state["offline"])
-    assert (first.close(signal.SIGINT), pod.state["drops"]) == (130, [])
+    assert (pod.interrupt(first), pod.state["drops"]) == (130, [])
 
     status, output = pod.run("train", WORKDIR, "--config.seed=1")
     assert status == 2 and "is running another command" in output

@@ -87,7 +87,7 @@ def test_all_parts_start_on_their_shares_and_end_together(pod, tmp_path):
 def test_a_dead_server_restarts_alone_and_a_preempted_one_moves(pod, tmp_path):
     launch = pod.start(*TRAIN, PYTHON, "--restarts=0")
     [first], _, _ = (starts_of(tmp_path, name, 1) for name in ["server", "trainer0", "trainer1"])
-    launch.close(signal.SIGINT)
+    assert pod.interrupt(launch) == 130, launch.output
     os.kill(first.pid, signal.SIGKILL)
     second = starts_of(tmp_path, "server", 2)[1]
     assert (second.arguments, second.variables["HS_JAX_TOKEN"]) == (first.arguments, first.variables["HS_JAX_TOKEN"])

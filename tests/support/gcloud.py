@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -159,8 +160,18 @@ def upload(folder, source, url):
     target.write_bytes(Path(source).read_bytes())
 
 
+def wait_while_held(hold):
+    """For as long as the file exists, and says so in it."""
+    with suppress(FileNotFoundError):
+        while True:
+            with hold.open("r+") as file:
+                file.write("waiting")
+            time.sleep(0.01)
+
+
 def main(words):
     folder = Path(os.environ["FAKE_CLOUD"])
+    wait_while_held(folder / "hold")
     if words[:2] == ["storage", "cp"] and words[4:] == ["--quiet"]:
         upload(folder, *words[2:4])
         return

@@ -138,6 +138,19 @@ class Pod:
         launch = self.start(command, *arguments, **environment)
         return launch.wait(), launch.output
 
+    def interrupt(self, launch):
+        """Presses Ctrl-C while the launcher waits for gcloud, and returns its status.
+
+        Bash 5.2 can lose a SIGINT that comes just as a `$(...)` or a pipeline ends. With our short poll, that is
+        about one moment in a thousand."""
+        hold = self.cloud / "hold"
+        hold.touch()
+        try:
+            wait_until(lambda: hold.read_text() == "waiting")
+            return launch.close(signal.SIGINT)
+        finally:
+            hold.unlink()
+
     def home(self, worker, name="pod"):
         return gcloud.vms_of(self.cloud, name) / str(worker)
 
