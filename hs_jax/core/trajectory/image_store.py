@@ -44,12 +44,13 @@ def store_images(episodes: Iterable[Episode], episode_file: Path) -> None:
 
 def with_images(episode: Episode, episode_file: object) -> Episode:
     """A stored line has only their names and sizes."""
+    return map_images(episode, image_loader(episode_file))
+
+
+def image_loader(episode_file: object) -> Callable[[Image], Image]:
+    """It finds the folder once, at the first image, since in a bucket that can take a request."""
     folder = functools.cache(lambda: image_folder(episode_file))
-    return map_images(episode, lambda image: dataclasses.replace(image, data=_read(folder(), image.name)))
-
-
-def load_image(image: Image, episode_file: object) -> Image:
-    return dataclasses.replace(image, data=_read(image_folder(episode_file), image.name))
+    return lambda image: dataclasses.replace(image, data=_read(folder(), image.name))
 
 
 def images_of(episode: Episode) -> list[Image]:

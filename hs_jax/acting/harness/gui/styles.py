@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import itertools
 import re
 from collections.abc import Sequence
 
@@ -70,7 +69,7 @@ class Commands(OneComputer):
     def calls(self, reply: Message) -> Sequence[ToolCall]:
         """The last command. Prose such as "the key(s)" counts only if there is no other."""
         found = self._commands(reply)
-        return list(itertools.islice(filter(self._is_readable, reversed(found)), 1)) or found[-1:]
+        return ([call for call in found if self._is_readable(call)] or found)[-1:]
 
     def remark(self, reply: Message) -> str:
         return " Only the last command was run." * (sum(map(self._is_readable, self._commands(reply))) > 1)
