@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -45,6 +46,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 TIERS = ["default", "ci", "full"]
 TRAINING = "tests/jobs/training/"
 LONGEST = [TRAINING, "tests/learning/"]  # They start first, or they would end alone.
+MAPS = Path("/proc/self/maps")
+MAPS_KEPT = 25_000  # Linux allows a process 65,530, and one file of tests can add 17,000.
 
 
 class TrainingTogether(LoadFileScheduling):
@@ -107,6 +110,14 @@ def one_compile_cache(tmp_path_factory):
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(shared / "compiled"))
     jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_to_compile():
+    """A compiled program holds memory maps, and XLA crashes when none is left. Files share programs up to a point."""
+    if sys.platform == "linux" and MAPS.read_bytes().count(b"\n") > MAPS_KEPT:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
