@@ -47,7 +47,7 @@ TIERS = ["default", "ci", "full"]
 TRAINING = "tests/jobs/training/"
 LONGEST = [TRAINING, "tests/learning/"]  # They start first, or they would end alone.
 MAPS = Path("/proc/self/maps")
-MAPS_KEPT = 25_000  # Linux allows a process 65,530, and one file of tests can add 17,000.
+MAPS_KEPT = 25_000  # Linux allows a process 65,530, and one file of tests can add 18,000.
 
 
 class TrainingTogether(LoadFileScheduling):

@@ -227,7 +227,7 @@ class Embedded:
         architecture, valid_ids = read_architecture(folder), load_template(folder).vocabulary_size
         limits = {"dtype": jnp.dtype("float32"), "valid_ids": valid_ids, "max_tokens": context}
         self._engine = JaxEngine(architecture, EngineSettings(max_batch=2), **limits)
-        self._architecture = architecture
+        self._architecture, self.close = architecture, self._engine.close
         self.generate, self.spare_ids = self._engine.generate, range(valid_ids, architecture.vocabulary)
         self.load(folder)
 

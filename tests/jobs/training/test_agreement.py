@@ -1,5 +1,7 @@
 """Two servers with the trainer's weights, of which one goes wrong after a reply's fourth token."""
 
+from contextlib import closing
+
 import pytest
 
 from hs_jax.core.errors import EngineError
@@ -16,7 +18,12 @@ def spoil(reply):
 
 @pytest.fixture
 def servers(brief_model):
-    with StandIn(Embedded(brief_model, 4200), "jax") as good, StandIn(Embedded(brief_model, 4200), "jax") as bad:
+    with (
+        closing(Embedded(brief_model, 4200)) as first,
+        closing(Embedded(brief_model, 4200)) as second,
+        StandIn(first, "jax") as good,
+        StandIn(second, "jax") as bad,
+    ):
         bad.faults = [spoil] * 100
         yield good, bad
 
