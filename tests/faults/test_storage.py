@@ -1,5 +1,6 @@
 """A full disk, torn lines and torn checkpoints, for each thing that writes."""
 
+import asyncio
 import contextlib
 import errno
 import itertools
@@ -7,6 +8,7 @@ import json
 import os
 import shutil
 import subprocess
+import threading
 from unittest import mock
 
 import aiohttp
@@ -215,6 +217,25 @@ def test_a_checkpoint_that_does_not_fit_is_removed_and_the_one_before_stays(disk
     assert [path.parent.name for path in folder.glob("*/_CHECKPOINT_METADATA")] == ["1"]
     assert not [record for record in caplog.records if record.exc_info]
     assert restore(folder, states, 1) == "after 1"
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_no_writer_outlives_a_save_that_failed(disk, states, saved, monkeypatch, slow):
+    """One that did would print a traceback as the process exits. The weights have one, and the optimiser another."""
+    writers, to_thread = [], asyncio.to_thread
+
+    async def one_is_late(*args, **kwargs):
+        if (thread := threading.current_thread()).name == "write_metadata_after_commits" and thread not in writers:
+            writers.append(thread)
+            await asyncio.sleep(1 if writers.index(thread) == slow else 0)
+        return await to_thread(*args, **kwargs)
+
+    monkeypatch.setattr(asyncio, "to_thread", one_is_late)
+    folder = shutil.copytree(saved, disk.path / "checkpoints")
+    disk.fill(leaving=40_000)
+    with pytest.raises(UserError, match=FULL):
+        save(folder, states, 2)
+    assert [thread.is_alive() for thread in writers] == [False, False]
 
 
 def test_an_unfinished_checkpoint_is_never_used_and_gives_way(tmp_path, states, saved):

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from hs_jax.learning.update.state import TrainState, from_named, to_named
 
 _NO_DAMAGE = (MemoryError, jax.errors.JaxRuntimeError)
 _PREFIX = {"policy": "", "critic": "critic_"}
+_WRITER_SECONDS = 30  # One that waits for a lost host would hold back the error.
 
 
 def _refusal(error: BaseException | None) -> str:
@@ -46,6 +48,18 @@ def _print_unless_late(unraisable: "sys.UnraisableHookArgs", hook: Callable[...,
 sys.unraisablehook = _print_unless_late
 for _logger in ("absl", "asyncio"):
     logging.getLogger(_logger).addFilter(_is_news)
+
+
+@contextlib.contextmanager
+def _outlasting_writers() -> Iterator[None]:
+    """Orbax raises at the first part that fails. The others write on, and crash if the process exits under them."""
+    try:
+        yield
+    except Exception:
+        for thread in threading.enumerate():
+            if type(thread).__module__.startswith("orbax."):
+                threading.Thread.join(thread, _WRITER_SECONDS)  # Its own `join` would raise the failure again.
+        raise
 
 
 class _Retention:
@@ -108,7 +122,7 @@ class Checkpoints:
     def _saving(self) -> Iterator[None]:
         """A save that fails in the background raises at the next call."""
         try:
-            with explaining_a_full_disk(self._folder):
+            with explaining_a_full_disk(self._folder), _outlasting_writers():
                 yield
         except (OSError, ValueError) as error:
             if is_url(self._folder) or not (reason := _refusal(error)):
