@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ def _print_unless_late(unraisable: "sys.UnraisableHookArgs", hook: Callable[...,
 sys.unraisablehook = _print_unless_late
 for _logger in ("absl", "asyncio"):
     logging.getLogger(_logger).addFilter(_is_news)
+# A failed save drops the writes that it had not begun.
+warnings.filterwarnings("ignore", "coroutine 'async_serialize_from_host.*' was never awaited", RuntimeWarning)
 
 
 @contextlib.contextmanager
