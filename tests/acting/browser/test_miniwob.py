@@ -15,6 +15,7 @@ from hs_jax.acting.tasks.backstage import Backstage
 from hs_jax.acting.tasks.catalog import Catalog
 from hs_jax.core.errors import UserError
 from hs_jax.core.settings import SandboxSettings, TaskSettings
+from hs_jax.jobs.training.monitor.metrics import episode_metrics
 from tests.support.processes import children, count_descriptors, processes_with, unique_seconds
 from tests.support.web import SOLUTIONS, Player, browse, click_button, quoted
 
@@ -28,6 +29,15 @@ async def test_a_script_earns_all_under_each_naming_and_doing_nothing_earns_none
     *solved, idle = await asyncio.gather(*played, browse(f"miniwob:{page}", Player(lambda *_: ()), nth=seed))
     assert [(episode.reward, episode.status) for episode in solved] == [(1, "completed")] * 3, solved[0].messages
     assert (idle.reward, idle.grade.crashed, idle.screens) == (0, False, ())
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("style", range(3))
+async def test_actions_count_as_tool_calls_in_every_style(chromium, style):
+    """Or a run without signal is blamed on a model that calls no tools."""
+    players = Player(SOLUTIONS["enter-text"]), Player(lambda *_: ())
+    episodes = [await browse("miniwob:enter-text", player, f"v1n2a{style}k2") for player in players]
+    assert [episode_metrics([episode], [0])["tool_calls"] for episode in episodes] == [3, 0]
 
 
 @pytest.mark.ci

@@ -51,7 +51,7 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, Any]:
         "grader_crashes": sum(grade.crashed for grade in grades),
         "turns_mean": len(replies) / len(episodes),
         "truncated_fraction": _mean([reply.truncated for reply in replies]),
-        "tool_calls": sum(len(reply.message.tool_calls) for reply in replies),
+        "tool_calls": sum(map(_count_tool_calls, episodes)),
         "unparsed_calls": sum(reply.unparsed_calls for reply in replies),
         "malformed_fraction": _mean([malformed for episode in episodes for malformed in _attempts(episode)]),
         "compactions": sum(call.role == "summary" for call in calls),
@@ -63,6 +63,12 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, Any]:
         "episodes_dropped": sum(episode.dropped for episode in episodes),
         "tokens_sampled": sum(len(call.tokens.sampled) for call in calls if call.tokens),
     }
+
+
+def _count_tool_calls(episode: Episode) -> int:
+    """A browser's commands may be written as text, and then only the actions that they led to show them."""
+    written = sum(len(call.reply.message.tool_calls) for call in episode.calls if call.role == "main")
+    return written or len(episode.screens)
 
 
 def _attempts(episode: Episode) -> Iterator[bool]:
